@@ -1,0 +1,74 @@
+//! What a profile says: its types, how profiles merge, and the one decision type. No I/O.
+
+mod decision;
+pub mod locked;
+mod parse;
+pub mod units;
+
+use serde::{Deserialize, Serialize};
+
+pub use decision::{Decision, Verdict};
+pub use parse::from_toml;
+
+/// One profile as written or, once merged, the whole policy of a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub extends: Vec<String>,
+    pub filesystem: locked::Filesystem,
+    pub process: locked::Process,
+}
+
+/// Lists add up, and a later scalar wins.
+pub trait Merge {
+    fn merge(&mut self, later: Self);
+}
+
+impl<T> Merge for Option<T> {
+    fn merge(&mut self, later: Self) {
+        if later.is_some() {
+            *self = later;
+        }
+    }
+}
+
+impl<T: PartialEq> Merge for Vec<T> {
+    fn merge(&mut self, later: Self) {
+        // Comparing only with earlier profiles keeps one long list linear.
+        let earlier = self.len();
+        for item in later {
+            if !self[..earlier].contains(&item) {
+                self.push(item);
+            }
+        }
+    }
+}
+
+impl<K: Ord, V> Merge for std::collections::BTreeMap<K, V> {
+    fn merge(&mut self, later: Self) {
+        self.extend(later);
+    }
+}
+
+/// Merges a struct field by field. A field left out of the list does not compile.
+macro_rules! merge_fields {
+    ($type:ty: $($field:ident),+ $(,)?) => {
+        impl $crate::policy::Merge for $type {
+            fn merge(&mut self, later: Self) {
+                let Self { $($field),+ } = later;
+                $($crate::policy::Merge::merge(&mut self.$field, $field);)+
+            }
+        }
+    };
+}
+use merge_fields;
+
+merge_fields! { Profile:
+    description,
+    extends,
+    filesystem,
+    process,
+}

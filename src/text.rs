@@ -1,0 +1,163 @@
+//! Text from users and agents, made safe to store and to show.
+
+use std::borrow::Cow;
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::io::Write;
+use std::ops::Deref;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// One line that cannot move the cursor, start another line or reorder what is around it.
+pub fn line(text: &str) -> Cow<'_, str> {
+    escape(text, acts_on_terminal)
+}
+
+/// Like [`line`], but keeps line breaks and tabs.
+pub fn block(text: &str) -> Cow<'_, str> {
+    escape(text, |c| acts_on_terminal(c) && !matches!(c, '\n' | '\t'))
+}
+
+fn acts_on_terminal(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}')
+}
+
+fn escape(text: &str, unsafe_char: impl Fn(char) -> bool) -> Cow<'_, str> {
+    if !text.contains(&unsafe_char) {
+        return text.into();
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if unsafe_char(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown.into()
+}
+
+/// A word that a shell reads back as the same text, for commands that we suggest.
+pub fn shell_word(word: impl AsRef<OsStr>) -> String {
+    let word = word.as_ref().to_string_lossy();
+    let plain = |c: char| c.is_ascii_alphanumeric() || "_-./:=@,+%".contains(c);
+    if !word.is_empty() && word.chars().all(plain) {
+        word.into_owned()
+    } else {
+        format!("'{}'", line(&word).replace('\'', r"'\''"))
+    }
+}
+
+/// Tells the operator something, on standard error.
+pub fn say(message: impl fmt::Display) {
+    let message = format!("nemogate: {}\n", block(&message.to_string()));
+    // A closed standard error must not stop the clean-up of a run.
+    let _ = std::io::stderr().write_all(message.as_bytes());
+}
+
+/// A path, argument or variable that need not be UTF-8. In JSON it is a string if it can be, and
+/// otherwise an array of bytes. It displays as one safe line.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OsText(pub OsString);
+
+impl<T: Into<OsString>> From<T> for OsText {
+    fn from(text: T) -> Self {
+        Self(text.into())
+    }
+}
+
+impl Deref for OsText {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        Path::new(&self.0)
+    }
+}
+
+impl AsRef<Path> for OsText {
+    fn as_ref(&self) -> &Path {
+        self
+    }
+}
+
+impl fmt::Display for OsText {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&line(&self.0.to_string_lossy()))
+    }
+}
+
+/// A path as one safe line.
+pub fn path(path: &Path) -> OsText {
+    path.into()
+}
+
+impl Serialize for OsText {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0.to_str() {
+            Some(text) => serializer.serialize_str(text),
+            None => serializer.collect_seq(self.0.as_bytes()),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for OsText {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a string")]
+        enum Stored {
+            Text(String),
+            Bytes(Vec<u8>),
+        }
+        Ok(Self(match Stored::deserialize(deserializer)? {
+            Stored::Text(text) => text.into(),
+            Stored::Bytes(bytes) => OsString::from_vec(bytes),
+        }))
+    }
+}
+
+/// Lets `#[serde(into = "String", try_from = "String")]` use a type's `Display` and `FromStr`.
+macro_rules! stored_as_text {
+    ($($type:ty),+) => {$(
+        impl From<$type> for String {
+            fn from(value: $type) -> Self {
+                value.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $type {
+            type Error = anyhow::Error;
+
+            fn try_from(text: String) -> anyhow::Result<Self> {
+                text.parse()
+            }
+        }
+    )+};
+}
+pub(crate) use stored_as_text;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_not_obeyed() {
+        assert_eq!(line("a\x1b[2J\nb\u{202e}\u{9b}"), r"a\u{1b}[2J\nb\u{202e}\u{9b}");
+        assert_eq!(block("a\r\n\tb"), "a\\r\n\tb");
+    }
+
+    #[test]
+    fn suggested_words_stay_one_word() {
+        assert_eq!(shell_word("/srv/out"), "/srv/out");
+        assert_eq!(shell_word("it's $(here)"), r"'it'\''s $(here)'");
+    }
+
+    #[test]
+    fn bytes_that_are_not_utf8_survive_json() {
+        let odd = OsText(OsString::from_vec(b"caf\xe9".to_vec()));
+        let stored = serde_json::to_string(&odd).unwrap();
+        assert_eq!(serde_json::from_str::<OsText>(&stored).unwrap(), odd);
+    }
+}
