@@ -1,5 +1,7 @@
 //! A Linux sandbox launcher for AI agents. `docs/architecture.md` has the map of these modules.
 
+pub mod audit;
 pub mod digest;
 pub mod policy;
+pub mod state;
 pub mod text;

@@ -1,0 +1,84 @@
+//! Reading records back. Nothing here checks that they are genuine: `verify` does.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::FORMAT_VERSION;
+use crate::state::RunId;
+use crate::text;
+
+pub(super) const LONGEST_RECORD: usize = 1 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub v: u32,
+    pub seq: u64,
+    pub time: String,
+    pub run: RunId,
+    pub kind: String,
+    #[serde(flatten)]
+    pub body: Map<String, Value>,
+}
+
+impl Record {
+    pub fn parse(line: &[u8]) -> Result<Self> {
+        let record: Self = serde_json::from_slice(line).context("the log has a damaged record")?;
+        ensure!(record.v == FORMAT_VERSION, "the log has format version {}, which this nemogate cannot read", record.v);
+        Ok(record)
+    }
+
+    pub fn text(&self, field: &str) -> Option<&str> {
+        self.body.get(field)?.as_str()
+    }
+
+    pub fn body_as<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.body).with_context(|| format!("the log has a damaged {} record", self.kind))
+    }
+}
+
+/// Reads a whole line, without its line break. At the end, `line` is left with any half line.
+pub(super) fn next_line(log: &mut impl BufRead, line: &mut Vec<u8>) -> Result<bool> {
+    line.clear();
+    log.take(LONGEST_RECORD as u64 + 1).read_until(b'\n', line)?;
+    ensure!(line.len() <= LONGEST_RECORD, "the log has a line that is longer than any record");
+    Ok(line.pop_if(|last| *last == b'\n').is_some())
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("cannot open {}", text::path(path)))
+}
+
+/// Every whole record of a log, in order.
+pub fn records(path: &Path) -> Result<impl Iterator<Item = Result<Record>> + use<>> {
+    let (mut log, mut line) = (BufReader::new(open(path)?), Vec::new());
+    Ok(std::iter::from_fn(move || match next_line(&mut log, &mut line) {
+        Ok(whole) => whole.then(|| Record::parse(&line)),
+        Err(error) => Some(Err(error)),
+    }))
+}
+
+pub fn first_record(path: &Path) -> Result<Option<Record>> {
+    records(path)?.next().transpose()
+}
+
+/// The last whole record, found without reading the rest.
+pub fn last_record(path: &Path) -> Result<Option<Record>> {
+    let mut file = open(path)?;
+    let length = file.metadata()?.len();
+    for window in [1 << 13, 2 * LONGEST_RECORD as u64 + 2] {
+        let start = file.seek(SeekFrom::Start(length.saturating_sub(window)))?;
+        let mut tail = Vec::new();
+        (&file).take(window).read_to_end(&mut tail)?;
+        let mut lines = tail.rsplit(|&byte| byte == b'\n').skip(1);
+        if let Some(line) = lines.next().filter(|_| start == 0 || lines.next().is_some()) {
+            return Record::parse(line).map(Some);
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,137 @@
+//! Private, atomic and bounded file access.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::text;
+
+pub fn make_private_folder(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.with_context(|| format!("cannot create {}", text::path(path)))
+}
+
+pub fn private() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+/// Turns "not found" into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    Ok(random.ok().context("the kernel gave no random bytes")?.expose())
+}
+
+/// An unused name beside `path`, for something that will be renamed over it.
+pub fn scratch_beside(path: &Path) -> Result<PathBuf> {
+    Ok(path.with_file_name(format!(".new-{}", hex::encode(random::<8>()?))))
+}
+
+/// After a crash the file holds either the old bytes or the new ones.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    publish(path, bytes, |scratch| fs::rename(scratch, path))
+}
+
+/// Writes the file whole unless it exists. Of several racing writers, one wins.
+pub fn create_once(path: &Path, bytes: &[u8]) -> Result<()> {
+    publish(path, bytes, |scratch| match fs::hard_link(scratch, path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    })
+}
+
+fn publish(path: &Path, bytes: &[u8], put_in_place: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    make_private_folder(folder)?;
+    let scratch = scratch_beside(path)?;
+    let written = private().create_new(true).open(&scratch).and_then(|mut file| {
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        put_in_place(&scratch)?;
+        File::open(folder)?.sync_all()
+    });
+    let _ = fs::remove_file(&scratch);
+    written.with_context(|| format!("cannot write {}", text::path(path)))
+}
+
+/// Reads everything, and refuses more than `limit` bytes.
+pub fn read_limited(source: impl Read, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(4096);
+    source.take(limit + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= limit, "it is larger than the limit of {} KiB", limit / 1024);
+    Ok(bytes)
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    v: u32,
+    #[serde(flatten)]
+    value: T,
+}
+
+/// Stores a struct as JSON, with its format version.
+pub fn store(path: &Path, version: u32, value: &impl Serialize) -> Result<()> {
+    replace(path, &serde_json::to_vec_pretty(&Versioned { v: version, value })?)
+}
+
+/// Loads what [`store`] wrote, or `None` if there is no such file.
+pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
+    let read = || {
+        let Some(bytes) = if_present(fs::read(path))? else { return Ok(None) };
+        let Versioned { v, value: serde::de::IgnoredAny } = serde_json::from_slice(&bytes)?;
+        ensure!(v == version, "it has format version {v}, and this nemogate reads version {version}");
+        Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes)?.value))
+    };
+    read().with_context(|| format!("cannot read {}", text::path(path)))
+}
+
+/// The names in a folder; none if it does not exist.
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let context = || format!("cannot list {}", text::path(folder));
+    let entries = if_present(fs::read_dir(folder)).with_context(context)?.into_iter().flatten();
+    entries
+        .filter_map(|entry| entry.map(|e| e.file_name().into_string().ok()).transpose())
+        .collect::<Result<_, _>>()
+        .with_context(context)
+}
+
+/// Removes a folder that nothing is using, also where a sandbox left read-only folders in it.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    let removed = match fs::remove_dir_all(path) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            make_folders_writable(path).and_then(|()| fs::remove_dir_all(path))
+        }
+        other => other,
+    };
+    if_present(removed).map(drop).with_context(|| format!("cannot remove {}", text::path(path)))
+}
+
+fn make_folders_writable(root: &Path) -> io::Result<()> {
+    let mut pending = vec![root.to_owned()];
+    while let Some(folder) = pending.pop() {
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))?;
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                pending.push(entry.path());
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Names in use. A run locks `live/NAME.lock` for as long as it lives and removes it when it has
+//! ended, so a marker that nobody has locked means a crash.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+
+use super::{Name, State, files};
+use crate::text;
+
+/// The exclusive use of a name.
+pub struct Live {
+    file: File,
+    path: PathBuf,
+}
+
+/// Unlike `flock`, this kind of lock can be tested without taking it.
+const WHOLE_FILE: libc::flock =
+    libc::flock { l_type: libc::F_WRLCK as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 };
+
+impl State {
+    fn marker_path(&self, name: &Name) -> PathBuf {
+        self.root.join(format!("live/{name}.lock"))
+    }
+
+    /// Takes a name, or gives `None` if a live process has it.
+    pub fn claim(&self, name: &Name) -> Result<Option<Live>> {
+        self.folder("live")?;
+        let path = self.marker_path(name);
+        let context = || format!("cannot lock {}", text::path(&path));
+        loop {
+            let file = files::private().create(true).open(&path).with_context(context)?;
+            match fcntl(&file, FcntlArg::F_OFD_SETLK(&WHOLE_FILE)) {
+                Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
+                locked => locked.with_context(context)?,
+            };
+            // Its last owner may have removed it between our open and our lock.
+            if file.metadata()?.nlink() > 0 {
+                return Ok(Some(Live { file, path }));
+            }
+        }
+    }
+
+    /// What the run that has this name, or crashed with it, last wrote in its marker.
+    pub fn marker(&self, name: &Name) -> Result<Option<String>> {
+        Ok(files::if_present(fs::read_to_string(self.marker_path(name)))?)
+    }
+
+    pub fn is_live(&self, name: &Name) -> Result<bool> {
+        let Some(file) = files::if_present(File::open(self.marker_path(name)))? else { return Ok(false) };
+        let mut lock = WHOLE_FILE;
+        fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock))?;
+        Ok(lock.l_type != libc::F_UNLCK as libc::c_short)
+    }
+
+    /// The names of live and of crashed runs.
+    pub fn marked_names(&self) -> Result<Vec<Name>> {
+        let names = files::names_in(&self.root.join("live"))?;
+        Ok(names.iter().filter_map(|name| name.strip_suffix(".lock")?.parse().ok()).collect())
+    }
+
+    /// Connects to the control socket of a live run.
+    pub fn connect(&self, name: &Name) -> Result<UnixStream> {
+        let connected = with_socket_path(&self.marker_path(name), |path| UnixStream::connect(path));
+        connected.ok().with_context(|| format!("no sandbox named {name} is running; `nemogate status` lists them"))
+    }
+}
+
+impl Live {
+    pub fn read_marker(&self) -> Result<String> {
+        Ok(fs::read_to_string(&self.path)?)
+    }
+
+    /// Overwrites the start of the marker in one call, so the text must never get shorter.
+    pub fn write_marker(&self, text: &str) -> Result<()> {
+        Ok(self.file.write_all_at(text.as_bytes(), 0)?)
+    }
+
+    /// Opens the run's control socket.
+    pub fn listen(&self) -> Result<UnixListener> {
+        with_socket_path(&self.path, |path| UnixListener::bind(path)).context("cannot open the control socket")
+    }
+
+    /// Frees the name. Dropping a `Live` instead leaves what a crash would.
+    pub fn release(&self) -> Result<()> {
+        files::if_present(fs::remove_file(self.path.with_extension("sock")))?;
+        Ok(fs::remove_file(&self.path)?)
+    }
+}
+
+/// A socket's path may have 107 bytes, so it is named through a descriptor of its folder.
+fn with_socket_path<T>(marker: &Path, open: impl Fn(&Path) -> std::io::Result<T>) -> std::io::Result<T> {
+    let folder = File::open(marker.with_file_name(""))?;
+    let short = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string());
+    open(&short.join(marker.file_name().unwrap_or_default()).with_extension("sock"))
+}

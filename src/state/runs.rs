@@ -1,0 +1,118 @@
+//! The logs of past and present runs: `runs/ID.jsonl`.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use anyhow::{Context, Error, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Name, State, files};
+
+/// How many logs are kept, besides those of live runs and those marked with [`State::keep_run`].
+pub const KEPT_RUNS: usize = 1000;
+
+/// `20270102T140426.123456Z-calm-otter`: sorts by the time at which the run started.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct RunId {
+    started: String,
+    pub name: Name,
+}
+
+impl RunId {
+    pub fn new(name: Name) -> Self {
+        Self { started: humantime::format_rfc3339_micros(SystemTime::now()).to_string().replace(['-', ':'], ""), name }
+    }
+}
+
+impl FromStr for RunId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (started, name) = text.split_once('-').context("not the id of a run")?;
+        let is_time = started.ends_with('Z') && started.bytes().all(|b| b.is_ascii_digit() || b"T.Z".contains(&b));
+        ensure!(is_time, "not the id of a run");
+        Ok(Self { started: started.into(), name: name.parse()? })
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}-{}", self.started, self.name)
+    }
+}
+
+crate::text::stored_as_text!(RunId);
+
+impl State {
+    pub fn log_path(&self, run: &RunId) -> PathBuf {
+        self.root.join(format!("runs/{run}.jsonl"))
+    }
+
+    /// Every run that has a log, oldest first.
+    pub fn runs(&self) -> Result<Vec<RunId>> {
+        let names = files::names_in(&self.root.join("runs"))?;
+        let mut runs: Vec<RunId> = names.iter().filter_map(|name| name.strip_suffix(".jsonl")?.parse().ok()).collect();
+        runs.sort_unstable();
+        Ok(runs)
+    }
+
+    /// The newest run with this name, or the run with this id.
+    pub fn find_run(&self, name_or_id: &str) -> Result<RunId> {
+        let id = name_or_id.parse::<RunId>().ok();
+        let found = self.runs()?.into_iter().rfind(|run| run.name.as_str() == name_or_id || Some(run) == id.as_ref());
+        found.with_context(|| format!("no sandbox is named {name_or_id:?}; `nemogate status` lists them"))
+    }
+
+    /// Exempts a log from pruning, because something that lasts refers to it.
+    pub fn keep_run(&self, run: &RunId) -> Result<()> {
+        files::create_once(&self.root.join(format!("kept/{run}")), b"")
+    }
+
+    /// Deletes the oldest logs beyond [`KEPT_RUNS`].
+    pub fn prune_runs(&self) -> Result<()> {
+        let mut logs = files::names_in(&self.root.join("runs"))?;
+        if logs.len() <= KEPT_RUNS {
+            return Ok(());
+        }
+        let mut kept = files::names_in(&self.root.join("kept"))?;
+        kept.sort_unstable();
+        logs.retain(|log| {
+            log.strip_suffix(".jsonl").is_some_and(|id| kept.binary_search_by_key(&id, String::as_str).is_err())
+        });
+        let surplus = logs.len().saturating_sub(KEPT_RUNS);
+        if surplus == 0 {
+            return Ok(());
+        }
+        let (oldest, ..) = logs.select_nth_unstable(surplus);
+        for run in oldest.iter().filter_map(|log| log.strip_suffix(".jsonl")?.parse::<RunId>().ok()) {
+            if self.marker(&run.name)?.is_none_or(|marker| !marker.contains(&run.to_string())) {
+                files::if_present(std::fs::remove_file(self.log_path(&run)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pruning_drops_the_oldest_but_not_kept_or_live_runs() {
+        let home = tempfile::tempdir().unwrap();
+        let state = State::under(home.path());
+        state.folder("runs").unwrap();
+        let runs: Vec<RunId> = (0..KEPT_RUNS + 4).map(|n| format!("{n:08}T0Z-run{n}").parse().unwrap()).collect();
+        runs.iter().for_each(|run| std::fs::write(state.log_path(run), "").unwrap());
+        state.keep_run(&runs[0]).unwrap();
+        let live = state.claim(&runs[1].name).unwrap().unwrap();
+        live.write_marker(&runs[1].to_string()).unwrap();
+
+        state.prune_runs().unwrap();
+
+        assert_eq!(state.runs().unwrap(), [&runs[..2], &runs[4..]].concat());
+    }
+}
