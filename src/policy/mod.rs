@@ -1,8 +1,16 @@
 //! What a profile says: its types, how profiles merge, and the one decision type. No I/O.
 
+pub mod access;
+pub mod address;
+pub mod credential;
 mod decision;
+pub mod host;
 pub mod locked;
+pub mod network;
+#[cfg(test)]
+mod network_tests;
 mod parse;
+pub mod request;
 pub mod units;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +28,7 @@ pub struct Profile {
     pub extends: Vec<String>,
     pub filesystem: locked::Filesystem,
     pub process: locked::Process,
+    pub network: network::Network,
 }
 
 /// Lists add up, and a later scalar wins.
@@ -71,4 +80,5 @@ merge_fields! { Profile:
     extends,
     filesystem,
     process,
+    network,
 }
