@@ -3,5 +3,7 @@
 pub mod audit;
 pub mod digest;
 pub mod policy;
+pub mod staging;
 pub mod state;
+pub mod sys;
 pub mod text;

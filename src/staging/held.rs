@@ -1,0 +1,158 @@
+//! What a run wrote that waits for a person: `held/RUN/`, with a journal and the files themselves.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Node, Tree};
+use crate::state::{RunId, State, files};
+use crate::text::{self, OsText};
+
+const FORMAT_VERSION: u32 = 1;
+const JOURNAL: &str = "changes.jsonl";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    /// The folder on the host to which the change belongs, with no link in its path.
+    pub root: OsText,
+    pub path: OsText,
+    /// What the host must still have at the path for the change to apply.
+    pub before: Option<Node>,
+    /// Where the new version lies in the held folder. `None` is a deletion.
+    pub after: Option<OsText>,
+    /// The host's version changed while the run lived, so this change was made to an older one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
+    /// It needs a yes of its own, beyond the one for the changes around it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held_back: bool,
+    /// Why it is protected, if it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+impl Change {
+    pub fn new(root: &Path, path: &Path, before: Option<Node>, after: Option<OsText>) -> Self {
+        Self { root: root.into(), path: path.into(), before, after, stale: false, held_back: false, reason: None }
+    }
+
+    pub fn host_path(&self) -> PathBuf {
+        self.root.join(&self.path)
+    }
+
+    pub fn verb(&self) -> &'static str {
+        match (&self.before, &self.after) {
+            (_, None) => "deleted",
+            (None, _) => "added",
+            _ => "changed",
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Line<T> {
+    v: u32,
+    change: T,
+}
+
+/// The held changes of one run. They have one writer at a time: the run, then whoever has [`Held::lock`].
+pub struct Held {
+    pub run: RunId,
+    tree: Tree,
+}
+
+impl Held {
+    /// Opens the run's folder, making it if need be. From then on the run's log is kept.
+    pub fn create(state: &State, run: &RunId) -> Result<Self> {
+        state.keep_run(run)?;
+        Self::at(&state.folder(format!("held/{run}"))?, run.clone())
+    }
+
+    /// The runs that have held changes, oldest first.
+    pub fn all(state: &State) -> Result<Vec<Self>> {
+        let folder = state.root.join("held");
+        let mut runs: Vec<RunId> = files::names_in(&folder)?.iter().filter_map(|name| name.parse().ok()).collect();
+        runs.sort_unstable();
+        runs.into_iter().map(|run| Self::at(&folder.join(run.to_string()), run)).collect()
+    }
+
+    fn at(folder: &Path, run: RunId) -> Result<Self> {
+        Ok(Self { run, tree: Tree::open(folder)?.insistent() })
+    }
+
+    /// The folder in which [`Change::after`] is found.
+    pub fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    /// Waits until nobody else is applying or discarding these changes.
+    pub fn lock(&self) -> Result<File> {
+        let folder = File::open(self.tree.path())?;
+        folder.lock()?;
+        Ok(folder)
+    }
+
+    /// An unused path in [`Held::tree`] for a new version.
+    pub fn new_place(&self) -> Result<OsText> {
+        Ok(format!("files/{}", hex::encode(files::random::<8>()?)).into())
+    }
+
+    /// Adds changes whose new versions are already stored, and returns once they are on disk.
+    pub fn record(&self, changes: &[Change]) -> Result<()> {
+        let stored: Vec<&Path> = changes.iter().filter_map(|change| change.after.as_deref()).take(64).collect();
+        self.tree.sync(&stored)?;
+        let append = || -> Result<()> {
+            let mut journal = files::private().create(true).append(true).open(self.journal())?;
+            journal.write_all(&lines(changes)?)?;
+            Ok(journal.sync_all()?)
+        };
+        append().with_context(|| format!("cannot write {}", text::path(&self.journal())))
+    }
+
+    /// Oldest first. A path that was written several times has several, and the last one counts.
+    pub fn changes(&self) -> Result<Vec<Change>> {
+        let read = || -> Result<Vec<Change>> {
+            let journal = files::if_present(fs::read(self.journal()))?.unwrap_or_default();
+            let mut changes = Vec::new();
+            for line in journal.split(|byte| *byte == b'\n') {
+                // Half a line is a write that was cut short, before its file was taken from the host.
+                match serde_json::from_slice::<Line<serde::de::IgnoredAny>>(line) {
+                    Err(error) if error.is_eof() => continue,
+                    other => ensure!(other?.v == FORMAT_VERSION, "another version of nemogate wrote it"),
+                }
+                changes.push(serde_json::from_slice::<Line<Change>>(line)?.change);
+            }
+            Ok(changes)
+        };
+        read().with_context(|| format!("cannot read {}", text::path(&self.journal())))
+    }
+
+    /// Forgets all changes but these. If none remains, the folder goes too.
+    pub fn keep_only(self, remaining: &[Change]) -> Result<()> {
+        if !remaining.is_empty() {
+            return files::replace(&self.journal(), &lines(remaining)?);
+        }
+        // An interrupted removal must not leave a journal without its files.
+        let discarded = self.tree.path().with_file_name(".discarded");
+        files::make_private_folder(&discarded)?;
+        files::if_present(fs::rename(self.tree.path(), discarded.join(self.run.to_string())))?;
+        files::remove_tree(&discarded)
+    }
+
+    fn journal(&self) -> PathBuf {
+        self.tree.path().join(JOURNAL)
+    }
+}
+
+/// Each line starts with its break, which ends any half line before it.
+fn lines(changes: &[Change]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for change in changes {
+        bytes.push(b'\n');
+        serde_json::to_writer(&mut bytes, &Line { v: FORMAT_VERSION, change })?;
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,79 @@
+//! Reading what a sandbox did to a copy-on-write folder, from the overlay's upper layer.
+
+use std::fs::Metadata;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Kind, Limits, Tree, changed_at};
+use crate::sys;
+
+/// A path at which the sandbox's view differs from the lower layer.
+#[derive(Debug, PartialEq)]
+pub struct Difference {
+    /// The same in both layers.
+    pub path: PathBuf,
+    /// The sandbox has nothing there. Otherwise its version is in the upper layer.
+    pub deleted: bool,
+    /// When the lower layer's file or link last changed, if it has one.
+    pub lower_changed_at: Option<i64>,
+}
+
+/// Every difference, sorted by path, with one for each thing in a deleted folder. Sockets and pipes
+/// count as absent. The overlay was mounted with `userxattr`, and is no longer in use.
+pub fn differences(upper: &Tree, lower: &Tree, limits: Limits) -> Result<Vec<Difference>> {
+    let mut found = Vec::new();
+    // Below an opaque folder nothing of the lower layer shows, at any depth.
+    let mut opaque: Option<PathBuf> = None;
+    upper.visit(Path::new(""), limits, |path, above| {
+        let below = lower.stat(path)?;
+        if Kind::of(above) == Kind::Special {
+            let is_whiteout = above.file_type().is_char_device() && above.rdev() == 0;
+            if is_whiteout || below.as_ref().is_some_and(|below| Kind::of(below) != Kind::Special) {
+                delete(lower, path, &mut found)?;
+            }
+            return Ok(false);
+        }
+        if below.as_ref().map(|below| same(upper, above, lower, below, path)).transpose()? != Some(true) {
+            found.push(difference(path, false, below.as_ref()));
+        }
+        if below.is_some_and(|below| below.is_dir()) {
+            let in_opaque = opaque.as_ref().is_some_and(|opaque| path.starts_with(opaque));
+            if in_opaque || !above.is_dir() || is_opaque(upper, path)? {
+                opaque = if in_opaque { opaque.take() } else { Some(path.into()) };
+                for (name, _) in lower.list(path)? {
+                    if upper.stat(&path.join(&name))?.is_none() {
+                        delete(lower, &path.join(name), &mut found)?;
+                    }
+                }
+            }
+        }
+        Ok(true)
+    })?;
+    found.sort_unstable_by(|one, other| one.path.cmp(&other.path));
+    Ok(found)
+}
+
+fn difference(path: &Path, deleted: bool, below: Option<&Metadata>) -> Difference {
+    Difference { path: path.into(), deleted, lower_changed_at: below.filter(|below| !below.is_dir()).map(changed_at) }
+}
+
+fn delete(lower: &Tree, start: &Path, found: &mut Vec<Difference>) -> Result<()> {
+    lower.visit(start, Limits::NONE, |path, below| {
+        found.push(difference(path, true, Some(below)));
+        Ok(true)
+    })
+}
+
+/// Opening a file for writing copies it up, whether or not it is then changed.
+fn same(upper: &Tree, above: &Metadata, lower: &Tree, below: &Metadata, path: &Path) -> Result<bool> {
+    let could_be = Kind::of(above) == Kind::of(below) && (above.is_dir() || above.len() == below.len());
+    Ok(could_be && upper.node(path)? == lower.node(path)?)
+}
+
+fn is_opaque(upper: &Tree, path: &Path) -> Result<bool> {
+    let Some(folder) = upper.folder(path)? else { return Ok(false) };
+    let mark = sys::folder::attribute_byte(folder, c"user.overlay.opaque");
+    Ok(mark.with_context(|| upper.cannot("examine", path))? == Some(b'y'))
+}
