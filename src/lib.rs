@@ -2,6 +2,8 @@
 
 pub mod audit;
 pub mod digest;
+pub mod gate;
+pub mod gateway;
 pub mod policy;
 pub mod staging;
 pub mod state;

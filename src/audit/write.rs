@@ -79,6 +79,11 @@ impl Log {
         &self.live
     }
 
+    /// How many bytes have been written.
+    pub fn length(&self) -> u64 {
+        self.chain.lock().unwrap_or_else(PoisonError::into_inner).map_or(0, |chain| chain.length)
+    }
+
     /// Adds a record. `body` is a struct or map; its keys must differ from those of the envelope.
     pub fn append(&self, kind: &str, body: &impl Serialize) -> Result<()> {
         self.write(kind, body, false).map(drop)

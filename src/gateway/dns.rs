@@ -1,0 +1,89 @@
+//! The sandbox's resolver. It never asks anyone: every name gets a made-up address, a denied one
+//! too, so that the program connects and can be told why not.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+use tokio::net::UdpSocket;
+
+use super::Gateway;
+use crate::gate::{LOOKUP_RULE, Layer, Question, lock};
+use crate::policy::host::{Host, Target};
+use crate::policy::network::WEB_PORTS;
+use crate::policy::{Decision, Verdict};
+
+const LARGEST_QUERY: usize = 1232;
+const TTL_SECONDS: u32 = 60;
+
+pub async fn serve(gateway: Arc<Gateway>, socket: UdpSocket) {
+    let mut packet = [0; LARGEST_QUERY];
+    loop {
+        let Ok((length, client)) = socket.recv_from(&mut packet).await else { continue };
+        if let Some(Ok(answer)) = answer(&gateway, &packet[..length]).await.as_ref().map(Message::to_vec) {
+            let _ = socket.send_to(&answer, client).await;
+        }
+    }
+}
+
+async fn answer(gateway: &Arc<Gateway>, packet: &[u8]) -> Option<Message> {
+    let id = u16::from_be_bytes(*packet.first_chunk()?);
+    let Ok(request) = Message::from_vec(packet) else {
+        return Some(Message::error_msg(id, OpCode::Query, ResponseCode::FormErr));
+    };
+    if request.metadata.message_type != MessageType::Query {
+        return None;
+    }
+    let ([query], OpCode::Query) = (&request.queries[..], request.metadata.op_code) else {
+        return Some(Message::error_msg(id, request.metadata.op_code, ResponseCode::NotImp));
+    };
+    let mut answer = Message::response(id, OpCode::Query);
+    answer.metadata.recursion_desired = request.metadata.recursion_desired;
+    answer.metadata.recursion_available = true;
+    answer.add_query(query.clone());
+    match host_in(query) {
+        Some(host) => {
+            let address = gateway.look_up(host).await;
+            if query.query_type() == RecordType::A {
+                answer.add_answer(Record::from_rdata(query.name().clone(), TTL_SECONDS, RData::A(address.into())));
+            }
+        }
+        None => answer.metadata.response_code = ResponseCode::NXDomain,
+    }
+    Some(answer)
+}
+
+fn host_in(query: &Query) -> Option<Host> {
+    let is_forward = query.query_class() == DNSClass::IN && query.query_type() != RecordType::PTR;
+    // A dot or an odd byte within a label comes out escaped, and so does not parse.
+    query.name().to_ascii().parse().ok().filter(|host| is_forward && matches!(host, Host::Name(_)))
+}
+
+impl Gateway {
+    async fn look_up(self: &Arc<Self>, host: Host) -> Ipv4Addr {
+        let policy = self.gate.policy();
+        let network = &policy.profile.network;
+        let known = lock(&self.names).address(&host);
+        let address = match known {
+            Some(address) => address,
+            None => {
+                let targets = WEB_PORTS.map(|port| Target { host: host.clone(), port });
+                let proposed = network.access(&targets[1]).connection();
+                let denied = proposed.verdict == Verdict::Deny
+                    && network.open_ports(&host).is_empty()
+                    && targets.iter().all(|target| self.handler(&policy, target).is_none());
+                if denied {
+                    // On a port where the gateway does not listen, this is all that it sees.
+                    let question = Question::new(Layer::Network, format!("lookup of {host}"));
+                    let reason = format!("{}; for a port other than 80 and 443, allow HOST:PORT", proposed.reason);
+                    let denial = Decision { rule: LOOKUP_RULE.into(), reason, ..proposed };
+                    self.gate.decide(&Question { host: Some(host.clone()), ..question }, denial).await;
+                }
+                lock(&self.names).add(host.clone(), !denied)
+            }
+        };
+        self.listen_for_name(network, &host, address).await;
+        address
+    }
+}

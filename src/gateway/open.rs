@@ -1,0 +1,126 @@
+//! The connections that are open, kept so that a new policy can close those that it denies.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::task::{Id, JoinHandle};
+
+use super::{BoxFuture, Gateway, listen, question};
+use crate::gate::{Policy, lock};
+use crate::policy::host::Target;
+use crate::policy::request::RequestLine;
+use crate::policy::{Decision, Verdict};
+
+const MOST_CONNECTIONS: u64 = 4096;
+
+/// What a connection is being used for, which is what a new policy must still allow.
+#[derive(Default)]
+pub enum Use {
+    /// Nothing passes without a fresh decision.
+    #[default]
+    Waiting,
+    Tunnel {
+        /// Whether a person allowed it, rather than a rule.
+        approved: bool,
+        /// What its name resolved to, if the gateway resolved it.
+        address: Option<IpAddr>,
+    },
+    /// A request whose answer may still be streaming.
+    Request {
+        line: RequestLine,
+        with_credential: bool,
+    },
+    Handled,
+}
+
+pub struct Connection {
+    pub target: Target,
+    pub used_for: Mutex<Use>,
+    /// What the connection goes on to do once it has left HTTP for WebSocket.
+    pub upgraded: Mutex<Option<BoxFuture<()>>>,
+}
+
+impl Connection {
+    pub fn new(target: Target) -> Arc<Self> {
+        Arc::new(Self { target, used_for: Mutex::default(), upgraded: Mutex::default() })
+    }
+}
+
+type Tasks = Arc<Mutex<HashMap<Id, (Option<Arc<Connection>>, JoinHandle<()>)>>>;
+
+pub struct OpenConnections {
+    tasks: Tasks,
+    pub limit: usize,
+}
+
+impl OpenConnections {
+    /// Raises this process's limit on descriptors. The sandbox was started with the user's own.
+    pub fn new() -> Result<Self> {
+        let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+        // Two sockets each, and a third to spare for listeners, pipes and the supervisor's files.
+        Ok(Self { tasks: Tasks::default(), limit: (hard / 3).min(MOST_CONNECTIONS) as usize })
+    }
+
+    pub fn count(&self) -> usize {
+        lock(&self.tasks).len()
+    }
+
+    /// Runs a connection's work. One that comes from outside has no `Connection`.
+    pub fn spawn(&self, connection: Option<Arc<Connection>>, work: impl Future<Output = ()> + Send + 'static) {
+        let (tasks, work) = (self.tasks.clone(), Box::pin(work));
+        let task = tokio::spawn(async move {
+            work.await;
+            lock(&tasks).remove(&tokio::task::id());
+        });
+        lock(&self.tasks).insert(task.id(), (connection, task));
+    }
+}
+
+impl Gateway {
+    pub(super) async fn close_denied(&self) -> usize {
+        let policy = self.gate.policy();
+        let mut denied = Vec::new();
+        let mut is_denied = |connection: &Arc<Connection>| {
+            let reason = self.objection(&policy, connection);
+            reason.map(|reason| denied.push((connection.target.clone(), reason))).is_some()
+        };
+        let closing: Vec<_> = lock(&self.open.tasks)
+            .extract_if(|_, (connection, _)| connection.as_ref().is_some_and(&mut is_denied))
+            .collect();
+        closing.iter().for_each(|(_, (_, task))| task.abort());
+        for (_, (_, task)) in closing {
+            listen::stop(task).await;
+        }
+        for (target, denial) in &denied {
+            let question = question(format!("open connection to {target}"), target);
+            self.gate.decide(&question, Decision { verdict: Verdict::Deny, ..denial.clone() }).await;
+        }
+        denied.len()
+    }
+
+    fn objection(&self, policy: &Policy, connection: &Connection) -> Option<Decision> {
+        let access = policy.profile.network.access(&connection.target);
+        let changed = |what| Some(Decision::deny("network.reload", format!("the new policy {what}")));
+        let (proposed, is_handled) = (access.connection(), self.handler(policy, &connection.target).is_some());
+        let objection = match &*lock(&connection.used_for) {
+            Use::Waiting => return None,
+            Use::Handled => return changed("no longer serves this host").filter(|_| !is_handled),
+            _ if is_handled => changed("serves this host itself"),
+            Use::Tunnel { approved: true, .. } if proposed.verdict == Verdict::Ask => None,
+            _ if !proposed.is_allowed() => Some(proposed),
+            Use::Tunnel { .. } if access.is_inspected() => changed("checks each request to this host"),
+            Use::Tunnel { address, .. } => address.and_then(|address| access.refuse_address(address)),
+            Use::Request { line, with_credential } => match access.request(line) {
+                Ok(rules) if *with_credential && rules.iter().all(|rule| rule.credential.is_none()) => {
+                    changed("has no credential for this request")
+                }
+                allowed => allowed.err(),
+            },
+        };
+        objection.or_else(|| self.taint_from(&access, &connection.target).err())
+    }
+}
