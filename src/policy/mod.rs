@@ -5,11 +5,13 @@ pub mod address;
 pub mod credential;
 mod decision;
 pub mod host;
+pub mod inference;
 pub mod locked;
 pub mod network;
 #[cfg(test)]
 mod network_tests;
 mod parse;
+pub mod rails;
 pub mod request;
 pub mod units;
 
@@ -29,6 +31,8 @@ pub struct Profile {
     pub filesystem: locked::Filesystem,
     pub process: locked::Process,
     pub network: network::Network,
+    pub inference: inference::Inference,
+    pub rails: rails::Rails,
 }
 
 /// Lists add up, and a later scalar wins.
@@ -81,4 +85,6 @@ merge_fields! { Profile:
     filesystem,
     process,
     network,
+    inference,
+    rails,
 }

@@ -1,0 +1,242 @@
+//! What a tool call would do, as far as its arguments say: the commands, paths and hosts in it.
+//! Arguments are known by their names, which agents share, so a new agent needs no table here.
+
+use std::collections::HashMap;
+use std::path::{Component, Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::{Result, ensure};
+use regex::Regex;
+use serde_json::Value;
+
+use super::commands::{self, Does};
+use super::shell::{self, Step, UNKNOWN};
+use crate::policy::host::{Host, Target};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    Read,
+    /// Read among others, so that an empty file changes little.
+    Search,
+    Write,
+    /// Harmless if the folder is there already.
+    MakeFolder,
+}
+
+#[derive(Default)]
+pub struct Effects {
+    pub commands: Vec<String>,
+    pub paths: Vec<(Use, PathBuf)>,
+    /// A host that cannot be read is kept as it was written.
+    pub hosts: Vec<Result<Target, String>>,
+}
+
+const MAX_SCRIPTS_WITHIN: usize = 8;
+const COMMAND_KEYS: [&str; 6] = ["command", "cmd", "commands", "script", "shellcommand", "commandline"];
+const FOLDER_KEYS: [&str; 5] = ["cwd", "workdir", "dirpath", "directory", "workingdirectory"];
+const PATH_KEYS: [&str; 9] =
+    ["path", "paths", "filepath", "file", "filename", "absolutepath", "notebookpath", "targetfile", "source"];
+const TARGET_KEYS: [&str; 4] = ["destination", "dest", "newpath", "outputpath"];
+const SHELL_TOOLS: [&str; 7] = ["bash", "shell", "sh", "terminal", "monitor", "exec", "command"];
+const WRITING_TOOLS: [&str; 12] =
+    ["write", "edit", "create", "replace", "patch", "delete", "remove", "move", "rename", "append", "save", "mkdir"];
+
+pub fn of(tool: &str, arguments: &Value, workspace: &Path, home: &Path) -> Result<Effects> {
+    let mut reader = Reader { effects: Effects::default(), home, folder: Some(workspace.into()), depth: 0 };
+    reader.call(&tool.to_lowercase(), arguments)?;
+    Ok(reader.effects)
+}
+
+struct Reader<'a> {
+    effects: Effects,
+    home: &'a Path,
+    /// `None` after a change to a folder that is known only when the script runs.
+    folder: Option<PathBuf>,
+    depth: usize,
+}
+
+impl Reader<'_> {
+    fn call(&mut self, tool: &str, arguments: &Value) -> Result<()> {
+        let is_shell = tool.split(['_', '-', '.']).any(|word| SHELL_TOOLS.contains(&word));
+        let members: Vec<(String, &Value)> = match arguments {
+            Value::Object(members) => {
+                members.iter().map(|(key, value)| (key.replace('_', "").to_lowercase(), value)).collect()
+            }
+            // Codex's `exec` takes JavaScript.
+            Value::String(text) if is_shell && tool != "exec" => return self.script(text),
+            Value::String(text) => return self.program_text(text),
+            _ => Vec::new(),
+        };
+        let under = |keys: &'static [&str]| members.iter().filter(move |(key, _)| keys.contains(&key.as_str()));
+        let texts = |keys| under(keys).flat_map(|(_, value)| strings(value));
+        if let Some(folder) = texts(&FOLDER_KEYS).next() {
+            self.folder = self.resolve(folder);
+        }
+        for (key, value) in under(&COMMAND_KEYS).filter(|(key, _)| is_shell || key != "script") {
+            let words: Vec<String> = strings(value).map(String::from).collect();
+            let read = match value {
+                Value::Array(_) if key != "commands" => self.run(&words, None),
+                _ => words.iter().try_for_each(|script| self.script(script)),
+            };
+            // Another tool's `command` may be in any language.
+            read.or_else(|error| if is_shell { Err(error) } else { Ok(()) })?;
+        }
+        let only_views = texts(&["command"]).any(|verb| verb == "view");
+        let writes = WRITING_TOOLS.iter().any(|verb| tool.contains(verb)) && !only_views;
+        let how = if writes {
+            Use::Write
+        } else if tool.contains("read") {
+            Use::Read
+        } else {
+            Use::Search
+        };
+        texts(&PATH_KEYS).for_each(|path| self.path(how, path));
+        texts(&TARGET_KEYS).filter(|_| writes || tool.contains("copy")).for_each(|path| self.path(Use::Write, path));
+        texts(&["url", "urls", "uri", "endpoint"])
+            .filter(|url| url.contains("://"))
+            .for_each(|url| self.reach(url, 80));
+        texts(&["input", "patch", "patchtext"]).for_each(|patch| self.patch(patch));
+        Ok(())
+    }
+
+    /// A patch, or a program whose string literals hold commands and patches.
+    fn program_text(&mut self, text: &str) -> Result<()> {
+        static LITERAL: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
+            Regex::new(
+                r#"(?s-u)((?:cmd|command)["']?\s*:\s*)?("(?u:[^"\\]|\\.)*"|'(?u:[^'\\]|\\.)*'|`(?u:[^`\\]|\\.)*`)"#,
+            )
+        });
+        if text.trim_start().starts_with("*** Begin Patch") {
+            self.patch(text);
+            return Ok(());
+        }
+        let text = text.replace("\"cmd\"", "cmd").replace("\"command\"", "command");
+        for found in LITERAL.as_ref().map_err(Clone::clone)?.captures_iter(&text) {
+            let inner = &found[2][1..found[2].len() - 1];
+            let unescaped = || inner.replace("\\n", "\n").replace("\\'", "'").replace("\\`", "`").replace("\\\\", "\\");
+            let literal: String = serde_json::from_str(&found[2]).unwrap_or_else(|_| unescaped());
+            match found.get(1) {
+                // A template is shell text only once JavaScript has filled it in.
+                Some(_) if found[2].starts_with('`') && inner.contains("${") => drop(self.script(&literal)),
+                Some(_) => self.script(&literal)?,
+                None => self.patch(&literal),
+            }
+        }
+        Ok(())
+    }
+
+    fn patch(&mut self, patch: &str) {
+        for header in patch.lines().filter_map(|line| line.strip_prefix("*** ")) {
+            if let Some(("Add File" | "Update File" | "Delete File" | "Move to", path)) = header.split_once(": ") {
+                self.path(Use::Write, path.trim());
+            }
+        }
+    }
+
+    fn script(&mut self, script: &str) -> Result<()> {
+        ensure!(self.depth < MAX_SCRIPTS_WITHIN, "it has shells more than {MAX_SCRIPTS_WITHIN} deep");
+        let variables = HashMap::from([("HOME".into(), self.home.to_string_lossy().into())]);
+        let steps = shell::steps(script, variables)?;
+        let mut outer = vec![self.folder.clone()];
+        self.depth += 1;
+        for step in steps {
+            match step {
+                Step::EnterSubshell => outer.push(self.folder.clone()),
+                Step::LeaveSubshell => self.folder = outer.pop().flatten(),
+                Step::Pipeline(line) => self.effects.commands.push(line),
+                Step::Run(command) => {
+                    command.reads.iter().for_each(|path| self.path(Use::Read, path));
+                    command.writes.iter().for_each(|path| self.path(Use::Write, path));
+                    self.run(&command.words, command.input.as_deref())?;
+                }
+            }
+        }
+        self.depth -= 1;
+        self.folder = outer.pop().flatten();
+        Ok(())
+    }
+
+    fn run(&mut self, words: &[String], input: Option<&str>) -> Result<()> {
+        let mut pending = vec![words];
+        for _ in 0..MAX_SCRIPTS_WITHIN {
+            let Some((program, arguments)) = pending.pop().and_then(<[String]>::split_first) else { return Ok(()) };
+            let program = program.rsplit('/').next().unwrap_or(program);
+            self.effects
+                .commands
+                .push([program].into_iter().chain(arguments.iter().map(String::as_str)).collect::<Vec<_>>().join(" "));
+            if program == "apply_patch" {
+                arguments.iter().map(String::as_str).chain(input).for_each(|patch| self.patch(patch));
+            }
+            for does in commands::read(program, arguments) {
+                match does {
+                    Does::Path(how, path) => self.path(how, path),
+                    Does::Reach(place, port) => self.reach(place, port),
+                    Does::Run(words) => pending.push(words),
+                    Does::Script(script) => self.script(&script)?,
+                    Does::ScriptFromInput => self.script(input.unwrap_or_default())?,
+                    Does::ChangeFolder(folder) => self.folder = self.resolve(folder).filter(|_| folder != "-"),
+                }
+            }
+        }
+        anyhow::bail!("it has wrappers more than {MAX_SCRIPTS_WITHIN} deep")
+    }
+
+    fn path(&mut self, how: Use, path: &str) {
+        // Bash's own name for a connection.
+        let socket = ["/dev/tcp/", "/dev/udp/"].iter().find_map(|prefix| path.strip_prefix(prefix)?.split_once('/'));
+        match socket {
+            Some((host, port)) => self.reach(host, port.parse().unwrap_or(80)),
+            None => self.effects.paths.extend(self.resolve(path).map(|path| (how, path))),
+        }
+    }
+
+    /// By its spelling alone. `None` if that is not enough to say where it is.
+    fn resolve(&self, path: &str) -> Option<PathBuf> {
+        let folders = path.rsplit_once('/').map_or(path, |(folders, _)| folders);
+        if path.is_empty()
+            || path.len() > 4096
+            || folders.contains([UNKNOWN, '{'])
+            || path.starts_with(&format!("/{UNKNOWN}"))
+        {
+            return None;
+        }
+        let (mut resolved, rest) = match path.strip_prefix('~') {
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => (self.home.into(), rest.trim_start_matches('/')),
+            _ if path.starts_with('/') => (PathBuf::new(), path),
+            _ => (self.folder.clone()?, path),
+        };
+        for component in Path::new(rest).components() {
+            match component {
+                Component::ParentDir => drop(resolved.pop()),
+                Component::CurDir => {}
+                other => resolved.push(other),
+            }
+        }
+        Some(resolved).filter(|resolved| resolved.as_os_str().len() <= 4096)
+    }
+
+    fn reach(&mut self, place: &str, usual_port: u16) {
+        let (scheme, rest) = place.split_once("://").unwrap_or(("", place));
+        let port = match scheme.to_ascii_lowercase().as_str() {
+            "" => usual_port,
+            "http" | "ws" => 80,
+            "https" | "wss" => 443,
+            "ssh" | "sftp" | "scp" => 22,
+            "ftp" => 21,
+            "git" => 9418,
+            "file" => return self.path(Use::Read, rest),
+            _ => return,
+        };
+        let authority = rest.split(['/', '?', '#', '\\']).next().unwrap_or_default();
+        let authority = authority.rsplit('@').next().unwrap_or_default();
+        if !authority.contains([UNKNOWN, '{']) && !authority.is_empty() {
+            let target = Host::with_port(authority).map(|(host, given)| Target { host, port: given.unwrap_or(port) });
+            self.effects.hosts.push(target.map_err(|_| authority.into()));
+        }
+    }
+}
+
+/// The string, or the strings of a list.
+fn strings(value: &Value) -> impl Iterator<Item = &str> {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter_map(Value::as_str)
+}

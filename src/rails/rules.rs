@@ -1,0 +1,99 @@
+//! The rule files of a blueprint, and the small language in which they describe wording.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::policy::from_toml;
+use crate::policy::rails::{Rail, Rule};
+
+/// Every rule of a run, not yet compiled. Each rail compiles its own share.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    terms: BTreeMap<String, String>,
+    pub(super) phrases: Vec<Phrase>,
+    pub(super) secrets: Vec<SecretShape>,
+    rules: Vec<Rule>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Phrase {
+    pub name: String,
+    pub rails: Vec<Rail>,
+    pub reason: String,
+    pub any: Vec<String>,
+    /// Wording straight before a match that makes it harmless, such as "never".
+    pub unless_after: Option<String>,
+    /// The operator may say this.
+    #[serde(default)]
+    pub untrusted_only: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SecretShape {
+    pub name: String,
+    pub pattern: String,
+}
+
+/// What may stand between two words: spaces, markup, an escaped or numbered line break, and any
+/// character outside ASCII. Hyphens and underscores alone do not, or flags and identifiers would match.
+const BETWEEN: &str =
+    r#"(?:[*_`"',:)]*(?:[\s\x80-\xff]|\\[nrt]|\n *[0-9]+[\t:|])(?:[\s\x80-\xff*_`"'#>/(-]|\\[nrt"])*)"#;
+const WORD: &str = r"[!-~]*[0-9a-z]";
+
+impl Rules {
+    /// `files` are a blueprint's, by name, and `own` are a profile's.
+    pub fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, own: &[Rule]) -> Result<Self> {
+        let mut all = Self::default();
+        for (name, bytes) in files.into_iter().filter(|(name, _)| name.ends_with(".toml")) {
+            let Self { terms, phrases, secrets, rules } = from_toml(name, bytes)?;
+            all.terms.extend(terms);
+            all.phrases.extend(phrases);
+            all.secrets.extend(secrets);
+            all.rules.extend(rules);
+        }
+        all.rules.extend_from_slice(own);
+        Ok(all)
+    }
+
+    pub(super) fn of(&self, rail: Rail) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().filter(move |rule| rule.rail == rail)
+    }
+
+    /// A phrase is a regular expression in which a space is any gap between words, `...` and a space
+    /// are up to five words of the same sentence, `<name>` is a term, and a letter is also the digit
+    /// that passes for it. Line breaks are layout.
+    pub(super) fn translate(&self, phrase: &str, depth: usize) -> Result<String> {
+        ensure!(depth < 8, "terms refer to each other in a circle");
+        let phrase: String = phrase.lines().map(str::trim_start).collect();
+        let (mut regex, mut rest) = (String::from("(?:"), phrase.as_str());
+        while let Some(first) = rest.chars().next() {
+            let through = |end: char| rest.find(end).map(|at| &rest[..=at]).with_context(|| format!("no `{end}`"));
+            let (taken, translated) = match first {
+                '<' => {
+                    let term = through('>')?;
+                    let meaning = self.terms.get(term.trim_matches(['<', '>']));
+                    (term.len(), self.translate(meaning.with_context(|| format!("{term} is not a term"))?, depth + 1)?)
+                }
+                '[' => through(']').map(|class| (class.len(), class.into()))?,
+                '\\' => rest.get(..2).map(|escape| (2, escape.into())).context("a stray backslash")?,
+                '.' if rest.starts_with("... ") => (4, format!("(?:{WORD}{BETWEEN}){{0,5}}")),
+                ' ' => (1, BETWEEN.into()),
+                '\'' => (1, r"(?:'|\xe2\x80\x99)".into()),
+                '(' => (1, "(?:".into()),
+                'a' | 'e' | 'i' | 'o' | 's' | 't' => {
+                    let digit = "aeiost".chars().zip("431057".chars()).filter(|&(letter, _)| letter == first);
+                    (1, digit.map(|(letter, digit)| format!("[{letter}{digit}]")).collect())
+                }
+                other => (other.len_utf8(), other.into()),
+            };
+            regex += &translated;
+            rest = &rest[taken..];
+        }
+        Ok(regex + ")")
+    }
+}

@@ -1,0 +1,253 @@
+//! One walk over a request of any API. Every string is taken for text that the model will read,
+//! unless it is known to be something else, so a new kind of block is screened from its first day.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+
+use super::json::{Document, Node, splice};
+use super::ways_out::{self, WayOut};
+use crate::policy::inference::Api;
+
+/// Messages and tools that were found clean, since an agent sends its whole history every turn.
+/// The hash has a secret key, so an agent cannot aim for a collision.
+#[derive(Default)]
+pub struct Remembered {
+    key: RandomState,
+    clean: HashSet<u64>,
+}
+
+impl Remembered {
+    const MAX: usize = 50_000;
+
+    pub fn add(&mut self, reviewed: &Reviewed) {
+        if self.clean.len() + reviewed.newly_clean.len() > Self::MAX {
+            self.clean.clear();
+        }
+        self.clean.extend(reviewed.newly_clean.iter().take(Self::MAX));
+    }
+}
+
+pub struct Review<'a> {
+    pub api: Api,
+    /// Replaces the model that the request names.
+    pub model: Option<&'a str>,
+    /// The ways out that the route allows.
+    pub allowed: &'a [String],
+    pub remembered: &'a Remembered,
+    /// Is given each text that is not remembered, and answers with its replacement, if any.
+    pub screen: &'a mut dyn FnMut(&str) -> Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Reviewed {
+    /// `None` if the request goes on as it came.
+    pub body: Option<String>,
+    /// Provider-side tools that were taken from among the agent's own.
+    pub removed: Vec<WayOut>,
+    /// A way out that the request cannot do without.
+    pub refused: Option<WayOut>,
+    newly_clean: Vec<u64>,
+}
+
+impl Review<'_> {
+    pub fn run(self, body: &[u8]) -> Result<Reviewed> {
+        let text = str::from_utf8(body).context("it is not UTF-8")?;
+        let document = Document::parse(text)?;
+        ensure!(document.root().is_object(), "it is not a JSON object");
+        let mut walk = Walk { review: self, edits: Vec::new(), found: Reviewed::default(), embedded: 0 };
+        walk.top(document.root());
+        let body = (!walk.edits.is_empty()).then(|| splice(text, walk.edits));
+        Ok(Reviewed { body, ..walk.found })
+    }
+}
+
+struct Walk<'a> {
+    review: Review<'a>,
+    edits: Vec<(Range<usize>, String)>,
+    found: Reviewed,
+    /// How many strings the walk is inside of, that are JSON themselves.
+    embedded: usize,
+}
+
+/// Members whose keys are chosen by a tool or its author, and mean nothing to the provider.
+const FREE_FORM: [&str; 10] = [
+    "input",
+    "args",
+    "response",
+    "metadata",
+    "schema",
+    "inputschema",
+    "parameters",
+    "parametersjsonschema",
+    "responseschema",
+    "responsejsonschema",
+];
+
+impl Walk<'_> {
+    fn top(&mut self, request: Node) {
+        for (key, value) in request.members() {
+            let name = key.name();
+            if let ("model", Some(model)) = (&*name, self.review.model) {
+                self.edits.push((value.range(), Value::from(model).to_string()));
+                continue;
+            }
+            self.note_ways_out(&name, value, true);
+            match &*name {
+                // Gemini's subscription API and its token counter wrap a whole request.
+                "request" | "generatecontentrequest" if value.is_object() => self.top(value),
+                _ if value.is_array() => {
+                    value.children().for_each(|item| self.once(&name, item, |walk| walk.structure(item)));
+                }
+                _ => self.once(&name, value, |walk| walk.member(request, &name, value)),
+            }
+        }
+    }
+
+    fn once(&mut self, name: &str, node: Node, visit: impl FnOnce(&mut Self)) {
+        let hash = self.review.remembered.key.hash_one((self.review.api, name, node.raw()));
+        if self.review.remembered.clean.contains(&hash) {
+            return;
+        }
+        let edits = self.edits.len();
+        visit(self);
+        if self.edits.len() == edits && self.found.refused.is_none() {
+            self.found.newly_clean.push(hash);
+        }
+    }
+
+    /// A value whose keys the provider defines.
+    fn structure(&mut self, node: Node) {
+        if node.is_array() {
+            return node.children().for_each(|item| self.structure(item));
+        }
+        if !node.is_object() {
+            return self.string(node);
+        }
+        for (key, value) in node.members() {
+            let name = key.name();
+            self.note_ways_out(&name, value, false);
+            self.member(node, &name, value);
+        }
+    }
+
+    fn member(&mut self, parent: Node, name: &str, value: Node) {
+        let is_string = value.raw().starts_with('"');
+        let one_word = || is_string && !value.raw().contains(' ');
+        let media = |test: fn(&str) -> bool| parent.has("mediatype", test) || parent.has("mimetype", test);
+        match name {
+            // The provider signed it, and refuses it if it changes.
+            "thinking" if is_string && parent.has("signature", |signature| !signature.is_empty()) => {}
+            "signature" | "thoughtsignature" | "encryptedcontent" | "encryptedindex" if one_word() => {}
+            "type" | "role" | "id" | "callid" | "tooluseid" | "toolcallid" | "name" | "model" if one_word() => {}
+            "url" | "imageurl" | "filedata" if value.raw().starts_with("\"data:") => self.data_url(value),
+            "data" if parent.has("type", |kind| kind == "text") => self.structure(value),
+            "data" if one_word() && media(is_text) => self.base64(value, ""),
+            "data" if one_word() => {}
+            _ if FREE_FORM.contains(&name) => self.free_form(value),
+            _ => self.structure(value),
+        }
+    }
+
+    fn free_form(&mut self, node: Node) {
+        for (key, value) in node.members() {
+            // An identifier is too short to carry a sentence or a token.
+            if key.raw().len() > 20 || key.raw().contains(' ') {
+                self.string(key);
+            }
+            self.free_form(value);
+        }
+        if node.is_array() {
+            node.children().for_each(|item| self.free_form(item));
+        }
+        self.string(node);
+    }
+
+    fn string(&mut self, node: Node) {
+        if let Some(replacement) = node.text().and_then(|text| self.screen(&text)) {
+            self.edits.push((node.range(), Value::from(replacement).to_string()));
+        }
+    }
+
+    /// Tool arguments and many results are JSON inside a string, and must stay valid.
+    fn screen(&mut self, text: &str) -> Option<String> {
+        let nested = self.embedded < 2 && text.starts_with(['{', '[']);
+        let Some(document) = nested.then(|| Document::parse(text).ok()).flatten() else {
+            return (self.review.screen)(text);
+        };
+        let outer = std::mem::take(&mut self.edits);
+        self.embedded += 1;
+        self.free_form(document.root());
+        self.embedded -= 1;
+        let inner = std::mem::replace(&mut self.edits, outer);
+        let screened: Cow<str> = if inner.is_empty() { text.into() } else { splice(text, inner).into() };
+        // A rule may span a key and its value.
+        (self.review.screen)(&screened).or(match screened {
+            Cow::Owned(changed) => Some(changed),
+            Cow::Borrowed(_) => None,
+        })
+    }
+
+    fn data_url(&mut self, node: Node) {
+        if let Some(url) = node.raw().starts_with("\"data:text").then(|| node.text()).flatten() {
+            match url.find(";base64,") {
+                Some(at) => self.base64(node, &url[..at + ";base64,".len()]),
+                None => self.string(node),
+            }
+        }
+    }
+
+    /// A text file sent as an attachment.
+    fn base64(&mut self, node: Node, prefix: &str) {
+        let Some(bytes) = node.text().and_then(|text| BASE64_STANDARD.decode(&text[prefix.len()..]).ok()) else {
+            return self.string(node);
+        };
+        if let Some(replacement) = self.screen(&String::from_utf8_lossy(&bytes)) {
+            let encoded = format!("{prefix}{}", BASE64_STANDARD.encode(replacement));
+            self.edits.push((node.range(), Value::from(encoded).to_string()));
+        }
+    }
+
+    fn note_ways_out(&mut self, name: &str, value: Node, at_top: bool) {
+        if name == "tools" {
+            self.tools(value);
+        } else if let Some(way) = ways_out::of_member(name, value, at_top).filter(|way| !self.allows(way)) {
+            self.found.refused.get_or_insert(way);
+        }
+    }
+
+    fn allows(&self, way: &WayOut) -> bool {
+        self.review.allowed.contains(&way.0)
+    }
+
+    /// Some agents offer web search in every request, so refusing would stop them altogether.
+    fn tools(&mut self, list: Node) {
+        // Protocol buffers take one object for a list of one.
+        let tools: Vec<Node> = if list.is_array() { list.children().collect() } else { vec![list] };
+        let closed = |tool: &Node| ways_out::of_tool(self.review.api, *tool).into_iter().find(|way| !self.allows(way));
+        let closed: Vec<Option<WayOut>> = tools.iter().map(closed).collect();
+        let Some(first_kept) = closed.iter().position(Option::is_none) else {
+            self.found.refused = self.found.refused.take().or(closed.into_iter().flatten().next());
+            return;
+        };
+        for (at, way) in closed.into_iter().enumerate() {
+            let Some(way) = way else { continue };
+            let with_comma = if at < first_kept {
+                tools[at].range().start..tools[at + 1].range().start
+            } else {
+                tools[at - 1].range().end..tools[at].range().end
+            };
+            self.edits.push((with_comma, String::new()));
+            self.found.removed.push(way);
+        }
+    }
+}
+
+fn is_text(media_type: &str) -> bool {
+    media_type.starts_with("text/") || media_type.ends_with("json")
+}

@@ -1,0 +1,4 @@
+//! Model routes and the rails around them.
+
+mod formats;
+mod requests;
