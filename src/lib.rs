@@ -1,6 +1,7 @@
 //! A Linux sandbox launcher for AI agents. `docs/architecture.md` has the map of these modules.
 
 pub mod audit;
+pub mod blueprint;
 pub mod digest;
 pub mod gate;
 pub mod gateway;

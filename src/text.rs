@@ -40,6 +40,15 @@ fn escape(text: &str, unsafe_char: impl Fn(char) -> bool) -> Cow<'_, str> {
     shown.into()
 }
 
+/// The same JSON, with the characters escaped that JSON allows and a terminal would obey.
+pub fn safe_json(json: &str) -> Cow<'_, str> {
+    let obeyed = |c: char| c > '~' && acts_on_terminal(c);
+    if !json.contains(obeyed) {
+        return json.into();
+    }
+    json.chars().map(|c| if obeyed(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
+}
+
 /// A word that a shell reads back as the same text, for commands that we suggest.
 pub fn shell_word(word: impl AsRef<OsStr>) -> String {
     let word = word.as_ref().to_string_lossy();

@@ -17,6 +17,8 @@ pub struct Filesystem {
     pub write: Vec<OsText>,
     /// Like `read`, for paths that only some machines have.
     pub read_if_present: Vec<OsText>,
+    /// Package caches: the host's content shows, and what is added stays private.
+    pub caches: Vec<OsText>,
     pub devices: Vec<OsText>,
     pub hide: Vec<OsText>,
     pub reveal: Vec<OsText>,
@@ -24,7 +26,7 @@ pub struct Filesystem {
     pub tmp_size: Option<Size>,
 }
 
-merge_fields!(Filesystem: workspace, home, read, write, read_if_present, devices, hide, reveal, protect, tmp_size);
+merge_fields!(Filesystem: workspace, home, read, write, read_if_present, caches, devices, hide, reveal, protect, tmp_size);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,6 +3,7 @@
 pub mod files;
 mod live;
 mod name;
+mod places;
 mod runs;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use anyhow::{Context, Result};
 
 pub use live::Live;
 pub use name::Name;
+pub use places::key_for;
 pub use runs::{KEPT_RUNS, RunId};
 
 /// The user's state and configuration folders. Nothing is created until something is stored.

@@ -89,7 +89,9 @@ impl State {
         let (oldest, ..) = logs.select_nth_unstable(surplus);
         for run in oldest.iter().filter_map(|log| log.strip_suffix(".jsonl")?.parse::<RunId>().ok()) {
             if self.marker(&run.name)?.is_none_or(|marker| !marker.contains(&run.to_string())) {
-                files::if_present(std::fs::remove_file(self.log_path(&run)))?;
+                for file in [self.output_of(&run), self.removal_mark(&run), self.log_path(&run)] {
+                    files::if_present(std::fs::remove_file(file))?;
+                }
             }
         }
         Ok(())
