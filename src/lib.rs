@@ -6,6 +6,7 @@ pub mod digest;
 pub mod gate;
 pub mod gateway;
 pub mod lab;
+pub mod plan;
 pub mod policy;
 pub mod rails;
 pub mod staging;

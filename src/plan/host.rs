@@ -1,0 +1,66 @@
+//! Facts about the user and this machine.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::unistd::{getegid, geteuid};
+
+use super::resolve::{Resolved, resolve};
+use crate::state::State;
+use crate::text;
+
+pub struct Host {
+    pub uid: u32,
+    pub gid: u32,
+    is_root: bool,
+    /// `$HOME`, which need not exist.
+    pub home: Resolved,
+}
+
+impl Host {
+    pub fn observe(state: &State) -> Result<Self> {
+        let home = resolve(&state.home).with_context(|| format!("cannot look up {}", text::path(&state.home)))?;
+        Ok(Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), is_root: acts_as_root(), home })
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.is_root
+    }
+
+    /// A profile's path, made absolute. It may start with `~` or `$VARIABLE`; `None` if that is unset.
+    pub fn expand(&self, path: &Path, base: &Path) -> Option<PathBuf> {
+        let mut parts = path.components();
+        let start = match parts.next().map(|first| first.as_os_str().as_bytes()) {
+            Some(b"~" | b"$HOME") => self.home.real.clone(),
+            Some([b'$', name @ ..]) => std::env::var_os(std::ffi::OsStr::from_bytes(name))
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())?,
+            _ => return Some(base.join(path)),
+        };
+        Some(start.components().chain(parts).collect())
+    }
+
+    /// Where the host's shell would find a program.
+    pub fn find_program(&self, program: &Path, cwd: &Path) -> Option<PathBuf> {
+        if program.as_os_str().as_bytes().contains(&b'/') {
+            return Some(cwd.join(program));
+        }
+        let runs = |path: &PathBuf| nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok() && path.is_file();
+        std::env::split_paths(&search_path()).map(|folder| cwd.join(folder).join(program)).find(runs)
+    }
+}
+
+pub fn search_path() -> std::ffi::OsString {
+    std::env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into())
+}
+
+/// Whether this process is the machine's own root, whatever a user namespace calls it.
+pub fn is_machine_root() -> bool {
+    nix::sys::stat::stat("/proc").is_ok_and(|proc| proc.st_uid == geteuid().as_raw())
+}
+
+/// Whether this process owns the system's files: the machine's, or a container's.
+pub fn acts_as_root() -> bool {
+    geteuid().is_root() || is_machine_root()
+}

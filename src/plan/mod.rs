@@ -1,0 +1,160 @@
+//! The third stage: a policy and facts about this host become a list of steps. Nothing is changed.
+
+mod command;
+mod describe;
+mod grants;
+mod hidden;
+pub mod host;
+pub mod profiles;
+pub mod reach;
+pub mod resolve;
+pub mod saved;
+pub mod step;
+mod system;
+pub mod view;
+pub mod workspace;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::blueprint::{self, Identity, Verified};
+use crate::digest::Digest;
+use crate::policy::Profile;
+use crate::state::{Name, State};
+use crate::text::OsText;
+pub use command::Command;
+pub use hidden::OWN_STATE;
+use host::Host;
+use profiles::Source;
+use step::Step;
+pub use system::{CA_BUNDLE, GATEWAY_RANGE, HOST_NAME, INFERENCE, OWN_FOLDER, RESOLVER, RUN_CA};
+use view::View;
+pub use workspace::Workspace;
+
+pub const FORMAT_VERSION: u32 = 1;
+
+/// What the operator asked for. Planning it again on an unchanged host gives the same plan.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Request {
+    pub cwd: OsText,
+    pub blueprint: Option<OsText>,
+    pub digests: Vec<Digest>,
+    pub profiles: Vec<OsText>,
+    /// The flags that have a profile key, merged after every profile.
+    pub flags: Profile,
+    pub name: Option<Name>,
+    pub workspace: Option<OsText>,
+    pub unsandboxed: bool,
+    pub detach: bool,
+    pub command: Vec<OsText>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub v: u32,
+    pub request: Request,
+    pub blueprint: Identity,
+    pub profiles: Vec<Source>,
+    pub policy: Profile,
+    pub workspace: Option<Workspace>,
+    /// The name of the persistent home, if the home is not a temporary one.
+    pub home: Option<Name>,
+    pub command: Command,
+    /// The sandbox's whole filesystem, parents first. Empty under `--unsandboxed`.
+    pub steps: Vec<Step>,
+    /// What the operator should hear before the command starts.
+    pub notices: Vec<String>,
+}
+
+/// A plan under construction, which each part of the planner adds to.
+pub struct Draft<'a> {
+    pub state: &'a State,
+    pub host: &'a Host,
+    pub request: &'a Request,
+    pub policy: &'a Profile,
+    pub workspace: Option<&'a Workspace>,
+    pub view: View,
+    /// Variables that nemogate sets. The policy's own `env` wins over them.
+    pub env: BTreeMap<String, OsText>,
+    pub notices: Vec<String>,
+}
+
+impl Request {
+    /// The first three stages: resolve, verify and plan.
+    pub fn plan(&self, state: &State) -> Result<(Plan, Verified)> {
+        let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?.verify(&self.digests)?;
+        Ok((Plan::new(state, &blueprint, self)?, blueprint))
+    }
+
+    /// The merged policy, for a person to read. Nothing in it needs trust yet.
+    pub fn preview(&self, state: &State) -> Result<Profile> {
+        let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?.verify(&self.digests)?;
+        let host = Host::observe(state)?;
+        Ok(profiles::merge(state, &host, &blueprint, self, &workspace::Place::of(self, &host)?)?.0)
+    }
+}
+
+impl Plan {
+    fn new(state: &State, blueprint: &Verified, request: &Request) -> Result<Self> {
+        let host = Host::observe(state)?;
+        let place = workspace::Place::of(request, &host)?;
+        let loaded = profiles::load(state, &host, blueprint, request, &place)?;
+        let policy = &loaded.policy;
+        let mut notices = Vec::new();
+        let workspace = place.grant(policy, &host, &mut notices).filter(|_| !request.unsandboxed);
+        let view =
+            View::new(&host, workspace.iter().map(|_| place.project.clone()).chain(loaded.writable.clone()).collect());
+        let mut draft = Draft {
+            state,
+            host: &host,
+            request,
+            policy,
+            workspace: workspace.as_ref(),
+            view,
+            env: BTreeMap::new(),
+            notices,
+        };
+        let mut home = None;
+        if request.unsandboxed {
+            refuse_layers_without_a_sandbox(policy)?;
+            draft.notices.clear();
+        } else {
+            home = grants::persistent_home(&draft, &loaded.sources, &place.project)?;
+            system::add(&mut draft)?;
+            grants::add(&mut draft, home.as_ref())?;
+            command::add(&mut draft)?;
+            // Last, because what is hidden depends on everything that is granted.
+            hidden::add(&mut draft)?;
+        }
+        let command = Command::new(&draft)?;
+        let Draft { view, notices, .. } = draft;
+        Ok(Self {
+            v: FORMAT_VERSION,
+            request: request.clone(),
+            blueprint: blueprint.identity().clone(),
+            profiles: loaded.sources,
+            policy: loaded.policy,
+            workspace,
+            home,
+            command,
+            steps: view.into_steps(),
+            notices,
+        })
+    }
+
+    pub fn digest(&self) -> Result<Digest> {
+        Ok(Digest::of(serde_json::to_vec(self)?))
+    }
+}
+
+fn refuse_layers_without_a_sandbox(policy: &Profile) -> Result<()> {
+    use crate::policy::locked::WorkspaceMode::Review;
+    ensure!(
+        policy.filesystem.workspace != Some(Review),
+        "--review needs a sandbox: under --unsandboxed your files would change"
+    );
+    Ok(())
+}

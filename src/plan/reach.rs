@@ -1,0 +1,105 @@
+//! What a path comes to inside: the one answer behind `plan --why` and the action rail.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Plan;
+use super::resolve::{Found, resolve_with};
+use super::step::{Access, Action, Step};
+use crate::policy::Decision;
+use crate::text::{self, OsText};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// The host's own file, with this access.
+    Granted(Access),
+    /// Writable, but not the host's: the private home, `/tmp` or a copy-on-write folder.
+    Private,
+    /// Read-only, and made for the sandbox.
+    Generated,
+    /// It appears empty.
+    Hidden,
+    /// Nothing is there, and nothing can be made there.
+    Absent,
+}
+
+pub struct Reach<'a> {
+    /// The path with its links followed, as they are inside.
+    pub real: PathBuf,
+    pub standing: Standing,
+    pub step: Option<&'a Step>,
+}
+
+impl Plan {
+    /// A relative path starts from the command's folder, and `~` is the home.
+    pub fn reach(&self, path: &Path) -> Reach<'_> {
+        let path = match (path.strip_prefix("~"), self.command.env.get("HOME")) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => self.command.cwd.join(path),
+        };
+        let look = |at: &Path| {
+            Ok(match self.step_over(at).map(|step| &step.action) {
+                Some(Action::Link { target }) => Found::Link(target.to_path_buf()),
+                Some(Action::Processes) => Found::Plain,
+                Some(action) if action.shows_host() => at.read_link().map_or(Found::Plain, Found::Link),
+                _ => Found::Plain,
+            })
+        };
+        let real = resolve_with(&path, look).map_or(path, |resolved| resolved.real);
+        let step = self.step_over(&real);
+        let standing = match step.map(|step| &step.action) {
+            _ if self.request.unsandboxed => Standing::Granted(Access::Write),
+            None | Some(Action::Scaffold | Action::Link { .. }) => Standing::Absent,
+            Some(Action::Empty) => Standing::Hidden,
+            Some(Action::File(_) | Action::Processes) => Standing::Generated,
+            Some(action @ (Action::Bind { .. } | Action::Pin { .. } | Action::Device)) => {
+                Standing::Granted(action.access())
+            }
+            Some(_) => Standing::Private,
+        };
+        Reach { real, standing, step }
+    }
+
+    fn step_over(&self, path: &Path) -> Option<&Step> {
+        let at = |folder: &Path| self.steps.binary_search_by(|step| (*step.path).cmp(folder)).ok();
+        path.ancestors().find_map(at).map(|index| &self.steps[index])
+    }
+}
+
+impl Reach<'_> {
+    /// Whether the host's file at this path can be used so, by which rule, and which flag changes that.
+    pub fn explain(&self, wanted: Access) -> Decision {
+        let rule = self.step.map_or("no rule", |step| &step.why);
+        let (path, word) = (OsText::from(&self.real), text::shell_word(&self.real));
+        let grant = match wanted {
+            _ if self.real.starts_with("/dev") && !self.real.starts_with("/dev/shm") => format!("--device {word}"),
+            Access::Read => format!("--read {word}"),
+            Access::Write => format!("--write {word}"),
+        };
+        match (self.standing, self.step.map(|step| &step.action)) {
+            (Standing::Granted(Access::Write), _) => Decision::allow(rule, format!("{path} is writable")),
+            (Standing::Granted(_), _) if wanted == Access::Read => Decision::allow(rule, format!("{path} is readable")),
+            (Standing::Granted(_), Some(Action::Pin { .. })) => {
+                Decision::deny(rule, format!("{path} is kept read-only"))
+            }
+            (Standing::Granted(_), _) => Decision::deny(rule, format!("{path} is read-only")).with_remedy(grant),
+            (Standing::Private, Some(Action::Overlay { .. } | Action::Cache { .. })) => {
+                Decision::allow(rule, format!("{path} is copy-on-write: the host's file does not change"))
+            }
+            (Standing::Private, _) => {
+                Decision::deny(rule, format!("{path} is in a private folder, where the host's files are not"))
+                    .with_remedy(grant)
+            }
+            (Standing::Generated, _) => Decision::deny(rule, format!("{path} is the sandbox's own, and read-only")),
+            (Standing::Hidden, _) if rule == super::hidden::OWN_STATE => {
+                Decision::deny(rule, format!("{path} is never visible"))
+            }
+            (Standing::Hidden, _) => {
+                Decision::deny(rule, format!("{path} appears empty")).with_remedy(format!("--reveal {word}"))
+            }
+            (Standing::Absent, _) => Decision::deny("no rule", format!("{path} is not granted")).with_remedy(grant),
+        }
+    }
+}
