@@ -3,14 +3,17 @@
 pub mod audit;
 pub mod blueprint;
 pub mod digest;
+pub mod exit;
 pub mod gate;
 pub mod gateway;
 pub mod lab;
 pub mod plan;
 pub mod policy;
 pub mod rails;
+pub mod sandbox;
 pub mod staging;
 pub mod state;
 pub mod sys;
 pub mod text;
+pub mod wait;
 pub mod wire;

@@ -1,0 +1,114 @@
+//! Limits on memory and processes, in a cgroup that the user may write: version 2, or else version 1.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+const MOUNTED_AT: &str = "/sys/fs/cgroup";
+
+/// A run's cgroups, which are removed when this is dropped.
+#[derive(Default)]
+pub struct Cgroups {
+    folders: Vec<(PathBuf, File)>,
+}
+
+impl Cgroups {
+    pub fn limit_memory(&mut self, name: &str, bytes: u64) -> Result<()> {
+        let folder = self.folder_with("memory", name)?;
+        let (limit, swap) = match folder.join("memory.max").exists() {
+            true => ("memory.max", ("memory.swap.max", 0)),
+            false => ("memory.limit_in_bytes", ("memory.memsw.limit_in_bytes", bytes)),
+        };
+        fs::write(folder.join(limit), bytes.to_string())?;
+        if folder.join(swap.0).exists() {
+            fs::write(folder.join(swap.0), swap.1.to_string())?;
+        }
+        Ok(())
+    }
+
+    pub fn limit_processes(&mut self, name: &str, most: u32) -> Result<()> {
+        let with_starter = u64::from(most) + 1;
+        Ok(fs::write(self.folder_with("pids", name)?.join("pids.max"), with_starter.to_string())?)
+    }
+
+    /// The files to write to, to join them.
+    pub fn doors(&self) -> Vec<BorrowedFd<'_>> {
+        self.folders.iter().map(|(_, members)| members.as_fd()).collect()
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.folders.iter().map(|(folder, _)| folder.as_path())
+    }
+
+    /// Whether the kernel killed a process for want of memory.
+    pub fn ran_out_of_memory(&self) -> bool {
+        let files =
+            self.paths().flat_map(|folder| ["memory.events", "memory.oom_control"].map(|file| folder.join(file)));
+        files
+            .filter_map(|file| fs::read_to_string(file).ok())
+            .any(|events| events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0")))
+    }
+
+    fn folder_with(&mut self, controller: &str, name: &str) -> Result<PathBuf> {
+        let is_unified = Path::new(MOUNTED_AT).join("cgroup.controllers").exists();
+        // In version 2 a process is in one cgroup only, so all controllers must share it.
+        let shared =
+            self.folders.first().filter(|_| is_unified).and_then(|(folder, _)| folder.parent()).map(Path::to_owned);
+        for parent in shared.map_or_else(|| parents(controller, is_unified), |parent| Ok(vec![parent]))? {
+            let folder = parent.join(name);
+            if is_unified && !hands_down(&parent, controller) {
+                continue;
+            } else if self.paths().any(|made| made == folder) {
+                return Ok(folder);
+            } else if fs::create_dir(&folder).is_ok() {
+                let members = File::options().write(true).open(folder.join("cgroup.procs"))?;
+                self.folders.push((folder.clone(), members));
+                return Ok(folder);
+            }
+        }
+        bail!(
+            "no cgroup with the {controller} controller is yours to write; `systemd-run --user --scope nemogate ...` starts it in one"
+        )
+    }
+}
+
+/// Where a new cgroup might go: under our own or, since version 2 lets no cgroup have both
+/// processes and limited children, beside it.
+fn parents(controller: &str, is_unified: bool) -> Result<Vec<PathBuf>> {
+    let listed = fs::read_to_string("/proc/self/cgroup").context("cannot tell which cgroup this is")?;
+    let wanted = if is_unified { "" } else { controller };
+    let own = listed.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        controllers
+            .split(',')
+            .any(|listed| listed == wanted)
+            .then(|| Path::new(MOUNTED_AT).join(controllers).join(path))
+    });
+    let candidates = own.iter().flat_map(|own| own.ancestors().take(if is_unified { 2 } else { 1 }));
+    Ok(candidates
+        .filter(|folder| folder.starts_with(MOUNTED_AT) && (!is_unified || may_have_children(folder)))
+        .map(Path::to_owned)
+        .collect())
+}
+
+/// Only the root cgroup, which has no type, is exempt from that rule.
+fn may_have_children(folder: &Path) -> bool {
+    !folder.join("cgroup.type").exists()
+        || fs::read(folder.join("cgroup.procs")).is_ok_and(|members| members.is_empty())
+}
+
+fn hands_down(parent: &Path, controller: &str) -> bool {
+    let control = parent.join("cgroup.subtree_control");
+    fs::read_to_string(&control).is_ok_and(|enabled| enabled.split_whitespace().any(|name| name == controller))
+        || fs::write(control, format!("+{controller}")).is_ok()
+}
+
+impl Drop for Cgroups {
+    fn drop(&mut self) {
+        for folder in self.paths() {
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}

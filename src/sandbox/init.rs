@@ -1,0 +1,209 @@
+//! Pid 1: sets the sandbox up, then reaps, forwards signals and keeps covers in place.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use anyhow::{Result, bail};
+use nix::fcntl::{OFlag, open};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+
+use super::channel::{Channel, exactly};
+use super::covers::Covers;
+use super::message::{Build, Enforced, Event, Order, Progress, Spawn, Steer};
+use super::namespaces::Outside;
+use super::root::Root;
+use super::stage::{Failure, Stage};
+use super::starter::{Lock, Starter};
+use super::{command, landlock, network, stdio};
+use crate::plan::step::{Action, Owner};
+use crate::sys::{self, process};
+use crate::text::OsText;
+use crate::wait;
+
+const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
+
+struct Init<'a> {
+    supervisor: &'a Channel,
+    network: &'a Channel,
+    netlink: OwnedFd,
+    starter: Starter,
+    covers: Covers,
+    /// The first is the one that the sandbox ends with.
+    jobs: Vec<Job>,
+    is_frozen: bool,
+}
+
+struct Job {
+    pid: Pid,
+    session: Channel,
+    /// A stop is reported once, so that a command cannot fill the channel and hold init up.
+    is_stopped: bool,
+}
+
+impl Job {
+    fn report_stop(&mut self) {
+        if !std::mem::replace(&mut self.is_stopped, true) {
+            let _ = self.session.send(&Progress::Stopped, &[]);
+        }
+    }
+}
+
+pub fn main(supervisor: &Channel, network: &Channel, outside: Outside) -> ! {
+    if let Err(error) = set_up(supervisor, network, outside).and_then(|init| init.map_or(Ok(()), Init::serve)) {
+        let _ = supervisor.send(&Event::Failed(Failure::of(Stage::Supervise, error)), &[]);
+    }
+    process::exit(0)
+}
+
+/// Gives `None` if the supervisor gave up before it had a plan.
+fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -> Result<Option<Init<'a>>> {
+    // If the supervisor is dead already, its closed channel ends init instead.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    SigSet::all().thread_set_mask()?;
+    setsid()?;
+    Stage::Descriptors.run(|| keep_only(supervisor, network))?;
+    let starter = Starter::fork(network, outside.is_root)?;
+    Stage::Identity.run(|| outside.enter())?;
+    prctl::set_dumpable(false)?;
+    umask(Mode::empty());
+    let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
+
+    let Some((Order::Build(build), mut fds)) = supervisor.receive()? else { return Ok(None) };
+    let for_starter = fds.split_off(build.mapped_steps.len().min(fds.len()));
+    if let Some(root) = &mut root {
+        Stage::Limits.run(|| build.processes.limit_namespace(root.proc()))?;
+        Stage::Mounts.run(|| root.fill(&build, fds))?;
+    }
+    let entered = root.map(|root| Stage::Pivot.run(|| root.enter())).transpose()?;
+    let unmapped = unmapped(&build);
+    let lock = Lock { rules: landlock::rules_for(&build.steps, &unmapped), processes: build.processes };
+    starter.begin_lock(&lock, &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+    let covers = entered.map(|()| Stage::Watch.run(|| Covers::watch(build.steps))).transpose()?.unwrap_or_default();
+    let netlink = starter.network()?;
+    Stage::Network.run(|| network::join(&netlink))?;
+    supervisor.send(&Event::Locked(Enforced { landlock_abi: starter.finish_lock()?, unmapped }), &[])?;
+    Ok(Some(Init { supervisor, network, netlink, starter, covers, jobs: Vec::new(), is_frozen: false }))
+}
+
+fn keep_only(supervisor: &Channel, network: &Channel) -> Result<()> {
+    let null = open("/dev/null", OFlag::O_RDWR, Mode::empty())?;
+    dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?;
+    Ok(sys::fd::close_from(3, &[supervisor.as_fd(), network.as_fd(), null.as_fd()])?)
+}
+
+fn unmapped(build: &Build) -> Vec<OsText> {
+    let public = build
+        .steps
+        .iter()
+        .enumerate()
+        .filter(|(_, step)| matches!(step.action, Action::Bind { owner: Owner::Nobody, .. }));
+    public.filter(|(index, _)| !build.mapped_steps.contains(index)).map(|(_, step)| step.path.clone()).collect()
+}
+
+impl Init<'_> {
+    fn serve(mut self) -> Result<()> {
+        let watched = SigSet::from(Signal::SIGCHLD) | Signal::SIGIO;
+        let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
+        loop {
+            let fixed = [signals.as_fd(), self.supervisor.as_fd(), self.network.as_fd()];
+            let sessions = self.jobs.iter().map(|job| job.session.as_fd());
+            let ready = wait::until_readable(fixed.into_iter().chain(sessions), None)?;
+            // Backwards, and first, because the list can change.
+            for index in (0..self.jobs.len()).rev().filter(|index| ready[3 + index]) {
+                self.steer(index)?;
+            }
+            if ready[1] && !self.obey()? || ready[2] && !network::serve(self.network, &self.netlink)? {
+                return Ok(());
+            }
+            match if ready[0] { signals.read_signal()? } else { None } {
+                Some(signal) if signal.ssi_signo == Signal::SIGIO as u32 => self.repair()?,
+                Some(_) if self.reap()? => return Ok(()),
+                _ => {}
+            }
+        }
+    }
+
+    fn repair(&mut self) -> Result<()> {
+        let restored = Stage::Watch.run(|| self.covers.repair())?;
+        restored.into_iter().try_for_each(|path| self.supervisor.send(&Event::Restored(path), &[]))
+    }
+
+    fn obey(&mut self) -> Result<bool> {
+        match self.supervisor.receive()? {
+            None => return Ok(false),
+            Some((Order::Build(_), _)) => bail!("the sandbox is built already"),
+            Some((Order::Terminate, _)) => {
+                let _ = kill(EVERYONE_ELSE, Signal::SIGTERM).and(kill(EVERYONE_ELSE, Signal::SIGCONT));
+            }
+            Some((Order::Spawn(spawn), fds)) => {
+                let [session, stdin, stdout, stderr] = exactly(fds)?;
+                let session = Channel::new(session);
+                match self.spawn(&spawn, [stdin, stdout, stderr], &session) {
+                    Ok(pid) => self.jobs.push(Job { pid, session, is_stopped: false }),
+                    Err(error) => drop(session.send(&Progress::Refused(format!("{error:#}")), &[])),
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn spawn(&self, spawn: &Spawn, mut streams: [OwnedFd; 3], session: &Channel) -> Result<Pid> {
+        if !self.jobs.is_empty() {
+            self.starter.distrust()?;
+        }
+        let terminal = stdio::confine(&mut streams)?;
+        let pid = self.starter.spawn(spawn, &streams)?;
+        // If the client has gone, the next turn of the loop ends its command.
+        let _ = session.send(&Progress::Started, terminal.as_ref().map(AsFd::as_fd).as_slice());
+        Ok(pid)
+    }
+
+    fn steer(&mut self, index: usize) -> Result<()> {
+        let job = &mut self.jobs[index];
+        match job.session.receive() {
+            Ok(Some((Steer::Signal(number), _))) => {
+                let signal = Signal::try_from(number)?;
+                if signal == Signal::SIGCONT {
+                    job.is_stopped = false;
+                    if index == 0 && std::mem::take(&mut self.is_frozen) {
+                        let _ = kill(EVERYONE_ELSE, signal);
+                    }
+                }
+                command::deliver(signal, job.pid);
+            }
+            Ok(Some((Steer::Freeze, _))) => {
+                self.is_frozen |= index == 0 && kill(EVERYONE_ELSE, Signal::SIGSTOP).is_ok()
+            }
+            Ok(None) | Err(_) if index == 0 => bail!("the supervisor has gone"),
+            Ok(None) | Err(_) => command::deliver(Signal::SIGKILL, self.jobs.remove(index).pid),
+        }
+        Ok(())
+    }
+
+    /// Tells whether the first command has ended, and with it everything else.
+    fn reap(&mut self) -> Result<bool> {
+        while let Ok(Some((pid, status))) = process::wait_for_any(libc::WNOHANG | libc::WUNTRACED) {
+            let is_stop = status.stopped_signal().is_some();
+            match self.jobs.iter().position(|job| job.pid == pid) {
+                None if is_stop && pid == self.starter.pid => drop(kill(pid, Signal::SIGCONT)),
+                None => {}
+                Some(index) if is_stop => self.jobs[index].report_stop(),
+                Some(0) => return self.end(status).map(|()| true),
+                Some(index) => drop(self.jobs.remove(index).session.send(&Progress::Ended(status.into_raw()), &[])),
+            }
+        }
+        Ok(false)
+    }
+
+    fn end(&self, status: ExitStatus) -> Result<()> {
+        // The kernel holds forks back while it signals everyone, so none can slip through.
+        let _ = kill(EVERYONE_ELSE, Signal::SIGKILL);
+        while process::wait_for_any(libc::__WALL).is_ok() {}
+        self.jobs[0].session.send(&Progress::Ended(status.into_raw()), &[])
+    }
+}

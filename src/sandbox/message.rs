@@ -1,0 +1,74 @@
+//! Everything that crosses into or out of a sandbox's own processes. Anything else is fatal.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::ProcessLimit;
+use super::stage::Failure;
+use crate::plan::step::Step;
+use crate::text::OsText;
+
+/// From the supervisor to init.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Build(Box<Build>),
+    Spawn(Spawn),
+    Terminate,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Build {
+    pub steps: Vec<Step>,
+    /// Bytes for all private folders together; by default, half of memory.
+    pub tmp_size: Option<u64>,
+    pub processes: ProcessLimit,
+    pub scratch: OsText,
+    /// The run's CA certificate, in PEM.
+    pub authority: String,
+    /// The steps whose mounts come ready-made with this message.
+    pub mapped_steps: Vec<usize>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Spawn {
+    pub argv: Vec<OsText>,
+    pub env: BTreeMap<String, OsText>,
+    pub cwd: OsText,
+}
+
+/// From init to the supervisor.
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Locked(Enforced),
+    Failed(Failure),
+    /// The host replaced this path, and its cover is back.
+    Restored(OsText),
+}
+
+/// What the kernel said that it enforces, where `/proc` cannot tell.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Enforced {
+    pub landlock_abi: u32,
+    /// For root: system folders whose mounts could not hide root's ownership.
+    pub unmapped: Vec<OsText>,
+}
+
+/// From init, about one command.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Progress {
+    /// Comes with the master end of the command's terminal, if it has one.
+    Started,
+    Refused(String),
+    Stopped,
+    /// A wait status. For the first command, everything else inside is dead too.
+    Ended(i32),
+}
+
+/// To init, about one command.
+#[derive(Serialize, Deserialize)]
+pub enum Steer {
+    Signal(i32),
+    /// The supervisor is about to be suspended, so nothing inside may run until `SIGCONT`.
+    Freeze,
+}

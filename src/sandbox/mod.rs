@@ -1,0 +1,119 @@
+//! The fourth stage: carries out a plan, and returns a handle.
+//!
+//! Two small processes stay inside. Init (pid 1) builds the root and keeps the capabilities to
+//! repair it. The starter (pid 2) locks itself for good and forks every command, so that all of
+//! them share one Landlock domain, of which init is no part.
+
+pub mod cgroup;
+pub mod channel;
+mod command;
+mod covers;
+mod init;
+pub mod landlock;
+mod limits;
+pub mod message;
+mod namespaces;
+pub mod network;
+mod overlay;
+mod owners;
+mod paths;
+mod privileges;
+mod root;
+mod seccomp;
+pub mod stage;
+mod starter;
+mod stdio;
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+
+use crate::sys;
+use channel::Channel;
+pub use limits::{DEFAULT_PROCESSES, ProcessLimit};
+use message::{Build, Event, Order, Spawn};
+use network::Network;
+use stage::Stage;
+
+/// A sandbox, from its namespaces on. Dropping it kills everything inside.
+pub struct Sandbox {
+    init: Pid,
+    channel: Channel,
+    network: Network,
+}
+
+impl Sandbox {
+    /// Makes the namespaces. Called before planning, so that the kernel's slowest steps overlap
+    /// with it, and so that init's memory never holds a key. The caller must have one thread.
+    pub fn create() -> Result<Self> {
+        let (channel, inits_channel) = Channel::pair()?;
+        let (network, inits_network) = Channel::pair()?;
+        let outside = namespaces::Outside::observe();
+        match Stage::Namespaces.run(|| Ok(sys::process::fork(namespaces::ALL_BUT_NETWORK)?))? {
+            Some(init) => Ok(Self { init, channel, network: Network::new(network) }),
+            None => init::main(&inits_channel, &inits_network, outside),
+        }
+    }
+
+    /// Has init build and lock the sandbox. `stdio` is the first command's, and `cgroups` are joined.
+    pub fn build(&self, mut build: Build, stdio: [BorrowedFd; 3], cgroups: &[BorrowedFd]) -> Result<()> {
+        let (indices, trees): (_, Vec<_>) = owners::map_trees(&build.steps)?.into_iter().unzip();
+        build.mapped_steps = indices;
+        let fds: Vec<BorrowedFd> = trees.iter().map(AsFd::as_fd).chain(stdio).chain(cgroups.iter().copied()).collect();
+        self.channel.send(&Order::Build(Box::new(build)), &fds)
+    }
+
+    /// Starts a command once the sandbox is locked, and never otherwise. Init then talks about it
+    /// over `session`. The sandbox ends with its first command.
+    pub fn spawn(&self, spawn: Spawn, session: BorrowedFd, [stdin, stdout, stderr]: [BorrowedFd; 3]) -> Result<()> {
+        self.channel.send(&Order::Spawn(spawn), &[session, stdin, stdout, stderr])
+    }
+
+    /// Sends `SIGTERM` to every process inside.
+    pub fn terminate(&self) -> Result<()> {
+        self.channel.send(&Order::Terminate, &[])
+    }
+
+    /// The kernel kills every process in a pid namespace when its init dies.
+    pub fn kill(&self) {
+        let _ = kill(self.init, Signal::SIGKILL);
+    }
+
+    /// The next thing that init reports; `None` once it has gone.
+    pub fn event(&self) -> Result<Option<Event>> {
+        Ok(self.channel.receive().context("cannot hear from the sandbox")?.map(|(event, _)| event))
+    }
+
+    /// Ends the sandbox, and gives init's own account of why set-up failed, if it has one.
+    pub fn failure(&self) -> Option<stage::Failure> {
+        self.channel.finish_sending();
+        std::iter::from_fn(|| self.event().ok().flatten()).find_map(|event| match event {
+            Event::Failed(failure) => Some(failure),
+            _ => None,
+        })
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    pub fn init_pid(&self) -> Pid {
+        self.init
+    }
+}
+
+impl AsFd for Sandbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = waitpid(self.init, None);
+    }
+}

@@ -1,0 +1,229 @@
+//! Builds a root from a plan's steps, and leaves the host's.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::fcntl::readlinkat;
+use nix::mount::{MntFlags, umount2};
+use nix::sys::stat::SFlag;
+use nix::unistd::{UnlinkatFlags, fchdir, pivot_root, symlinkat, unlinkat};
+
+use super::message::Build;
+use super::overlay;
+use super::paths::{
+    attributes_for, copy_with, kind_of, make_file, make_folder, make_or_displace, make_way, open_in, open_real,
+};
+use super::stage::Stage;
+use crate::plan::OWN_FOLDER;
+use crate::plan::step::{Access, Action, Content, Step, Store};
+use crate::sys::mount::{self, NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY};
+
+/// What covers are made from. It stays in the root, so that init can mount them again.
+pub const PARTS: &str = "/run/nemogate/parts";
+/// Anyone could read this file but for Landlock, which is how the starter checks it.
+pub const UNREADABLE: &str = "/run/nemogate/parts/no-rule";
+
+/// The new root while the host's is still in view.
+pub struct Root {
+    /// Read-only once it is built.
+    frame: OwnedFd,
+    parts: OwnedFd,
+    /// Holds every private folder, so that one size limit covers them all.
+    private: OwnedFd,
+    proc: OwnedFd,
+    terminals: OwnedFd,
+    scaffolds: Vec<OwnedFd>,
+}
+
+/// The mount for a step that covers `target` with one of the `parts`, or with itself.
+pub fn cover(parts: &OwnedFd, index: usize, action: &Action, target: &OwnedFd) -> nix::Result<OwnedFd> {
+    let part = match action {
+        Action::Empty | Action::File(_) if kind_of(target)? == SFlag::S_IFDIR => "empty-folder".into(),
+        Action::Empty => "empty-file".into(),
+        Action::File(_) => index.to_string(),
+        Action::Pin { access } => return copy_with(target, attributes_for(*access)),
+        _ => return copy_with(target, attributes_for(Access::Read)),
+    };
+    copy_with(open_in(parts, part)?, attributes_for(Access::Read))
+}
+
+impl Root {
+    /// Does all that needs no plan.
+    pub fn prepare() -> Result<Self> {
+        let host = open_real(Path::new("/"))?;
+        mount::restrict(&host, 0, true, None).context("detaching from the host's mounts")?;
+        let frame = mount::create(c"tmpfs", &[(c"mode", "755")], NO_SETUID | NO_DEVICES).context("mounting a tmpfs")?;
+        // Paths still start from the host's root, which is underneath.
+        mount::attach(&frame, &host)?;
+        // Processes that the command could not trace are not listed, init among them.
+        let proc = Stage::Proc
+            .run(|| Ok(mount::create(c"proc", &[(c"hidepid", "ptraceable")], NO_SETUID | NO_DEVICES | NO_EXEC)?))?;
+        let terminals =
+            mount::create(c"devpts", &[(c"ptmxmode", "666"), (c"mode", "620"), (c"max", "256")], NO_SETUID | NO_EXEC)?;
+        let private = mount::create(c"tmpfs", &[(c"mode", "700"), (c"size", "50%")], NO_SETUID | NO_DEVICES)?;
+        // Older kernels copy only from an attached mount. This place goes away with the host's root.
+        mount::attach(&private, open_real(Path::new("/proc/sys"))?)?;
+        let parts = make_way(&frame, Path::new(PARTS))?;
+        make_folder(&parts, "empty-folder", 0o555)?;
+        for file in ["empty-file", "no-rule"] {
+            make_file(&parts, file, 0o444)?;
+        }
+        Ok(Self { frame, parts, private, proc, terminals, scaffolds: Vec::new() })
+    }
+
+    /// The sandbox's `/proc`, which is writable until it is mounted.
+    pub fn proc(&self) -> &OwnedFd {
+        &self.proc
+    }
+
+    /// Carries out every step. `mapped` has the mounts of `build.mapped_steps`.
+    pub fn fill(&mut self, build: &Build, mapped: Vec<OwnedFd>) -> Result<()> {
+        if let Some(size) = build.tmp_size {
+            // Empty files take memory too.
+            let files = (size / 4096).max(1024);
+            mount::reconfigure(&self.private, &[(c"size", &size.to_string()), (c"nr_inodes", &files.to_string())])
+                .context("limiting /tmp")?;
+        }
+        let mut mapped = mapped.into_iter();
+        for (index, step) in build.steps.iter().enumerate() {
+            let ready =
+                build.mapped_steps.contains(&index).then(|| mapped.next().context("a mount is missing")).transpose()?;
+            self.apply(index, step, ready, build).with_context(|| format!("at {}", step.path))?;
+        }
+        for frame in self.scaffolds.iter().chain([&self.frame]) {
+            mount::restrict(frame, READ_ONLY, false, None)?;
+        }
+        Ok(())
+    }
+
+    /// Makes it the root of every process inside, and lets go of the host's.
+    pub fn enter(self) -> Result<()> {
+        fchdir(&self.frame)?;
+        pivot_root(".", ".")?;
+        Ok(umount2(".", MntFlags::MNT_DETACH)?)
+    }
+
+    fn apply(&mut self, index: usize, step: &Step, ready: Option<OwnedFd>, build: &Build) -> Result<()> {
+        let part = index.to_string();
+        let mount = match &step.action {
+            Action::Bind { source, access, .. } => ready.map_or_else(|| bind(source, attributes_for(*access)), Ok)?,
+            Action::Home { source } => bind(source, attributes_for(Access::Write))?,
+            // Read-only stops root from changing the node, and not from using the device.
+            Action::Device => bind(&step.path, NO_SETUID | NO_EXEC | READ_ONLY)?,
+            Action::Private if *step.path == *Path::new("/tmp") => {
+                mount::copy(make_folder(&self.private, part, 0o1777)?)?
+            }
+            Action::Private => mount::copy(make_folder(&self.private, part, 0o700)?)?,
+            Action::Scaffold => {
+                let scaffold = mount::copy(make_folder(&self.parts, part, 0o755)?)?;
+                self.scaffolds.push(scaffold.try_clone()?);
+                scaffold
+            }
+            Action::Overlay { lower, store } => self.overlay(lower, store, &part, build)?,
+            Action::Cache { lower, store } => self
+                .overlay(lower, store, &part, build)
+                .or_else(|_| self.overlay(lower, &Store::Memory, &part, build))
+                .or_else(|_| bind(lower, attributes_for(Access::Read)))?,
+            Action::Processes => {
+                // Root could otherwise write under /proc/sys, and change modes there for the whole host.
+                mount::restrict(&self.proc, READ_ONLY, false, None)?;
+                self.proc.try_clone()?
+            }
+            Action::Terminals => self.terminals.try_clone()?,
+            Action::File(content) if step.path.starts_with(OWN_FOLDER) && !step.covers => {
+                return self.write(step, content, 0o444, build);
+            }
+            Action::Seed(content) => return self.write(step, content, 0o600, build),
+            Action::Link { target } => return self.link(step, target),
+            Action::File(_) | Action::Empty | Action::Pin { .. } => {
+                if let Action::File(content) = &step.action {
+                    fill(make_file(&self.parts, part, 0o444)?, content, build)?;
+                }
+                let target = self.target(step, !matches!(step.action, Action::File(_)))?;
+                return Ok(mount::attach(cover(&self.parts, index, &step.action, &target)?, target)?);
+            }
+        };
+        let target = self.target(step, kind_of(&mount)? == SFlag::S_IFDIR)?;
+        Ok(mount::attach(mount, target)?)
+    }
+
+    fn overlay(&self, lower: &Path, store: &Store, part: &str, build: &Build) -> Result<OwnedFd> {
+        let store = match store {
+            Store::Memory => make_folder(&self.private, part, 0o700)?,
+            Store::Folder(folder) => overlay::claim_store(folder)?,
+            Store::Scratch(name) => overlay::claim_store(&build.scratch.join(name))?,
+        };
+        overlay::create(&open_real(lower)?, &store)
+    }
+
+    /// What a step is mounted on. It is made if need be, but never in one of the host's folders.
+    fn target(&self, step: &Step, is_folder: bool) -> Result<OwnedFd> {
+        if step.covers {
+            return Ok(open_in(&self.frame, &step.path)?);
+        }
+        let (parent, name) = self.parent_of(step)?;
+        let make = || match is_folder {
+            true => make_folder(&parent, name, 0o755),
+            false => match make_file(&parent, name, 0o444) {
+                Err(Errno::EEXIST) if kind_of(open_in(&parent, name)?)? == SFlag::S_IFDIR => Err(Errno::ENOTDIR),
+                Err(Errno::EEXIST) => open_in(&parent, name),
+                made => made.map(OwnedFd::from),
+            },
+        };
+        Ok(make_or_displace(&parent, name, make)?)
+    }
+
+    fn parent_of<'a>(&self, step: &'a Step) -> Result<(OwnedFd, &'a OsStr)> {
+        let (parent, name) = step.path.parent().zip(step.path.file_name()).context("the root cannot be replaced")?;
+        Ok((make_way(&self.frame, parent)?, name))
+    }
+
+    fn write(&self, step: &Step, content: &Content, mode: u32, build: &Build) -> Result<()> {
+        let (parent, name) = self.parent_of(step)?;
+        match make_file(parent, name, mode) {
+            Err(Errno::EEXIST) => Ok(()),
+            made => fill(made?, content, build),
+        }
+    }
+
+    fn link(&self, step: &Step, target: &Path) -> Result<()> {
+        let (parent, name) = self.parent_of(step)?;
+        let link = || match symlinkat(target, &parent, name) {
+            Err(Errno::EEXIST) => match readlinkat(&parent, name) {
+                Ok(present) if present == target => Ok(()),
+                Ok(_) => {
+                    unlinkat(&parent, name, UnlinkatFlags::NoRemoveDir).and_then(|()| symlinkat(target, &parent, name))
+                }
+                Err(_) => Err(Errno::ENOTDIR),
+            },
+            linked => linked,
+        };
+        Ok(make_or_displace(&parent, name, link)?)
+    }
+}
+
+fn bind(source: &Path, attributes: u64) -> Result<OwnedFd> {
+    let source = open_real(source)?;
+    ensure!(kind_of(&source)? != SFlag::S_IFLNK, "it has become a symlink since it was planned");
+    Ok(copy_with(source, attributes)?)
+}
+
+fn fill(mut file: File, content: &Content, build: &Build) -> Result<()> {
+    match content {
+        Content::Text(text) => file.write_all(text.0.as_bytes())?,
+        Content::Roots(system) => {
+            if let Some(system) = system {
+                std::io::copy(&mut File::open(system)?, &mut file)?;
+                file.write_all(b"\n")?;
+            }
+            file.write_all(build.authority.as_bytes())?;
+        }
+    }
+    Ok(())
+}

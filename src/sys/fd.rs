@@ -1,0 +1,63 @@
+//! Descriptors: passing, closing and watching them.
+
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+
+/// The most that one message can carry (`SCM_MAX_FD`).
+pub const MOST_PASSED: usize = 253;
+
+/// Reads from a unix socket, with any descriptors that came along.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = nix::cmsg_space!([RawFd; MOST_PASSED]);
+    let mut slices = [IoSliceMut::new(buffer)];
+    let message = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut slices, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let mut received = Vec::new();
+    for control in message.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(fds) = control {
+            // SAFETY: the kernel has just made these descriptors for this process.
+            received.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    Ok((message.bytes, received))
+}
+
+/// Closes everything from `first` up, but for `keep`. For a new process, which never returns to
+/// the code that owned the rest.
+pub fn close_from(first: u32, keep: &[BorrowedFd]) -> nix::Result<()> {
+    let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd() as u32).collect();
+    kept.sort_unstable();
+    let mut low = first;
+    for next_kept in kept.into_iter().chain([u32::MAX]) {
+        if low < next_kept {
+            // SAFETY: takes no pointer; the owners of these descriptors never run again in this process.
+            Errno::result(unsafe { libc::syscall(libc::SYS_close_range, low, next_kept - 1, 0) })?;
+        }
+        low = low.max(next_kept.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Asks for `SIGIO` whenever an entry of this folder is made, removed or renamed, until it is closed.
+pub fn notify_of_entries(folder: impl AsFd) -> nix::Result<()> {
+    const CREATE_DELETE_RENAME_MULTISHOT: libc::c_ulong = 0x4 | 0x8 | 0x10 | 0x8000_0000;
+    // SAFETY: this command takes an integer.
+    Errno::result(unsafe { libc::fcntl(folder.as_fd().as_raw_fd(), libc::F_NOTIFY, CREATE_DELETE_RENAME_MULTISHOT) })
+        .map(drop)
+}
+
+/// The network namespace that a socket belongs to.
+pub fn namespace_of(socket: impl AsFd) -> nix::Result<OwnedFd> {
+    // SAFETY: `SIOCGSKNS` takes no argument and returns a new descriptor.
+    unsafe { super::new_descriptor(libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCGSKNS as _).into()) }
+}
+
+/// The version of Landlock that the kernel offers.
+pub fn landlock_abi() -> nix::Result<u32> {
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no attributes, and returns a number.
+    Errno::result(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) })
+        .map(|abi| abi as u32)
+}
