@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod blueprint;
+pub mod cli;
 pub mod digest;
 pub mod exit;
 pub mod gate;
@@ -13,6 +14,7 @@ pub mod rails;
 pub mod sandbox;
 pub mod staging;
 pub mod state;
+pub mod supervisor;
 pub mod sys;
 pub mod text;
 pub mod wait;

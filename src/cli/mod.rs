@@ -1,0 +1,96 @@
+//! Arguments in, text or JSON out. Nothing is decided here.
+
+mod blueprint;
+mod doctor;
+mod options;
+mod output;
+mod plan;
+mod profile;
+mod run;
+mod sandboxes;
+mod status;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::state::State;
+use crate::supervisor::recovery;
+use crate::{exit, text};
+
+/// A Linux sandbox launcher for AI agents
+#[derive(Parser)]
+#[command(name = "nemogate", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "Examples:
+  nemogate run -- make test                 the current folder is writable, and nothing else
+  nemogate run --read ~/data -- ./train.py  grant one more folder
+  nemogate plan --why ~/.ssh                is this path reachable, and by which rule?
+  nemogate doctor                           can this machine make a sandbox?";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command in a sandbox
+    Run(run::Run),
+    /// Show what `run` would do, or save it for `apply`
+    Plan(plan::Plan),
+    /// Run a saved plan, if planning again gives the same one
+    Apply(run::Apply),
+    /// List sandboxes, or show one's layers as the kernel reports them
+    Status(status::Status),
+    /// Run a second command in a live sandbox, under the same locks
+    Exec(sandboxes::Exec),
+    /// End a sandbox
+    Stop(sandboxes::Stop),
+    /// Delete an ended sandbox's home
+    Rm(sandboxes::Remove),
+    /// Make, seal, verify and install blueprints
+    #[command(subcommand)]
+    Blueprint(blueprint::Blueprint),
+    /// List, show and trust profiles
+    #[command(subcommand)]
+    Profile(profile::Profile),
+    /// Try the whole set-up, and name the cure for whatever stops it
+    Doctor(doctor::Doctor),
+}
+
+/// Runs the command line, and gives the status to exit with.
+pub fn main() -> u8 {
+    // These exit with their command's status, so their own failures need a status apart.
+    let stands_for_a_command =
+        std::env::args_os().nth(1).is_some_and(|verb| ["run", "apply", "exec"].iter().any(|own| verb == *own));
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() && stands_for_a_command { exit::REFUSED } else { error.exit_code() as u8 };
+        }
+    };
+    dispatch(cli.command).unwrap_or_else(|error| {
+        if !output::is_closed_pipe(&error) {
+            text::say(format_args!("{error:#}"));
+        }
+        exit::REFUSED
+    })
+}
+
+fn dispatch(command: Command) -> Result<u8> {
+    let state = State::locate()?;
+    recovery::finish_crashed_runs(&state)?;
+    match command {
+        Command::Run(run) => return run.run(state),
+        Command::Apply(apply) => return apply.run(state),
+        Command::Exec(exec) => return exec.run(&state),
+        Command::Plan(plan) => plan.run(&state),
+        Command::Status(status) => status.run(&state),
+        Command::Stop(stop) => stop.run(&state),
+        Command::Rm(remove) => remove.run(&state),
+        Command::Blueprint(blueprint) => blueprint.run(&state),
+        Command::Profile(profile) => profile.run(&state),
+        Command::Doctor(doctor) => doctor.run(&state),
+    }
+    .map(|()| 0)
+}

@@ -1,0 +1,129 @@
+//! The options that `run` and `plan` share.
+
+use std::ffi::OsString;
+use std::num::NonZeroU32;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use super::output;
+use crate::digest::Digest;
+use crate::plan::Request;
+use crate::plan::profiles::Untrusted;
+use crate::policy::Profile;
+use crate::policy::locked::WorkspaceMode;
+use crate::policy::units::{Size, Span};
+use crate::state::{Name, State};
+use crate::text::{self, OsText};
+
+#[derive(Args, Default)]
+pub struct Options {
+    /// A profile, merged over `strict`; may repeat
+    #[arg(long, value_name = "NAME|FILE")]
+    pub profile: Vec<PathBuf>,
+    /// The blueprint that profiles and rules come from [default: the built-in one]
+    #[arg(long, value_name = "NAME[@REQ]|DIR")]
+    pub blueprint: Option<PathBuf>,
+    /// The expected digest of the blueprint, or of a profile file; may repeat
+    #[arg(long, value_name = "sha256:HEX")]
+    pub digest: Vec<Digest>,
+    /// Name the sandbox, and keep its home for the next run with this name
+    #[arg(long)]
+    pub name: Option<Name>,
+    /// The folder to work in [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+    /// Grant a file or folder, read-only
+    #[arg(long, value_name = "PATH")]
+    pub read: Vec<PathBuf>,
+    /// Grant a file or folder, writable
+    #[arg(long, value_name = "PATH")]
+    pub write: Vec<PathBuf>,
+    /// Pass a variable in, or set it
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    pub env: Vec<OsString>,
+    /// Show a file that would appear empty, such as .env
+    #[arg(long, value_name = "PATH")]
+    pub reveal: Vec<PathBuf>,
+    /// Grant a device, or a folder of them such as /dev/dri
+    #[arg(long, value_name = "PATH")]
+    pub device: Vec<PathBuf>,
+    /// End the command after this long, with status 124
+    #[arg(long, value_name = "TIME")]
+    pub timeout: Option<Span>,
+    /// Limit memory, such as 4GiB
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// Limit processes and threads [default: 4096]
+    #[arg(long, value_name = "N")]
+    pub max_processes: Option<NonZeroU32>,
+    /// Make the workspace copy-on-write; `changes` shows and applies what was written
+    #[arg(long)]
+    pub review: bool,
+    /// Run in the background, and print the sandbox's name
+    #[arg(long)]
+    pub detach: bool,
+    /// Run with no layer at all (Tau mode), for comparison
+    #[arg(long)]
+    pub unsandboxed: bool,
+}
+
+impl Options {
+    pub fn into_request(self, command: Vec<OsString>) -> Result<Request> {
+        let cwd = std::env::current_dir().context("cannot tell which folder this is")?;
+        // On the command line a path starts from the current folder; in a profile, from the workspace.
+        let absolute = |paths: Vec<PathBuf>| {
+            paths.into_iter().map(|path| if path.starts_with("~") { path } else { cwd.join(path) }.into()).collect()
+        };
+        let mut flags = Profile::default();
+        flags.filesystem.read = absolute(self.read);
+        flags.filesystem.write = absolute(self.write);
+        flags.filesystem.reveal = absolute(self.reveal);
+        flags.filesystem.devices = absolute(self.device);
+        flags.filesystem.workspace = self.review.then_some(WorkspaceMode::Review);
+        flags.process.timeout = self.timeout;
+        flags.process.memory = self.memory;
+        flags.process.max_processes = self.max_processes;
+        for variable in self.env {
+            let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=');
+            let name =
+                String::from_utf8(parts.next().unwrap_or_default().to_vec()).context("--env: the name is not UTF-8")?;
+            match parts.next() {
+                Some(value) => drop(flags.process.env.insert(name, std::ffi::OsStr::from_bytes(value).into())),
+                None => flags.process.pass_env.push(name),
+            }
+        }
+        Ok(Request {
+            cwd: cwd.into(),
+            blueprint: self.blueprint.map(OsText::from),
+            digests: self.digest,
+            profiles: self.profile.into_iter().map(OsText::from).collect(),
+            flags,
+            name: self.name,
+            workspace: self.workspace.map(OsText::from),
+            unsandboxed: self.unsandboxed,
+            detach: self.detach,
+            command: command.into_iter().map(OsText::from).collect(),
+        })
+    }
+}
+
+/// Tries `work`, and again after each file that the operator, if there is one, reads and trusts.
+pub fn asking_for_trust<T>(state: &State, work: impl Fn() -> Result<T>) -> Result<T> {
+    loop {
+        let error = match work() {
+            Ok(done) => return Ok(done),
+            Err(error) => error,
+        };
+        let Some(Untrusted(file)) = error.downcast_ref().filter(|_| output::can_ask()) else { return Err(error) };
+        let (path, content) = (text::path(&file.path.real), String::from_utf8_lossy(&file.bytes).replace("\r\n", "\n"));
+        if !output::confirm(format_args!(
+            "{content}\nnemogate: {path}, above, is where an agent can write. Trust this content?"
+        ))? {
+            return Err(error);
+        }
+        state.trust(&file.path.real, file.digest())?;
+    }
+}

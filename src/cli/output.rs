@@ -1,0 +1,61 @@
+//! Writing to standard output, and asking the operator.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::text;
+
+/// Prints text and a line break. Control characters are shown, not obeyed.
+pub fn print(message: impl Display) -> Result<()> {
+    let message = message.to_string();
+    Ok(writeln!(io::stdout(), "{}", text::block(message.trim_end_matches('\n'))).map_err(ClosedOutput)?)
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", text::safe_json(&serde_json::to_string_pretty(value)?)).map_err(ClosedOutput)?)
+}
+
+/// Prints rows in columns. Each cell is one line.
+pub fn print_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(|cell| text::line(&cell).into_owned())).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
+        cells.trim_end().to_owned() + "\n"
+    };
+    print(rows.iter().map(line).collect::<String>())
+}
+
+#[derive(Debug)]
+struct ClosedOutput(io::Error);
+
+impl Display for ClosedOutput {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "cannot write to standard output: {}", self.0)
+    }
+}
+
+impl std::error::Error for ClosedOutput {}
+
+/// `| head` closes the pipe early, which needs no message.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<ClosedOutput>().is_some_and(|error| error.0.kind() == io::ErrorKind::BrokenPipe)
+}
+
+pub fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// Asks at the terminal. Anything but a yes is a no.
+pub fn confirm(question: impl Display) -> Result<bool> {
+    // Keys that were typed ahead are no answer to a question that was not yet on the screen.
+    nix::sys::termios::tcflush(io::stdin(), nix::sys::termios::FlushArg::TCIFLUSH)?;
+    write!(io::stderr(), "{} [y/N] ", text::block(&question.to_string()))?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

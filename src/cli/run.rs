@@ -1,0 +1,62 @@
+//! `run` and `apply`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::options::{Options, asking_for_trust};
+use crate::digest::Digest;
+use crate::plan::saved::Saved;
+use crate::state::State;
+use crate::supervisor;
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  nemogate run -- cargo test
+  nemogate run --name dev --detach -- npm run dev
+  nemogate run --review --timeout 2h -- ./agent
+
+Exits with the command's status; 124 on a timeout, 125 if nemogate refuses or fails, 126 and 127 as a shell would.")]
+pub struct Run {
+    #[command(flatten)]
+    options: Options,
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn run(self, state: State) -> Result<u8> {
+        let request = self.options.into_request(self.command)?;
+        let prepared = supervisor::prepare(&request)?;
+        let (plan, blueprint) = asking_for_trust(&state, || request.plan(&state))?;
+        prepared.run(state, plan, blueprint)
+    }
+}
+
+#[derive(Args)]
+pub struct Apply {
+    /// What `plan --out` wrote
+    file: PathBuf,
+    /// The expected digest of that file
+    #[arg(long, value_name = "sha256:HEX")]
+    digest: Option<Digest>,
+    /// Needed again for a plan that was made with it
+    #[arg(long)]
+    unsandboxed: bool,
+}
+
+impl Apply {
+    pub fn run(self, state: State) -> Result<u8> {
+        let (plan, blueprint) = asking_for_trust(&state, || {
+            Saved::read(&std::path::absolute(&self.file)?)?.plan_again(&state, self.digest)
+        })?;
+        ensure!(
+            self.unsandboxed || !plan.request.unsandboxed,
+            "this plan runs with no sandbox, which no file can ask for; `apply --unsandboxed` does"
+        );
+        ensure!(!self.unsandboxed || plan.request.unsandboxed, "this plan was not made with --unsandboxed");
+        supervisor::prepare(&plan.request)?.run(state, plan, blueprint)
+    }
+}

@@ -1,0 +1,63 @@
+//! `exec`, `stop` and `rm`.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::state::{Name, State};
+use crate::supervisor::{attach, control, removal};
+
+#[derive(Args)]
+pub struct Exec {
+    name: Name,
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Exec {
+    pub fn run(self, state: &State) -> Result<u8> {
+        attach::exec(state, &self.name, self.command.into_iter().map(Into::into).collect())
+    }
+}
+
+#[derive(Args)]
+pub struct Stop {
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<Name>,
+}
+
+impl Stop {
+    pub fn run(self, state: &State) -> Result<()> {
+        self.names.iter().try_for_each(|name| stop(state, name))
+    }
+}
+
+/// Stopping a sandbox that has ended is no error.
+fn stop(state: &State, name: &Name) -> Result<()> {
+    match control::stop(state, name) {
+        Err(_) if !state.is_live(name)? => state.find_run(name.as_str()).map(drop),
+        stopped => stopped,
+    }
+}
+
+#[derive(Args)]
+pub struct Remove {
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<Name>,
+    /// Stop it first, if it is running
+    #[arg(long, short)]
+    force: bool,
+}
+
+impl Remove {
+    pub fn run(self, state: &State) -> Result<()> {
+        for name in &self.names {
+            if self.force && state.is_live(name)? {
+                stop(state, name)?;
+            }
+            removal::remove(state, name)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! A run from start to end.
+
+use std::io::{stderr, stdin, stdout};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use nix::sys::signal::Signal;
+
+use super::command::Command;
+use super::detach::Detached;
+use super::limits::Limits;
+use super::record::{End, Ended, START, Start};
+use super::watch::Watch;
+use super::{Outcome, Run, Service, diagnosis, recovery, service, signals};
+use crate::audit::Log;
+use crate::blueprint::Verified;
+use crate::gateway::Authority;
+use crate::plan::step::Action;
+use crate::plan::{Plan, Request};
+use crate::sandbox::Sandbox;
+use crate::sandbox::message::Build;
+use crate::state::{Live, Name, RunId, State, files};
+use crate::{exit, sys, text};
+
+/// A run whose namespaces are being made, and that waits for its plan.
+pub struct Prepared {
+    sandbox: Option<Sandbox>,
+    detached: Option<Detached>,
+}
+
+/// Call this before planning, and before any thread is started.
+pub fn prepare(request: &Request) -> Result<Prepared> {
+    sys::process::restore_default_action(Signal::SIGCHLD)?;
+    let detached = request.detach.then(Detached::fork).transpose()?;
+    let sandbox = (!request.unsandboxed).then(Sandbox::create).transpose().map_err(diagnosis::explain)?;
+    Ok(Prepared { sandbox, detached })
+}
+
+impl Prepared {
+    /// Applies a plan, waits for the run to end, and gives the status to exit with.
+    pub fn run(self, state: State, plan: Plan, blueprint: Verified) -> Result<u8> {
+        let Self { sandbox, mut detached } = self;
+        anyhow::ensure!(sandbox.is_none() == plan.request.unsandboxed, "the plan is not the one that was prepared for");
+        let (name, live) = claim_name(&state, plan.request.name.as_ref())?;
+        let id = RunId::new(name);
+        let built = Limits::arrange(&plan, &id).and_then(|limits| {
+            detached.as_mut().map_or(Ok(()), |detached| detached.open_output(&state, &id))?;
+            let authority =
+                sandbox.as_ref().map(|sandbox| build(sandbox, &state, &plan, &id, &limits, detached.as_ref()));
+            Ok((limits, authority.transpose()?))
+        });
+        let (limits, authority) = match built {
+            Ok(built) => built,
+            Err(error) => return live.release().and(Err(account_for(error, sandbox.as_ref()))),
+        };
+        let log = Arc::new(Log::create(&state, id, live)?);
+        let run = Run { state, plan: Arc::new(plan), blueprint: Arc::new(blueprint), log, sandbox };
+        let mut services = Vec::new();
+        let end = supervise(&run, &limits, authority, &mut services, detached).unwrap_or_else(|error| {
+            let reason = format!("{:#}", account_for(error, run.sandbox.as_ref()));
+            End { reason: Some(reason), ..End::new(Ended::Failed, exit::REFUSED) }
+        });
+        finish(run, services, limits, end)
+    }
+}
+
+fn claim_name(state: &State, chosen: Option<&Name>) -> Result<(Name, Live)> {
+    loop {
+        let name = chosen.cloned().map_or_else(Name::random, Ok)?;
+        match state.claim(&name)? {
+            Some(live) if !live.read_marker()?.is_empty() => recovery::finish(state, live)?,
+            Some(live) => return Ok((name, live)),
+            None if chosen.is_some() => {
+                bail!(
+                    "the name {name} is in use: that sandbox is running\n  run a command in it:  nemogate exec {name} -- CMD\n  or end it:            nemogate stop {name}"
+                )
+            }
+            None => {}
+        }
+    }
+}
+
+/// Sends init the plan. It builds the sandbox while this process opens the log and the services.
+fn build(
+    sandbox: &Sandbox,
+    state: &State,
+    plan: &Plan,
+    id: &RunId,
+    limits: &Limits,
+    detached: Option<&Detached>,
+) -> Result<Authority> {
+    for step in &plan.steps {
+        match &step.action {
+            Action::Home { source } => files::make_private_folder(source)?,
+            // Only what exists can be covered, and a sandbox must not be the one to create these.
+            Action::Empty if step.why == crate::plan::OWN_STATE => files::make_private_folder(&step.path)?,
+            _ => {}
+        }
+    }
+    let authority = Authority::new()?;
+    let build = Build {
+        steps: plan.steps.clone(),
+        tmp_size: plan.policy.filesystem.tmp_size.map(|size| size.0),
+        processes: limits.processes,
+        scratch: state.scratch_of(id).into(),
+        authority: authority.certificate_pem(),
+        mapped_steps: Vec::new(),
+    };
+    let own = (stdin(), stdout(), stderr());
+    let streams = detached.and_then(Detached::streams).unwrap_or([own.0.as_fd(), own.1.as_fd(), own.2.as_fd()]);
+    sandbox.build(build, streams, &limits.cgroups.doors())?;
+    Ok(authority)
+}
+
+fn supervise(
+    run: &Run,
+    limits: &Limits,
+    authority: Option<Authority>,
+    services: &mut Vec<Box<dyn Service>>,
+    detached: Option<Detached>,
+) -> Result<End> {
+    let plan = &run.plan;
+    let start = Start {
+        governed: run.sandbox.is_some(),
+        program: plan.command.argv.first().cloned().unwrap_or_default(),
+        blueprint: plan.blueprint.clone(),
+        plan_digest: plan.digest()?,
+        profiles: plan.profiles.clone(),
+        workspace: plan.workspace.clone(),
+        home: plan.home.clone(),
+        cgroups: limits.cgroups.paths().map(Into::into).collect(),
+    };
+    run.log.append(START, &start)?;
+    let control = run.log.live().listen()?;
+    plan.notices.iter().for_each(text::say);
+    match authority {
+        Some(authority) => signals::hold().and_then(|()| service::start_all(run, authority, services))?,
+        None => {
+            text::say("warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network")
+        }
+    }
+    let command = match Command::start(run, detached.as_ref().and_then(Detached::streams))? {
+        Ok(command) => command,
+        Err(status) => return Ok(End::new(Ended::Exited, status)),
+    };
+    // The supervisor has nothing else to do while the command starts.
+    run.state.prune_runs()?;
+    Watch::new(run, limits, services, control, command, detached).until_the_end()
+}
+
+/// When init fails, all that the supervisor sees is a closed channel. Init knows why.
+fn account_for(error: anyhow::Error, sandbox: Option<&Sandbox>) -> anyhow::Error {
+    diagnosis::explain(sandbox.and_then(Sandbox::failure).map_or(error, Into::into))
+}
+
+fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: End) -> Result<u8> {
+    // After a normal end everything inside is dead, and init takes its mounts down meanwhile.
+    if !matches!(end.ended, Ended::Exited | Ended::Signalled) {
+        run.sandbox = None;
+    }
+    let mut outcome = Outcome { summary: end.reason.iter().cloned().collect(), end };
+    if let Some(memory) = run.plan.policy.process.memory.filter(|_| limits.cgroups.ran_out_of_memory()) {
+        outcome.summary.push(format!("a process was killed for going over memory = {memory}"));
+    }
+    let mut finished = Ok(());
+    for mut service in services {
+        finished = finished.and(service.finish(&run, &mut outcome));
+    }
+    outcome.summary.iter().for_each(text::say);
+    drop(limits);
+    // A service that could not finish leaves the log open, so the next command tries again.
+    finished.and_then(|()| run.log.close(&outcome.end))?;
+    Ok(outcome.end.exit_code.unwrap_or(exit::REFUSED))
+}

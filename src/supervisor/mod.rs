@@ -1,0 +1,39 @@
+//! Wires a run together on the host's side: its record, signals, terminal and control socket.
+
+pub mod apparmor;
+pub mod attach;
+mod command;
+pub mod control;
+pub mod detach;
+pub mod diagnosis;
+mod launch;
+mod layers;
+mod limits;
+pub mod record;
+pub mod recovery;
+pub mod removal;
+mod service;
+mod signals;
+pub mod status;
+mod terminal;
+mod watch;
+
+use std::sync::Arc;
+
+use crate::audit::Log;
+use crate::blueprint::Verified;
+use crate::plan::Plan;
+use crate::sandbox::Sandbox;
+use crate::state::State;
+pub use launch::{Prepared, prepare};
+pub use service::{Outcome, Service};
+
+/// What every part of a live run can see.
+pub struct Run {
+    pub state: State,
+    pub plan: Arc<Plan>,
+    pub blueprint: Arc<Verified>,
+    pub log: Arc<Log>,
+    /// `None` under `--unsandboxed`.
+    pub sandbox: Option<Sandbox>,
+}

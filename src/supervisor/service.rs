@@ -1,0 +1,51 @@
+//! The parts that work beside a sandbox for as long as it lives.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+
+use super::Run;
+use super::control::Request;
+use super::record::End;
+use crate::gateway::Authority;
+
+/// All calls come from the supervisor's one loop, so none may wait long. An error ends the run.
+pub trait Service {
+    /// [`Service::wake`] is called when one of these can be read.
+    fn wake_on(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn wake(&mut self, _run: &Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// A watched folder has changed (`SIGIO`).
+    fn notify(&mut self, _run: &Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// Answers a control request, if it is this service's. An error goes to whoever asked.
+    fn answer(&mut self, _run: &Run, _request: &Request) -> Option<Result<Value>> {
+        None
+    }
+
+    /// Adds lines to `status`, by topic.
+    fn describe(&self, _run: &Run, _details: &mut Map<String, Value>) {}
+
+    /// Called once nothing inside is alive, however the run went, and before its log ends.
+    fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()>;
+}
+
+/// How a run went.
+pub struct Outcome {
+    pub end: End,
+    /// Messages for the operator, shown when the terminal is theirs again.
+    pub summary: Vec<String>,
+}
+
+/// Starts the services of a sandboxed run, while init builds the sandbox and before its command starts.
+pub fn start_all(_run: &Run, _authority: Authority, _services: &mut Vec<Box<dyn Service>>) -> Result<()> {
+    Ok(())
+}
