@@ -7,6 +7,7 @@ use std::process::ExitStatus;
 
 use crate::text;
 
+pub const BLOCKED: u8 = 123;
 pub const TIMED_OUT: u8 = 124;
 pub const REFUSED: u8 = 125;
 pub const CANNOT_RUN: u8 = 126;

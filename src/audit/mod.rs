@@ -8,7 +8,7 @@ mod verify;
 mod write;
 
 pub use key::{Key, PublicKey};
-pub use read::{Record, first_record, last_record, records};
+pub use read::{Lines, Record, first_record, last_record, records};
 pub use verify::{Condition, Verified, verify};
 pub use write::Log;
 

@@ -54,13 +54,31 @@ fn open(path: &Path) -> Result<File> {
     File::open(path).with_context(|| format!("cannot open {}", text::path(path)))
 }
 
+/// The lines of a log that may still be growing.
+pub struct Lines {
+    log: BufReader<File>,
+    line: Vec<u8>,
+}
+
+impl Lines {
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self { log: BufReader::new(open(path)?), line: Vec::new() })
+    }
+
+    /// Half a line is left for a later call.
+    pub fn next_whole(&mut self) -> Result<Option<&[u8]>> {
+        if next_line(&mut self.log, &mut self.line)? {
+            return Ok(Some(&self.line));
+        }
+        self.log.seek_relative(-(self.line.len() as i64))?;
+        Ok(None)
+    }
+}
+
 /// Every whole record of a log, in order.
 pub fn records(path: &Path) -> Result<impl Iterator<Item = Result<Record>> + use<>> {
-    let (mut log, mut line) = (BufReader::new(open(path)?), Vec::new());
-    Ok(std::iter::from_fn(move || match next_line(&mut log, &mut line) {
-        Ok(whole) => whole.then(|| Record::parse(&line)),
-        Err(error) => Some(Err(error)),
-    }))
+    let mut lines = Lines::open(path)?;
+    Ok(std::iter::from_fn(move || lines.next_whole().transpose().map(|line| Record::parse(line?))))
 }
 
 pub fn first_record(path: &Path) -> Result<Option<Record>> {

@@ -2,13 +2,17 @@
 
 mod blueprint;
 mod doctor;
+mod learn;
+mod log;
 mod options;
 mod output;
 mod plan;
+mod policy;
 mod profile;
 mod run;
 mod sandboxes;
 mod status;
+mod taint;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -47,10 +51,18 @@ enum Command {
     Stop(sandboxes::Stop),
     /// Delete an ended sandbox's home
     Rm(sandboxes::Remove),
+    /// Change what a running sandbox may reach
+    #[command(subcommand)]
+    Policy(policy::Policy),
+    /// Show or verify a run's record of decisions
+    Log(log::Log),
+    /// Show or clear the marks that untrusted data leaves on workspaces and homes
+    #[command(subcommand)]
+    Taint(taint::Taint),
     /// Make, seal, verify and install blueprints
     #[command(subcommand)]
     Blueprint(blueprint::Blueprint),
-    /// List, show and trust profiles
+    /// List, show, trust and learn profiles
     #[command(subcommand)]
     Profile(profile::Profile),
     /// Try the whole set-up, and name the cure for whatever stops it
@@ -84,12 +96,15 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Run(run) => return run.run(state),
         Command::Apply(apply) => return apply.run(state),
         Command::Exec(exec) => return exec.run(&state),
+        Command::Policy(policy) => policy.run(&state),
+        Command::Log(log) => log.run(&state),
+        Command::Taint(taint) => taint.run(&state),
         Command::Plan(plan) => plan.run(&state),
         Command::Status(status) => status.run(&state),
         Command::Stop(stop) => stop.run(&state),
         Command::Rm(remove) => remove.run(&state),
         Command::Blueprint(blueprint) => blueprint.run(&state),
-        Command::Profile(profile) => profile.run(&state),
+        Command::Profile(profile) => return profile.run(&state),
         Command::Doctor(doctor) => doctor.run(&state),
     }
     .map(|()| 0)

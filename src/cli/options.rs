@@ -1,7 +1,7 @@
 //! The options that `run` and `plan` share.
 
 use std::ffi::OsString;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -13,7 +13,9 @@ use crate::digest::Digest;
 use crate::plan::Request;
 use crate::plan::profiles::Untrusted;
 use crate::policy::Profile;
+use crate::policy::host::Endpoint;
 use crate::policy::locked::WorkspaceMode;
+use crate::policy::network::{Allow, Publish};
 use crate::policy::units::{Size, Span};
 use crate::state::{Name, State};
 use crate::text::{self, OsText};
@@ -47,6 +49,15 @@ pub struct Options {
     /// Show a file that would appear empty, such as .env
     #[arg(long, value_name = "PATH")]
     pub reveal: Vec<PathBuf>,
+    /// Allow a host, a wildcard, an address or a CIDR [default ports: 80 and 443]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub allow_host: Vec<Endpoint>,
+    /// Lead a port on this machine's loopback to a server inside
+    #[arg(long, value_name = "[HOSTPORT:]PORT")]
+    pub publish: Vec<Publish>,
+    /// Lead localhost:PORT inside to that port on this machine's loopback
+    #[arg(long, value_name = "PORT")]
+    pub host_port: Vec<NonZeroU16>,
     /// Grant a device, or a folder of them such as /dev/dri
     #[arg(long, value_name = "PATH")]
     pub device: Vec<PathBuf>,
@@ -65,6 +76,15 @@ pub struct Options {
     /// Run in the background, and print the sandbox's name
     #[arg(long)]
     pub detach: bool,
+    /// Deny at once whatever would need approval
+    #[arg(long)]
+    pub no_ask: bool,
+    /// Exit with 123 if anything was denied
+    #[arg(long)]
+    pub fail_on_block: bool,
+    /// Write what was denied to a file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
     /// Run with no layer at all (Tau mode), for comparison
     #[arg(long)]
     pub unsandboxed: bool,
@@ -86,6 +106,9 @@ impl Options {
         flags.process.timeout = self.timeout;
         flags.process.memory = self.memory;
         flags.process.max_processes = self.max_processes;
+        flags.network.allow.extend(self.allow_host.into_iter().map(Allow::from));
+        flags.network.allow.extend(self.host_port.into_iter().map(Allow::host_port));
+        flags.network.publish = self.publish;
         for variable in self.env {
             let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=');
             let name =
@@ -96,6 +119,7 @@ impl Options {
             }
         }
         Ok(Request {
+            report: self.report.map(|file| cwd.join(file).into()),
             cwd: cwd.into(),
             blueprint: self.blueprint.map(OsText::from),
             digests: self.digest,
@@ -105,6 +129,8 @@ impl Options {
             workspace: self.workspace.map(OsText::from),
             unsandboxed: self.unsandboxed,
             detach: self.detach,
+            no_ask: self.no_ask,
+            fail_on_block: self.fail_on_block,
             command: command.into_iter().map(OsText::from).collect(),
         })
     }

@@ -13,7 +13,8 @@ use super::options::{Options, asking_for_trust};
 use super::output::{print, print_json};
 use crate::digest::Digest;
 use crate::plan::step::Access;
-use crate::policy::Decision;
+use crate::plan::why;
+use crate::policy::{Decision, Verdict};
 use crate::state::{State, files};
 use crate::{plan, text};
 
@@ -21,7 +22,8 @@ use crate::{plan, text};
 #[command(after_help = "Examples:
   nemogate plan -- make test
   nemogate plan --out ci.plan -- make test && nemogate apply ci.plan
-  nemogate plan --why ~/.aws/credentials")]
+  nemogate plan --why ~/.aws/credentials
+  nemogate plan --profile github --why api.github.com")]
 pub struct Plan {
     #[command(flatten)]
     options: Options,
@@ -44,7 +46,11 @@ impl Plan {
         let (plan, _) = asking_for_trust(state, || request.plan(state))?;
         plan.notices.iter().for_each(text::say);
         if let Some(subject) = self.why {
-            return explain_path(&plan, &subject, self.json);
+            return match subject.to_str().filter(|word| why::names_a_host(word) && subject.symlink_metadata().is_err())
+            {
+                Some(host) => explain_host(&plan, host, self.json),
+                None => explain_path(&plan, &subject, self.json),
+            };
         }
         if let Some(path) = self.out {
             save(state, &plan, &std::path::absolute(&path)?)
@@ -78,4 +84,21 @@ fn explain_path(plan: &plan::Plan, path: &Path, as_json: bool) -> Result<()> {
         format!("{what} {answer}: {} ({}){remedy}\n", decision.reason, text::line(&decision.rule))
     };
     print(line("read: ", &read) + &line("write:", &write))
+}
+
+fn explain_host(plan: &plan::Plan, word: &str, as_json: bool) -> Result<()> {
+    let reach = plan.reach_host(word)?;
+    if as_json {
+        return print_json(&reach);
+    }
+    let Decision { verdict, rule, reason, remedy } = &reach.decision;
+    let answer = match verdict {
+        Verdict::Allow if reach.inspected => "allowed, request by request",
+        Verdict::Allow => "allowed",
+        Verdict::Ask => "needs approval",
+        Verdict::Deny => "denied",
+    };
+    print(format_args!("{}:{} {answer}: {reason} ({rule})", reach.host, reach.port))?;
+    reach.rules.iter().try_for_each(|rule| print(why::describe_rule(rule)))?;
+    remedy.iter().try_for_each(|remedy| print(format_args!("  allow it with:  {remedy}")))
 }

@@ -31,6 +31,8 @@ pub enum Profile {
     },
     /// Trust the present content of a profile or plan that is where an agent can write
     Trust { file: PathBuf },
+    /// Run a command that you trust with public hosts open, and offer them as this repository's default
+    Learn(Box<super::learn::Learn>),
 }
 
 #[derive(Args)]
@@ -44,8 +46,9 @@ pub struct Origin {
 }
 
 impl Profile {
-    pub fn run(self, state: &State) -> Result<()> {
+    pub fn run(self, state: &State) -> Result<u8> {
         match self {
+            Self::Learn(learn) => return learn.run(state.clone()),
             Self::List(origin) => list(state, &origin),
             Self::Show { profiles, profile, origin: Origin { blueprint, digest }, json } => {
                 let options =
@@ -63,6 +66,7 @@ impl Profile {
                 print(format_args!("trusted {} {}", text::path(&file.path.real), file.digest()))
             }
         }
+        .map(|()| 0)
     }
 }
 

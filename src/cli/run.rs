@@ -18,7 +18,7 @@ use crate::supervisor;
   nemogate run --name dev --detach -- npm run dev
   nemogate run --review --timeout 2h -- ./agent
 
-Exits with the command's status; 124 on a timeout, 125 if nemogate refuses or fails, 126 and 127 as a shell would.")]
+Exits with the command's status; 123 for --fail-on-block, 124 on a timeout, 125 if nemogate refuses or fails, 126 and 127 as a shell would.")]
 pub struct Run {
     #[command(flatten)]
     options: Options,

@@ -97,6 +97,11 @@ pub fn clear(state: &State, folder: Option<&Path>) -> Result<Vec<OsText>> {
     Ok(cleared)
 }
 
+/// Removes the marks on a home that has been deleted.
+pub fn forget(state: &State, home: &Path) -> Result<()> {
+    update(state, |marks| marks.extract_if(.., |mark| *mark.folder == *home).count() > 0)
+}
+
 pub struct Taint {
     state: State,
     workspace: PathBuf,

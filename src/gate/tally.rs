@@ -75,7 +75,7 @@ impl Tally {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Denials {
     /// Includes those that are too many to list.
     pub total: u64,

@@ -32,7 +32,7 @@ impl Authority {
         Ok(Self { issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?, servers: Mutex::default() })
     }
 
-    pub fn certificate_pem(&self) -> String {
+    pub fn pem(&self) -> String {
         self.issuer.pem()
     }
 

@@ -10,8 +10,9 @@ use super::open::{Connection, Use};
 use super::reply::Refusal;
 use super::serve::Answer;
 use super::upstream::{Destination, Failure};
-use super::{Gateway, Origin, names, question, tunnel};
+use super::{Gateway, Origin, question, tunnel};
 use crate::gate::{Question, lock};
+use crate::plan::GATEWAY_RANGE;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
 use crate::policy::{Decision, Verdict};
@@ -35,7 +36,7 @@ impl Gateway {
     /// `None` for what was meant for a server inside, or for a name that has been forgotten.
     fn target_at(&self, dialled: SocketAddr) -> Option<Target> {
         let host = match dialled.ip().to_canonical() {
-            IpAddr::V4(address) if names::RANGE.contains(&address) => lock(&self.names).host(address)?.clone(),
+            IpAddr::V4(address) if GATEWAY_RANGE.contains(&address) => lock(&self.names).host(address)?.clone(),
             address => Host::from(address),
         };
         let target = Target { host, port: dialled.port() };
@@ -46,7 +47,7 @@ impl Gateway {
     async fn carry(self: Arc<Self>, connection: Arc<Connection>, mut client: TcpStream) {
         let mut unread = BytesMut::new();
         let answer = match self.open_tunnel(&connection).await {
-            Ok(Some(server)) => match tunnel::run(&mut client, &mut unread, server, &connection.target).await {
+            Ok(Some(server)) => match tunnel::run(&mut client, &mut unread, server, &connection).await {
                 Ok(()) => return,
                 Err(denial) => Answer::Refuse(self.refuse(&about_connection(&connection.target), denial).await),
             },

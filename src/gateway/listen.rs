@@ -11,21 +11,11 @@ use ipnet::IpNet;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
-use super::{Gateway, names};
+use super::Gateway;
 use crate::gate::lock;
+use crate::plan::GATEWAY_RANGE;
 use crate::policy::host::Host;
 use crate::policy::network::{Network, Unlisted};
-
-/// What the gateway needs of the sandbox's network namespace.
-pub trait Inside: Send + Sync {
-    fn listen(&self, address: SocketAddr) -> Result<std::net::TcpListener>;
-    /// A TCP socket that is not yet connected.
-    fn socket(&self, ipv6: bool) -> Result<std::net::TcpStream>;
-    /// Makes the addresses local, so that a connection to one reaches a listener.
-    fn route(&self, addresses: IpNet) -> Result<()>;
-    /// The ports on which something listens, the gateway included.
-    fn listening(&self) -> Result<Vec<SocketAddr>>;
-}
 
 /// Always heard, so that a denied `git push` or `ssh` is reported with its port.
 const SSH_PORT: u16 = 22;
@@ -139,16 +129,13 @@ impl Gateway {
         let mut tasks = lock(&self.listeners.tasks);
         if tasks.len() >= MOST_LISTENERS {
             let is_for_name =
-                |open: &&SocketAddr| matches!(open.ip(), IpAddr::V4(ip) if names::RANGE.contains(&ip) && ip != spared);
+                |open: &&SocketAddr| matches!(open.ip(), IpAddr::V4(ip) if GATEWAY_RANGE.contains(&ip) && ip != spared);
             let oldest = tasks.keys().filter(is_for_name).min().copied();
             oldest.and_then(|oldest| tasks.remove(&oldest)).inspect(JoinHandle::abort);
         }
     }
 
-    /// The ports on which the sandbox's own programs listen.
-    pub fn sandbox_ports(&self) -> Result<BTreeSet<u16>> {
-        let listening = self.inside.listening()?;
-        let ours = lock(&self.listeners.tasks);
-        Ok(listening.into_iter().filter(|address| !ours.contains_key(address)).map(|address| address.port()).collect())
+    pub fn listens_at(&self, address: &SocketAddr) -> bool {
+        lock(&self.listeners.tasks).contains_key(address)
     }
 }

@@ -31,8 +31,8 @@ use hyper::{Request, Response};
 
 use crate::gate::{Gate, Layer, Policy, Question};
 use crate::policy::host::Target;
+use crate::sandbox::network::{FirstSockets, Network};
 pub use authority::Authority;
-pub use listen::Inside;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -86,7 +86,7 @@ pub struct Gateway {
     pub secrets: secret::Secrets,
     handlers: Vec<Arc<dyn Handler>>,
     authority: Authority,
-    inside: Box<dyn Inside>,
+    inside: Network,
     names: Mutex<names::Names>,
     listeners: listen::Listeners,
     published: publish::Published,
@@ -99,9 +99,8 @@ impl Gateway {
         gate: Arc<Gate>,
         authority: Authority,
         handlers: Vec<Arc<dyn Handler>>,
-        inside: Box<dyn Inside>,
-        resolver: std::net::UdpSocket,
-        web: Vec<std::net::TcpListener>,
+        inside: Network,
+        FirstSockets { dns, http, https }: FirstSockets,
     ) -> Result<Arc<Self>> {
         let gateway = Arc::new(Self {
             upstream: upstream::Upstream::new(gate.clone()),
@@ -115,9 +114,8 @@ impl Gateway {
             published: Default::default(),
             open: open::OpenConnections::new()?,
         });
-        web.into_iter().try_for_each(|listener| gateway.adopt_listener(listener))?;
-        resolver.set_nonblocking(true)?;
-        tokio::spawn(dns::serve(gateway.clone(), tokio::net::UdpSocket::from_std(resolver)?));
+        [http, https].into_iter().try_for_each(|listener| gateway.adopt_listener(listener))?;
+        tokio::spawn(dns::serve(gateway.clone(), tokio::net::UdpSocket::from_std(dns)?));
         Ok(gateway)
     }
 

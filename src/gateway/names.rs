@@ -3,13 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
-use ipnet::Ipv4Net;
-
+use crate::plan::{GATEWAY_RANGE, INFERENCE};
 use crate::policy::host::Host;
 
-pub const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
-/// Known through `/etc/hosts`, so never looked up.
-const INFERENCE: (&str, Ipv4Addr) = ("inference.local", Ipv4Addr::new(198, 18, 0, 2));
 /// Of allowed names, and again of others, so that a flood of those cannot push these out.
 const REMEMBERED: usize = 8192;
 
@@ -23,7 +19,8 @@ pub struct Names {
 
 impl Default for Names {
     fn default() -> Self {
-        let (host, address) = (Host::Name(INFERENCE.0.into()), INFERENCE.1);
+        // It is in `/etc/hosts`, so it is never looked up.
+        let (host, address) = (Host::Name("inference.local".into()), INFERENCE);
         Self {
             addresses: [(host.clone(), address)].into(),
             hosts: [(address, host)].into(),
@@ -63,8 +60,8 @@ impl Names {
     /// Goes round the whole range before it uses an address again.
     fn unused_address(&mut self) -> Ipv4Addr {
         loop {
-            self.issued = (self.issued + 1) & RANGE.hostmask().to_bits();
-            let address = Ipv4Addr::from_bits(RANGE.network().to_bits() | self.issued);
+            self.issued = (self.issued + 1) & GATEWAY_RANGE.hostmask().to_bits();
+            let address = Ipv4Addr::from_bits(GATEWAY_RANGE.network().to_bits() | self.issued);
             if self.issued > 255 && !matches!(address.octets()[3], 0 | 255) && !self.hosts.contains_key(&address) {
                 return address;
             }
@@ -82,7 +79,7 @@ mod tests {
         let allowed = Host::Name("allowed.test".into());
         let address = names.add(allowed.clone(), true);
         for n in 0..150_000 {
-            assert!(RANGE.contains(&names.add(Host::Name(format!("{n}.test")), false)));
+            assert!(GATEWAY_RANGE.contains(&names.add(Host::Name(format!("{n}.test")), false)));
         }
         assert_eq!(names.host(address), Some(&allowed));
         assert_eq!((names.hosts.len(), names.addresses.len()), (REMEMBERED + 2, REMEMBERED + 2));

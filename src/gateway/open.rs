@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -15,6 +17,7 @@ use crate::policy::request::RequestLine;
 use crate::policy::{Decision, Verdict};
 
 const MOST_CONNECTIONS: u64 = 4096;
+const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 
 /// What a connection is being used for, which is what a new policy must still allow.
 #[derive(Default)]
@@ -39,13 +42,15 @@ pub enum Use {
 pub struct Connection {
     pub target: Target,
     pub used_for: Mutex<Use>,
+    /// Whether a tunnel has passed on the last of what its client sent.
+    pub has_sent_all: AtomicBool,
     /// What the connection goes on to do once it has left HTTP for WebSocket.
     pub upgraded: Mutex<Option<BoxFuture<()>>>,
 }
 
 impl Connection {
     pub fn new(target: Target) -> Arc<Self> {
-        Arc::new(Self { target, used_for: Mutex::default(), upgraded: Mutex::default() })
+        Arc::new(Self { target, used_for: Mutex::default(), has_sent_all: false.into(), upgraded: Mutex::default() })
     }
 }
 
@@ -81,6 +86,21 @@ impl OpenConnections {
 }
 
 impl Gateway {
+    /// Once the sandbox has ended, waits a moment for what it sent last to be judged and passed on.
+    pub async fn drain(&self) {
+        let is_idle = |connection: &Arc<Connection>| connection.has_sent_all.load(Ordering::Relaxed);
+        let is_drained =
+            || lock(&self.open.tasks).values().all(|(connection, _)| connection.as_ref().is_some_and(is_idle));
+        let started = Instant::now();
+        // Each turn polls the sockets, so that what still waits in a backlog is accepted.
+        for _ in 0..4 {
+            tokio::task::yield_now().await;
+        }
+        while !is_drained() && started.elapsed() < LONGEST_DRAIN {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
     pub(super) async fn close_denied(&self) -> usize {
         let policy = self.gate.policy();
         let mut denied = Vec::new();

@@ -61,8 +61,7 @@ impl Gateway {
     }
 
     async fn connect_inside(&self, address: IpAddr, port: u16) -> Result<TcpStream> {
-        let socket = self.inside.socket(address.is_ipv6())?;
-        socket.set_nonblocking(true)?;
+        let socket = std::net::TcpStream::from(self.inside.unconnected(address.is_ipv6())?);
         socket.set_nodelay(true)?;
         Ok(TcpSocket::from_std_stream(socket).connect((address, port).into()).await?)
     }

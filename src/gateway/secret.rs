@@ -111,7 +111,7 @@ fn read_stored(source: &Credential) -> Result<Vec<u8>> {
 
 async fn run(command: &[String]) -> Result<Vec<u8>> {
     // Not in the workspace, where a tool could pick up settings or code that the sandbox wrote.
-    let mut child = Command::new(&command[0])
+    let mut child = crate::sys::process::with_signals_unblocked(&mut Command::new(&command[0]))
         .args(&command[1..])
         .current_dir("/")
         .stdin(Stdio::null())

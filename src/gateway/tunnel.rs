@@ -1,6 +1,8 @@
 //! A tunnel carries the client's own bytes. It reads them only to see that they name the host that
 //! was allowed: once for TLS, and in every request for plain HTTP.
 
+use std::sync::atomic::Ordering;
+
 use bytes::{Buf, BytesMut};
 use httparse::Status;
 use tokio::io::AsyncWriteExt;
@@ -8,6 +10,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
+use super::open::Connection;
 use super::relay::{self, ResetUnlessDone};
 use super::reply::malformed;
 use super::sniff::{self, Protocol};
@@ -40,13 +43,14 @@ pub async fn run(
     client: &mut TcpStream,
     unread: &mut BytesMut,
     mut server: TcpStream,
-    target: &Target,
+    connection: &Connection,
 ) -> Result<(), Decision> {
     let mut client = ResetUnlessDone::new(client);
     let ((from, mut back), (mut answers, to)) = (client.socket.split(), server.split());
-    let outward = Outward { from, to, unread, sent: 0, target };
+    let outward = Outward { from, to, unread, sent: 0, target: &connection.target };
+    let outward = async { outward.run().await.inspect(|()| connection.has_sent_all.store(true, Ordering::Relaxed)) };
     let inward = async { Ok(relay::all(&mut answers, &mut back).await?) };
-    let ended = tokio::try_join!(outward.run(), inward);
+    let ended = tokio::try_join!(outward, inward);
     client.done = !matches!(ended, Err(Stop::Broken));
     match ended {
         Err(Stop::Denied(denial)) => Err(denial),

@@ -5,6 +5,8 @@ mod describe;
 mod grants;
 mod hidden;
 pub mod host;
+mod mirrors;
+pub mod network;
 pub mod profiles;
 pub mod reach;
 pub mod resolve;
@@ -12,6 +14,7 @@ pub mod saved;
 pub mod step;
 mod system;
 pub mod view;
+pub mod why;
 pub mod workspace;
 
 use std::collections::BTreeMap;
@@ -49,6 +52,10 @@ pub struct Request {
     pub workspace: Option<OsText>,
     pub unsandboxed: bool,
     pub detach: bool,
+    /// Denies at once whatever would wait for a person.
+    pub no_ask: bool,
+    pub fail_on_block: bool,
+    pub report: Option<OsText>,
     pub command: Vec<OsText>,
 }
 
@@ -101,7 +108,10 @@ impl Plan {
     fn new(state: &State, blueprint: &Verified, request: &Request) -> Result<Self> {
         let host = Host::observe(state)?;
         let place = workspace::Place::of(request, &host)?;
-        let loaded = profiles::load(state, &host, blueprint, request, &place)?;
+        let mut loaded = profiles::load(state, &host, blueprint, request, &place)?;
+        if !request.unsandboxed {
+            network::Surroundings::of(&host, &place, &loaded.writable).settle(&mut loaded.policy.network)?;
+        }
         let policy = &loaded.policy;
         let mut notices = Vec::new();
         let workspace = place.grant(policy, &host, &mut notices).filter(|_| !request.unsandboxed);
@@ -126,6 +136,7 @@ impl Plan {
             system::add(&mut draft)?;
             grants::add(&mut draft, home.as_ref())?;
             command::add(&mut draft)?;
+            network::add(&mut draft)?;
             // Last, because what is hidden depends on everything that is granted.
             hidden::add(&mut draft)?;
         }
@@ -143,6 +154,20 @@ impl Plan {
             steps: view.into_steps(),
             notices,
         })
+    }
+
+    /// The workspace, the persistent home and the write grants, each with whether the run can write it.
+    pub fn lasting_folders(&self) -> Vec<(std::path::PathBuf, bool)> {
+        let workspace =
+            self.workspace.iter().map(|own| (&own.path, own.mode != crate::policy::locked::WorkspaceMode::Read));
+        let others = self.steps.iter().filter_map(|step| match &step.action {
+            step::Action::Home { source } | step::Action::Bind { source, access: step::Access::Write, .. } => {
+                Some((source, true))
+            }
+            _ => None,
+        });
+        let unique: BTreeMap<_, _> = workspace.chain(others).collect();
+        unique.into_iter().map(|(folder, writable)| (folder.to_path_buf(), writable)).collect()
     }
 
     pub fn digest(&self) -> Result<Digest> {

@@ -99,6 +99,8 @@ pub enum Content {
     Text(OsText),
     /// The roots in a file of the host, if any, and then the run's own CA.
     Roots(Option<OsText>),
+    /// The same, as a key store for Java.
+    JavaRoots(Option<OsText>),
 }
 
 impl Action {

@@ -37,12 +37,6 @@ const LINKS: [(&str, &str); 6] = [
 /// These ask for root's uid and for no capability.
 const ROOT_ONLY_IN_PROC: [&str; 7] =
     ["kpagecgroup", "kpagecount", "kpageflags", "pagetypeinfo", "slabinfo", "timer_list", "vmallocinfo"];
-const SYSTEM_ROOTS: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
 const WHY: &str = "system";
 
 pub fn add(draft: &mut Draft) -> Result<()> {
@@ -88,12 +82,9 @@ pub fn add_public(draft: &mut Draft, folder: &Path, why: &str) -> Result<()> {
 /// Programs read these once, so they are in place even when no host is allowed yet.
 fn add_network_files(draft: &mut Draft) {
     let hosts = format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n{INFERENCE} inference.local\n");
-    let roots = SYSTEM_ROOTS.iter().find_map(|file| Path::new(file).canonicalize().ok());
     for (path, content) in [
         ("/etc/resolv.conf", Content::Text(format!("nameserver {RESOLVER}\n").into())),
         ("/etc/hosts", Content::Text(hosts.into())),
-        (CA_BUNDLE, Content::Roots(roots.map(OsText::from))),
-        (RUN_CA, Content::Roots(None)),
     ] {
         draft.view.put(path, Action::File(content), "the gateway");
     }

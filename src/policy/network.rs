@@ -11,7 +11,7 @@ use super::address::AddressRange;
 use super::credential::Credential;
 use super::host::{Endpoint, Host, HostPattern, Target, parse_port};
 use super::request::RequestPattern;
-use super::{Verdict, merge_fields};
+use super::{Merge, Verdict, merge_fields};
 use crate::text::OsText;
 
 pub const WEB_PORTS: [u16; 2] = [80, 443];
@@ -120,8 +120,58 @@ impl Network {
         Ok(())
     }
 
+    pub fn edit(&mut self, edit: &Edit) {
+        match edit {
+            Edit::Allow(allowed) => {
+                let lifted = |denied: &Endpoint| {
+                    denied.host == allowed.host
+                        && (allowed.port.is_none() || denied.port.is_none() || denied.port == allowed.port)
+                };
+                let was_revoked = self.deny.extract_if(.., |denied| lifted(denied)).count() > 0;
+                let rule = Allow::from(allowed.clone());
+                // Lifting a revocation brings the host's own rules back, and must not widen them.
+                let has_rule = self
+                    .allow
+                    .iter()
+                    .any(|own| own.host == rule.host && own.ports().any(|port| rule.ports().any(|p| p == port)));
+                if !(was_revoked && has_rule) {
+                    self.allow.merge(vec![rule]);
+                }
+            }
+            Edit::Revoke(denied) => self.deny.merge(vec![denied.clone()]),
+            Edit::Publish(publish) => self.publish.merge(vec![*publish]),
+        }
+    }
+
     pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
         self.allow.iter().filter_map(|rule| rule.credential.as_ref())
+    }
+}
+
+/// The host and ports, and how they are reached.
+impl fmt::Display for Allow {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let ports: Vec<_> = self.ports().map(|port| port.to_string()).collect();
+        write!(f, "{}:{}{}", self.host, ports.join("+"), if self.inspects() { " (inspected)" } else { "" })
+    }
+}
+
+/// A change that the operator makes to a live run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edit {
+    Allow(Endpoint),
+    Revoke(Endpoint),
+    Publish(Publish),
+}
+
+impl fmt::Display for Edit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Allow(host) => write!(f, "allow {host}"),
+            Self::Revoke(host) => write!(f, "revoke {host}"),
+            Self::Publish(port) => write!(f, "publish {port}"),
+        }
     }
 }
 

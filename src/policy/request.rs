@@ -189,7 +189,12 @@ impl RequestPattern {
             Reading::Loose | Reading::LooseInAnyCase => loose_reading(&self.path),
         };
         let any_case = matches!(reading, Reading::LooseInAnyCase);
-        GlobBuilder::new(&path).literal_separator(true).backslash_escape(false).case_insensitive(any_case).build()
+        GlobBuilder::new(&path)
+            .empty_alternates(true)
+            .literal_separator(true)
+            .backslash_escape(false)
+            .case_insensitive(any_case)
+            .build()
     }
 }
 

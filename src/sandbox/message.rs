@@ -24,7 +24,7 @@ pub struct Build {
     pub tmp_size: Option<u64>,
     pub processes: ProcessLimit,
     pub scratch: OsText,
-    /// The run's CA certificate, in PEM.
+    /// The run's CA certificate and the operator's extra roots, in PEM.
     pub authority: String,
     /// The steps whose mounts come ready-made with this message.
     pub mapped_steps: Vec<usize>,

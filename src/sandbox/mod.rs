@@ -9,6 +9,7 @@ pub mod channel;
 mod command;
 mod covers;
 mod init;
+mod java_roots;
 pub mod landlock;
 mod limits;
 pub mod message;

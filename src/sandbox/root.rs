@@ -217,6 +217,10 @@ fn bind(source: &Path, attributes: u64) -> Result<OwnedFd> {
 fn fill(mut file: File, content: &Content, build: &Build) -> Result<()> {
     match content {
         Content::Text(text) => file.write_all(text.0.as_bytes())?,
+        Content::JavaRoots(system) => {
+            let system = system.as_ref().map(std::fs::read_to_string).transpose()?.unwrap_or_default();
+            file.write_all(&super::java_roots::store(&(system + &build.authority))?)?;
+        }
         Content::Roots(system) => {
             if let Some(system) = system {
                 std::io::copy(&mut File::open(system)?, &mut file)?;

@@ -22,6 +22,7 @@ pub enum Request {
     },
     /// The connection closes when the run has ended.
     Stop,
+    Policy(super::reload::Change),
 }
 
 pub(super) fn connect(state: &State, name: &Name) -> Result<Channel> {

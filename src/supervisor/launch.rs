@@ -16,6 +16,7 @@ use super::{Outcome, Run, Service, diagnosis, recovery, service, signals};
 use crate::audit::Log;
 use crate::blueprint::Verified;
 use crate::gateway::Authority;
+use crate::gateway::upstream::roots;
 use crate::plan::step::Action;
 use crate::plan::{Plan, Request};
 use crate::sandbox::Sandbox;
@@ -104,7 +105,7 @@ fn build(
         tmp_size: plan.policy.filesystem.tmp_size.map(|size| size.0),
         processes: limits.processes,
         scratch: state.scratch_of(id).into(),
-        authority: authority.certificate_pem(),
+        authority: authority.pem() + &roots::extra_pem(plan.policy.network.upstream_ca.as_deref())?,
         mapped_steps: Vec::new(),
     };
     let own = (stdin(), stdout(), stderr());
@@ -137,6 +138,7 @@ fn supervise(
     match authority {
         Some(authority) => signals::hold().and_then(|()| service::start_all(run, authority, services))?,
         None => {
+            services.push(Box::new(super::report::Report::start(run, None)?));
             text::say("warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network")
         }
     }

@@ -22,10 +22,12 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
     let user =
         Status::list(state)?.into_iter().find(|status| status.is_running() && status.start.home.as_ref() == Some(name));
     ensure!(user.is_none(), "{name} is the home of a running sandbox");
+    let real_home = crate::plan::resolve::resolve(&home)?.real;
     // Renamed first, so that an interruption leaves the home whole or gone.
     let doomed = state.folder("trash")?.join(name.as_str());
     files::remove_tree(&doomed)?;
     files::if_present(std::fs::rename(&home, &doomed))?;
+    crate::gate::taint::forget(state, &real_home)?;
     for run in &runs {
         std::fs::write(state.removal_mark(run), "")?;
         files::if_present(std::fs::remove_file(state.output_of(run)))?;

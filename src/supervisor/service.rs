@@ -1,13 +1,18 @@
 //! The parts that work beside a sandbox for as long as it lives.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::Run;
 use super::control::Request;
+use super::network::Network;
 use super::record::End;
+use super::report::Report;
+use crate::gate::Gate;
+use crate::gate::taint::Taint;
 use crate::gateway::Authority;
 
 /// All calls come from the supervisor's one loop, so none may wait long. An error ends the run.
@@ -46,6 +51,12 @@ pub struct Outcome {
 }
 
 /// Starts the services of a sandboxed run, while init builds the sandbox and before its command starts.
-pub fn start_all(_run: &Run, _authority: Authority, _services: &mut Vec<Box<dyn Service>>) -> Result<()> {
+pub fn start_all(run: &Run, authority: Authority, services: &mut Vec<Box<dyn Service>>) -> Result<()> {
+    let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
+    let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
+    let gate = Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint)?);
+    let handlers = Vec::new();
+    services.push(Box::new(Network::start(run, gate.clone(), authority, handlers)?));
+    services.push(Box::new(Report::start(run, Some(gate))?));
     Ok(())
 }

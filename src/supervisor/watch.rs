@@ -176,7 +176,6 @@ impl<'a> Watch<'a> {
                 return Ok(());
             }
             Request::Status => self.observe(),
-            #[allow(unreachable_patterns, reason = "services add requests of their own")]
             other => {
                 let answer = self.services.iter_mut().find_map(|service| service.answer(self.run, &other));
                 answer.context("it runs with --unsandboxed, so there is nothing to govern").flatten()

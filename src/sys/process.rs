@@ -49,6 +49,13 @@ pub fn restore_default_action(of: Signal) -> nix::Result<()> {
     unsafe { signal(of, SigHandler::SigDfl) }.map(drop)
 }
 
+/// A child inherits the signals that its parent has blocked, unless it is started like this.
+pub fn with_signals_unblocked(command: &mut std::process::Command) -> &mut std::process::Command {
+    let unblock = || Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?);
+    // SAFETY: setting the signal mask takes no lock and allocates nothing.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, unblock) }
+}
+
 /// Reaps or notices one child, like `waitpid(-1)`. Unlike nix's, it knows real-time signals.
 pub fn wait_for_any(options: libc::c_int) -> nix::Result<Option<(Pid, std::process::ExitStatus)>> {
     let mut status = 0;

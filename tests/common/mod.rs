@@ -35,7 +35,12 @@ impl Fixture {
     /// Any program, in the workspace, with nothing of the real environment.
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("HOME", &self.home).env("PATH", SYSTEM_PATH).current_dir(&self.workspace).stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("HOME", &self.home)
+            .env("PATH", SYSTEM_PATH)
+            .current_dir(&self.workspace)
+            .stdin(Stdio::null());
         command
     }
 

@@ -3,25 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use crate::plan::network::system_roots;
 use crate::state::files;
 use crate::text;
-
-const SYSTEM_BUNDLES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
-
-/// The host's bundle: the one that `SSL_CERT_FILE` names, or else the distribution's.
-pub fn system_bundle() -> Option<PathBuf> {
-    let chosen = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-    chosen.into_iter().chain(SYSTEM_BUNDLES.map(PathBuf::from)).find(|path| path.is_file())
-}
 
 /// The certificates in a PEM file, without any key that lies beside them.
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
@@ -35,10 +24,25 @@ pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     read().with_context(|| format!("cannot read the roots in {}", text::path(path)))
 }
 
-pub(super) fn trusted(extra: Option<&Path>) -> Result<RootCertStore> {
+/// The roots that the operator adds to the distribution's: `upstream_ca`, and their own `SSL_CERT_FILE`.
+fn extra(upstream_ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
+    let chosen = std::env::var_os("SSL_CERT_FILE").and_then(|file| PathBuf::from(file).canonicalize().ok());
+    let chosen = chosen.filter(|file| Some(file) != system_roots().as_ref()).and_then(|file| certificates(&file).ok());
+    Ok([chosen, upstream_ca.map(certificates).transpose()?].into_iter().flatten().flatten().collect())
+}
+
+/// The same for the sandbox, whose tunnels end at those hosts themselves.
+pub fn extra_pem(upstream_ca: Option<&Path>) -> Result<String> {
+    let block = |root: CertificateDer| {
+        let lines: String = root.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    };
+    Ok(extra(upstream_ca)?.into_iter().map(block).collect())
+}
+
+pub(super) fn trusted(upstream_ca: Option<&Path>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    for path in system_bundle().as_deref().into_iter().chain(extra) {
-        roots.add_parsable_certificates(certificates(path)?);
-    }
+    roots.add_parsable_certificates(system_roots().as_deref().map(certificates).transpose()?.unwrap_or_default());
+    roots.add_parsable_certificates(extra(upstream_ca)?);
     Ok(roots)
 }

@@ -1,0 +1,101 @@
+//! `profile learn`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::options::{Options, asking_for_trust};
+use super::output::{can_ask, confirm};
+use crate::policy::locked::HomeMode;
+use crate::policy::network::{Allow, Unlisted, WEB_PORTS};
+use crate::policy::{self, Profile};
+use crate::state::{Name, RunId, State, files};
+use crate::{audit, supervisor, text};
+
+#[derive(Args)]
+#[command(after_help = "Example:
+  nemogate profile learn -- npm install
+
+The command runs in a sandbox, but can reach every public host. Use it only on a project that you trust.")]
+pub struct Learn {
+    #[command(flatten)]
+    options: Options,
+    /// Save the hosts without asking
+    #[arg(long, short)]
+    yes: bool,
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+type Hosts = BTreeMap<String, BTreeSet<u16>>;
+
+impl Learn {
+    pub fn run(self, state: State) -> Result<u8> {
+        let mut request = self.options.into_request(self.command)?;
+        ensure!(!request.unsandboxed && !request.detach, "nothing can be learned with --unsandboxed or --detach");
+        request.flags.network.unlisted = Some(Unlisted::Learn);
+        // The name finds the log again. It should not leave a home behind.
+        let name = request.name.clone().map_or_else(Name::random, Ok)?;
+        if request.name.replace(name.clone()).is_none() {
+            request.flags.filesystem.home = Some(HomeMode::Temporary);
+        }
+        let prepared = supervisor::prepare(&request)?;
+        let (plan, blueprint) = asking_for_trust(&state, || request.plan(&state))?;
+        let project =
+            plan.workspace.as_ref().context("hosts are learned for a project: run this in its folder")?.project.clone();
+        let status = prepared.run(state.clone(), plan, blueprint)?;
+        // The run had taken these over, and Ctrl-C must work at the question.
+        nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGINT).thread_unblock()?;
+        let mut hosts = reached(&state, &state.find_run(name.as_str())?)?;
+        for rule @ Allow { host, .. } in &request.flags.network.allow {
+            hosts.entry(host.to_string()).or_default().extend(rule.ports());
+        }
+        offer(&state, &project, &hosts, self.yes)?;
+        Ok(status)
+    }
+}
+
+/// The hosts that were open only for learning, without those that led to a forbidden address.
+fn reached(state: &State, run: &RunId) -> Result<Hosts> {
+    let (mut hosts, mut refused) = (Hosts::new(), BTreeSet::new());
+    for record in audit::records(&state.log_path(run))? {
+        let record = record?;
+        let port = record.body.get("port").and_then(|port| port.as_u64()?.try_into().ok());
+        match (record.text("rule"), record.text("host"), port) {
+            (Some("network.learn"), Some(host), Some(port)) => drop(hosts.entry(host.into()).or_default().insert(port)),
+            (Some("network.address"), Some(host), _) => drop(refused.insert(host.to_owned())),
+            _ => {}
+        }
+    }
+    hosts.retain(|host, _| !refused.contains(host));
+    Ok(hosts)
+}
+
+fn offer(state: &State, project: &Path, hosts: &Hosts, yes: bool) -> Result<()> {
+    if hosts.is_empty() {
+        text::say("the command reached no host that is not allowed already");
+        return Ok(());
+    }
+    let rule = |(host, ports): (&String, &BTreeSet<u16>)| {
+        let ports =
+            if ports.iter().eq(&WEB_PORTS) { String::new() } else { format!("ports = {:?}\n", Vec::from_iter(ports)) };
+        format!("\n[[network.allow]]\nhost = {host:?}\n{ports}")
+    };
+    let (rules, file) = (hosts.iter().map(rule).collect::<String>(), state.repository_profile(project));
+    let (project, shown) = (text::path(project), text::path(&file));
+    text::say(format_args!("the command reached these hosts:\n{rules}"));
+    if !(yes || (can_ask() && confirm(format_args!("Allow them in every run in {project}?"))?)) {
+        text::say(format_args!("nothing was saved; `profile learn --yes` saves them, or put them in {shown}"));
+        return Ok(());
+    }
+    let before = files::if_present(std::fs::read(&file))?
+        .unwrap_or_else(|| format!("# The default profile of {project}\n").into());
+    let after = [before, rules.into()].concat();
+    policy::from_toml::<Profile>(&shown.to_string(), &after).context("cannot add them; add them by hand")?;
+    files::replace(&file, &after)?;
+    text::say(format_args!("saved as the default for {project}, in {shown}"));
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! Changes to a live run's policy, and what they may not touch.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Run;
+use crate::digest::Digest;
+use crate::gateway::{secret, upstream};
+use crate::plan::reach::Standing;
+use crate::policy::Profile;
+use crate::policy::credential::Credential;
+use crate::policy::network::Edit;
+
+/// Every other section is locked.
+const RELOADABLE: [&str; 4] = ["description", "network", "inference", "rails"];
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Reload,
+    Edit(Edit),
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Reload => f.write_str("reload"),
+            Self::Edit(edit) => edit.fmt(f),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Changed {
+    pub digest: Digest,
+    /// How many connections the new policy closed.
+    pub closed: usize,
+    /// All that are in force on top of the profiles.
+    pub edits: Vec<Edit>,
+}
+
+/// The run's policy as its profiles now give it.
+pub(super) fn plan_again(run: &Run) -> Result<Profile> {
+    let (plan, _) = run.plan.request.plan(&run.state)?;
+    ensure!(plan.blueprint == run.plan.blueprint, "its blueprint is now {}, and that needs a new run", plan.blueprint);
+    let locked = locked_changes(&run.plan.policy, &plan.policy)?;
+    ensure!(
+        locked.is_empty(),
+        "{} is locked while the sandbox runs: change it back, or start a new run",
+        locked.join(", ")
+    );
+    for credential in plan.policy.network.credentials() {
+        secret::check(credential)?;
+        ensure!(
+            !is_exposed(run, credential),
+            "the sandbox can read {credential} already, so it cannot be held from it"
+        );
+    }
+    plan.policy.network.upstream_ca.as_deref().map(upstream::roots::certificates).transpose()?;
+    Ok(plan.policy)
+}
+
+fn locked_changes(old: &Profile, new: &Profile) -> Result<Vec<String>> {
+    let (old, new) = (serde_json::to_value(old)?, serde_json::to_value(new)?);
+    let keys = |a: &Value, b: &Value| {
+        let all = [a, b].into_iter().filter_map(Value::as_object).flat_map(|table| table.keys().cloned());
+        all.filter(|key| a[key] != b[key]).collect::<std::collections::BTreeSet<_>>()
+    };
+    let mut changed = Vec::new();
+    for section in keys(&old, &new).into_iter().filter(|section| !RELOADABLE.contains(&section.as_str())) {
+        let inner = keys(&old[&section], &new[&section]);
+        changed.extend(inner.iter().map(|key| format!("{section}.{key}")));
+        changed.extend(inner.is_empty().then_some(section));
+    }
+    Ok(changed)
+}
+
+/// What was held at launch was kept out then. What a reload adds was not.
+fn is_exposed(run: &Run, credential: &Credential) -> bool {
+    match (&credential.file, &credential.env) {
+        (Some(file), _) => {
+            let reach = run.plan.reach(file);
+            matches!(reach.standing, Standing::Granted(_)) || reach.step.is_some_and(|step| step.action.shows_host())
+        }
+        (_, Some(name)) if credential.command.is_empty() => run
+            .plan
+            .command
+            .environment()
+            .get(name)
+            .is_some_and(|inside| Some(&inside.0) == std::env::var_os(name).as_ref()),
+        _ => false,
+    }
+}
