@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 const MOUNTED_AT: &str = "/sys/fs/cgroup";
+/// What a cgroup beside our own takes over from it, so that moving there lifts no limit.
+const INHERITED: [&str; 7] =
+    ["memory.max", "memory.high", "memory.swap.max", "pids.max", "cpu.max", "cpuset.cpus", "io.max"];
 
 /// A run's cgroups, which are removed when this is dropped.
 #[derive(Default)]
@@ -21,16 +24,16 @@ impl Cgroups {
             true => ("memory.max", ("memory.swap.max", 0)),
             false => ("memory.limit_in_bytes", ("memory.memsw.limit_in_bytes", bytes)),
         };
-        fs::write(folder.join(limit), bytes.to_string())?;
+        lower(&folder.join(limit), bytes)?;
         if folder.join(swap.0).exists() {
-            fs::write(folder.join(swap.0), swap.1.to_string())?;
+            lower(&folder.join(swap.0), swap.1)?;
         }
         Ok(())
     }
 
     pub fn limit_processes(&mut self, name: &str, most: u32) -> Result<()> {
         let with_starter = u64::from(most) + 1;
-        Ok(fs::write(self.folder_with("pids", name)?.join("pids.max"), with_starter.to_string())?)
+        lower(&self.folder_with("pids", name)?.join("pids.max"), with_starter)
     }
 
     /// The files to write to, to join them.
@@ -56,7 +59,8 @@ impl Cgroups {
         // In version 2 a process is in one cgroup only, so all controllers must share it.
         let shared =
             self.folders.first().filter(|_| is_unified).and_then(|(folder, _)| folder.parent()).map(Path::to_owned);
-        for parent in shared.map_or_else(|| parents(controller, is_unified), |parent| Ok(vec![parent]))? {
+        let own = own_cgroup(controller, is_unified)?;
+        for parent in shared.map_or_else(|| parents(own.as_deref(), is_unified), |parent| vec![parent]) {
             let folder = parent.join(name);
             if is_unified && !hands_down(&parent, controller) {
                 continue;
@@ -65,6 +69,9 @@ impl Cgroups {
             } else if fs::create_dir(&folder).is_ok() {
                 let members = File::options().write(true).open(folder.join("cgroup.procs"))?;
                 self.folders.push((folder.clone(), members));
+                if let Some(own) = own.filter(|own| *own != parent) {
+                    inherit_limits(&own, &folder)?;
+                }
                 return Ok(folder);
             }
         }
@@ -74,23 +81,40 @@ impl Cgroups {
     }
 }
 
-/// Where a new cgroup might go: under our own or, since version 2 lets no cgroup have both
-/// processes and limited children, beside it.
-fn parents(controller: &str, is_unified: bool) -> Result<Vec<PathBuf>> {
+fn lower(limit: &Path, most: u64) -> Result<()> {
+    let present = fs::read_to_string(limit)?.trim().parse().unwrap_or(u64::MAX);
+    Ok(fs::write(limit, most.min(present).to_string())?)
+}
+
+fn inherit_limits(own: &Path, folder: &Path) -> Result<()> {
+    for file in INHERITED {
+        for line in fs::read_to_string(own.join(file)).unwrap_or_default().lines().filter(|line| !line.is_empty()) {
+            fs::write(folder.join(file), line).with_context(|| format!("cannot keep this cgroup's {file}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn own_cgroup(controller: &str, is_unified: bool) -> Result<Option<PathBuf>> {
     let listed = fs::read_to_string("/proc/self/cgroup").context("cannot tell which cgroup this is")?;
     let wanted = if is_unified { "" } else { controller };
-    let own = listed.lines().find_map(|line| {
+    Ok(listed.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
         controllers
             .split(',')
             .any(|listed| listed == wanted)
             .then(|| Path::new(MOUNTED_AT).join(controllers).join(path))
-    });
+    }))
+}
+
+/// Where a new cgroup might go: under our own or, since version 2 lets no cgroup have both
+/// processes and limited children, beside it.
+fn parents(own: Option<&Path>, is_unified: bool) -> Vec<PathBuf> {
     let candidates = own.iter().flat_map(|own| own.ancestors().take(if is_unified { 2 } else { 1 }));
-    Ok(candidates
+    candidates
         .filter(|folder| folder.starts_with(MOUNTED_AT) && (!is_unified || may_have_children(folder)))
         .map(Path::to_owned)
-        .collect())
+        .collect()
 }
 
 /// Only the root cgroup, which has no type, is exempt from that rule.
