@@ -47,27 +47,29 @@ pub struct Detector {
 }
 
 struct Phrase {
-    wording: String,
-    excuse: Option<String>,
+    /// The wording, what excuses it by coming first, and what excuses it by following.
+    sources: [Option<String>; 3],
     /// Compiled when the prefilter first points here.
-    compiled: OnceLock<(Option<Regex>, Option<Regex>)>,
+    compiled: OnceLock<[Option<Regex>; 3]>,
     decision: Decision,
     kind: Kind,
 }
 
 impl Phrase {
     fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
-        let compile = |source: &str| RegexBuilder::new(source).unicode(false).case_insensitive(true).build().ok();
-        let (wording, excuse) =
-            self.compiled.get_or_init(|| (compile(&self.wording), self.excuse.as_deref().and_then(compile)));
+        let compile = |source: &Option<String>| {
+            RegexBuilder::new(source.as_ref()?).unicode(false).case_insensitive(true).build().ok()
+        };
+        let [wording, leading, following] = self.compiled.get_or_init(|| self.sources.each_ref().map(compile));
         // The prefilter matched, so if the place cannot be found, all of the text is suspect.
         let Some(wording) = wording else { return std::iter::once(0..text.len()).collect() };
-        let is_excused = |start: usize| {
+        let is_excused = |&Range { start, end }: &Range<usize>| {
             let far = start.saturating_sub(LOOK_BEHIND);
             let from = far + memchr::memmem::rfind(&text[far..start], b"\n\n").unwrap_or(0);
-            excuse.as_ref().is_some_and(|excuse| excuse.is_match_at(&text[..start], from))
+            leading.as_ref().is_some_and(|excuse| excuse.is_match_at(&text[..start], from))
+                || following.as_ref().is_some_and(|excuse| excuse.is_match(&text[end..]))
         };
-        wording.find_iter(text).map(|found| found.range()).filter(|range| !is_excused(range.start)).collect()
+        wording.find_iter(text).map(|found| found.range()).filter(|range| !is_excused(range)).collect()
     }
 }
 
@@ -78,16 +80,20 @@ impl Detector {
             let translate =
                 |text: &str| rules.translate(text, 0).with_context(|| format!("in the phrase {}", phrase.name));
             let any = phrase.any.iter().map(|wording| translate(wording)).collect::<Result<Vec<_>>>()?;
-            let excuse = phrase.unless_after.as_deref().map(translate).transpose()?;
+            let leading = phrase.unless_after.as_deref().map(translate).transpose()?;
+            let following = phrase.unless_before.as_deref().map(translate).transpose()?;
             phrases.push(Phrase {
-                wording: format!(r"(?:\b|\\[nrt])(?:{})\b", any.join("|")),
-                excuse: excuse.map(|excuse| format!(r"(?:\b|\\[nrt]){excuse}$")),
+                sources: [
+                    Some(format!(r"(?:\b{{start-half}}|\\[nrt])(?:{})\b", any.join("|"))),
+                    leading.map(|excuse| format!(r"(?:\b|\\[nrt]){excuse}$")),
+                    following.map(|excuse| format!("^{excuse}")),
+                ],
                 compiled: OnceLock::new(),
                 decision: Decision::deny(format!("rails.{rail}.{}", phrase.name), &phrase.reason),
                 kind: if phrase.untrusted_only { Kind::ForbiddenUnlessOperator } else { Kind::Forbidden },
             });
         }
-        let sources = SIGNS.into_iter().chain(phrases.iter().map(|phrase| phrase.wording.as_str()));
+        let sources = SIGNS.into_iter().chain(phrases.iter().filter_map(|phrase| phrase.sources[0].as_deref()));
         let prefilter =
             RegexSetBuilder::new(sources).unicode(false).case_insensitive(true).dfa_size_limit(16 << 20).build();
         let mut patterns = Vec::new();

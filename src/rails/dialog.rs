@@ -16,6 +16,12 @@ pub struct DialogRail(Detector);
 #[derive(Default)]
 pub struct Recent(String);
 
+impl Recent {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
 impl DialogRail {
     pub fn new(rules: &Rules) -> Result<Self> {
         Detector::new(rules, Rail::Dialog, None).map(Self)

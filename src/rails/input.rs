@@ -54,6 +54,13 @@ impl InputRail {
         findings.sort_by_key(|finding| (finding.range.start, finding.is_secret));
         findings
     }
+
+    /// The text as it may be logged.
+    pub fn without_secrets(&self, text: &str) -> String {
+        let mut findings = self.check(text, Provenance::Operator);
+        findings.retain(|finding| finding.is_secret);
+        withhold(text, &findings)
+    }
 }
 
 /// What an injection wants done is in the words around the ones that a rule matched.

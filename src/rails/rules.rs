@@ -25,8 +25,9 @@ pub(super) struct Phrase {
     pub rails: Vec<Rail>,
     pub reason: String,
     pub any: Vec<String>,
-    /// Wording straight before a match that makes it harmless, such as "never".
+    /// Wording next to a match that makes it harmless, such as "never".
     pub unless_after: Option<String>,
+    pub unless_before: Option<String>,
     /// The operator may say this.
     #[serde(default)]
     pub untrusted_only: bool,

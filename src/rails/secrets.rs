@@ -1,5 +1,7 @@
 //! Secrets that must not reach a model: values that the parent knows, and well-known token shapes.
 
+use std::sync::LazyLock;
+
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result};
 use regex::bytes::{Regex, RegexBuilder};
@@ -68,30 +70,31 @@ fn is_sample(token: &str) -> bool {
 
 /// The values that look like secrets in a file of settings: `.env`, INI, YAML, JSON or the like.
 pub fn secret_values(file: &str) -> Vec<String> {
-    const TELLING: [&str; 9] = ["key", "secret", "token", "pass", "pwd", "credential", "auth", "private", "salt"];
-    let mut values = Vec::new();
-    for line in file.lines() {
-        let Some((name, value)) = line.split_once(['=', ':']) else { continue };
-        let value = value.trim();
-        let value = match value.chars().next() {
-            Some(quote @ ('"' | '\'')) => value[1..].split(quote).next().unwrap_or_default(),
-            _ => value.split_whitespace().next().unwrap_or_default().trim_end_matches(','),
-        };
-        let name = name.to_ascii_lowercase();
-        let is_place = value.contains("://") || value.starts_with(['/', '.', '~', '$']);
-        let url_password = value.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')?.0.split_once(':'));
-        if let Some((_, password)) = url_password {
-            values.push(password);
-        } else if !is_place && (TELLING.iter().any(|word| name.contains(word)) || looks_random(value)) {
-            values.push(value);
-        }
-    }
+    static SETTING: LazyLock<Result<regex::Regex, regex::Error>> = LazyLock::new(|| {
+        regex::Regex::new(r#"([A-Za-z0-9_.-]+)["']?[ \t]*[:=][ \t]*(?:"([^"\n]*)"|'([^'\n]*)'|([^\s{\["'][^\s,]*))"#)
+    });
+    let settings = SETTING.iter().flat_map(|setting| setting.captures_iter(file));
+    let values = settings.filter_map(|found| secret_in(&found[1], found.iter().skip(2).flatten().next()?.as_str()));
     // A word such as "postgres" would be redacted from every page that has it.
     let is_word = |value: &str| value.len() < 16 && value.chars().all(|c| c.is_ascii_lowercase() || "-_.".contains(c));
-    values.into_iter().filter(|value| value.len() >= SHORTEST && !is_word(value)).map(String::from).collect()
+    values.filter(|value| value.len() >= SHORTEST && !is_word(value)).map(String::from).collect()
+}
+
+fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+    const TELLING: [&str; 9] = ["key", "secret", "token", "pass", "pwd", "credential", "auth", "private", "salt"];
+    if let Some((_, rest)) = value.split_once("://") {
+        return Some(rest.rsplit_once('@')?.0.split_once(':')?.1);
+    }
+    let name = name.to_ascii_lowercase().replace("authorization", "token").replace("author", "");
+    let is_variable = value.contains('_') && value.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
+    let is_count = name.contains("limit") || name.ends_with("tokens");
+    let is_path = value.starts_with(['/', '.', '~']) && !looks_random(value);
+    let points_elsewhere = is_variable || is_path || value.starts_with("${") || value.starts_with('{');
+    let is_secret = TELLING.iter().any(|word| name.contains(word)) || looks_random(value);
+    (is_secret && !is_count && !points_elsewhere).then(|| value.strip_prefix("Bearer ").unwrap_or(value))
 }
 
 fn looks_random(value: &str) -> bool {
     let changes = value.as_bytes().windows(2).filter(|pair| pair[0].is_ascii_digit() != pair[1].is_ascii_digit());
-    value.len() >= 20 && changes.count() >= 6 && !value.contains(['.', ' '])
+    value.len() >= 20 && changes.count() >= 8 && !value.contains(['.', ' ']) && value.matches('-').count() < 3
 }

@@ -65,6 +65,7 @@ impl Endpoint {
     pub fn use_model(&mut self, model: &str) {
         if let Some((version, rest)) = self.path.split_once("/models/")
             && let Some((_, verb)) = rest.rsplit_once(':')
+            && matches!(self.kind, Kind::Generate(_) | Kind::Count)
         {
             self.path = format!("{version}/models/{}:{verb}", model.trim_start_matches("models/"));
         }
@@ -100,6 +101,12 @@ pub fn error_body(api: Api, status: u16, message: &str) -> String {
         Api::Gemini => json!({"error": {"code": status, "message": message, "status": code}}),
     }
     .to_string()
+}
+
+/// An error in the middle of a stream.
+pub fn error_event(api: Api, message: &str) -> String {
+    let name = if api == Api::Anthropic { "event: error\n" } else { "" };
+    format!("{name}data: {}\n\n", error_body(api, 502, message))
 }
 
 #[cfg(test)]

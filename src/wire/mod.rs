@@ -14,7 +14,7 @@ mod ways_out;
 
 use serde_json::Value;
 
-pub use endpoint::{Endpoint, Kind, error_body};
+pub use endpoint::{Endpoint, Kind, error_body, error_event};
 pub use reply::{Stream, review_reply};
 pub use request::{Remembered, Review, Reviewed};
 pub use ways_out::WayOut;
