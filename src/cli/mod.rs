@@ -9,6 +9,7 @@ mod output;
 mod plan;
 mod policy;
 mod profile;
+mod rails;
 mod run;
 mod sandboxes;
 mod status;
@@ -65,6 +66,9 @@ enum Command {
     /// List, show, trust and learn profiles
     #[command(subcommand)]
     Profile(profile::Profile),
+    /// Run the rails for another harness
+    #[command(subcommand)]
+    Rails(rails::Rails),
     /// Try the whole set-up, and name the cure for whatever stops it
     Doctor(doctor::Doctor),
 }
@@ -105,6 +109,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Rm(remove) => remove.run(&state),
         Command::Blueprint(blueprint) => blueprint.run(&state),
         Command::Profile(profile) => return profile.run(&state),
+        Command::Rails(rails) => rails.run(&state),
         Command::Doctor(doctor) => doctor.run(&state),
     }
     .map(|()| 0)

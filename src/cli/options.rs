@@ -14,6 +14,7 @@ use crate::plan::Request;
 use crate::plan::profiles::Untrusted;
 use crate::policy::Profile;
 use crate::policy::host::Endpoint;
+use crate::policy::inference::RouteFlag;
 use crate::policy::locked::WorkspaceMode;
 use crate::policy::network::{Allow, Publish};
 use crate::policy::units::{Size, Span};
@@ -58,6 +59,9 @@ pub struct Options {
     /// Lead localhost:PORT inside to that port on this machine's loopback
     #[arg(long, value_name = "PORT")]
     pub host_port: Vec<NonZeroU16>,
+    /// Send one API's model calls to this server, such as openai=http://127.0.0.1:11434
+    #[arg(long, value_name = "API=URL")]
+    pub route: Vec<RouteFlag>,
     /// Grant a device, or a folder of them such as /dev/dri
     #[arg(long, value_name = "PATH")]
     pub device: Vec<PathBuf>,
@@ -125,6 +129,7 @@ impl Options {
             digests: self.digest,
             profiles: self.profile.into_iter().map(OsText::from).collect(),
             flags,
+            routes: self.route,
             name: self.name,
             workspace: self.workspace.map(OsText::from),
             unsandboxed: self.unsandboxed,

@@ -178,7 +178,7 @@ async fn writes(head: &Parts, line: &RequestLine, body: &mut Body) -> Result<boo
     }
 }
 
-fn overriding(head: &Parts) -> Option<&'static str> {
+pub(super) fn overriding(head: &Parts) -> Option<&'static str> {
     let header = head.headers.keys().find_map(|name| OVERRIDES.into_iter().find(|odd| name == odd));
     header.or_else(|| inject::parameters(head).any(|(name, _)| name == "_method").then_some("_method"))
 }

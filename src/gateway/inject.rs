@@ -99,7 +99,7 @@ pub fn replace_credentials(head: &mut Parts, secret: Option<&Secret>) -> Result<
     Ok(())
 }
 
-fn sensitive(value: String) -> Result<HeaderValue> {
+pub fn sensitive(value: String) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(value)?;
     value.set_sensitive(true);
     Ok(value)

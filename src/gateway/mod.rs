@@ -6,6 +6,7 @@ mod connection;
 mod dns;
 mod forward;
 mod heads;
+pub mod inference;
 mod inject;
 mod listen;
 mod names;

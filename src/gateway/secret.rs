@@ -92,7 +92,12 @@ pub fn check(source: &Credential) -> Result<()> {
     if !source.command.is_empty() {
         return Ok(());
     }
-    read_stored(source).and_then(|bytes| Secret::new(source, &bytes)).map(drop).with_context(|| cannot_read(source))
+    stored(source).map(drop)
+}
+
+/// What a credential's variable or file holds now.
+pub fn stored(source: &Credential) -> Result<Secret> {
+    read_stored(source).and_then(|bytes| Secret::new(source, &bytes)).with_context(|| cannot_read(source))
 }
 
 fn cannot_read(source: &Credential) -> String {

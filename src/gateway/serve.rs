@@ -191,9 +191,13 @@ pub(super) fn about_request(method: &str, origin: &Origin, path: &str) -> Questi
     question(format!("request {method} {origin}{path}"), &origin.target)
 }
 
-pub(super) fn turn_away(mut unread: Body, refusal: Refusal) -> Response<Body> {
+pub(super) fn turn_away(unread: Body, refusal: Refusal) -> Response<Body> {
+    discard(unread);
+    refusal.into_response()
+}
+
+pub(super) fn discard(mut unread: Body) {
     if !unread.is_end_stream() {
         tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = unread.frame().await {} }));
     }
-    refusal.into_response()
 }

@@ -37,7 +37,8 @@ impl fmt::Display for Plan {
             limit.map_or(Ok(()), |limit| writeln!(f, "  {name:<13} {limit}"))?;
         }
         writeln!(f, "\nnetwork (own namespace; the only way out is the gateway)")?;
-        writeln!(f, "{}", super::why::describe(&self.policy.network))
+        writeln!(f, "{}", super::why::describe(&self.policy.network))?;
+        super::inference::describe(&self.policy, f)
     }
 }
 

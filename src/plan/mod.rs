@@ -5,6 +5,7 @@ mod describe;
 mod grants;
 mod hidden;
 pub mod host;
+pub mod inference;
 mod mirrors;
 pub mod network;
 pub mod profiles;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use crate::blueprint::{self, Identity, Verified};
 use crate::digest::Digest;
 use crate::policy::Profile;
+use crate::policy::inference::RouteFlag;
 use crate::state::{Name, State};
 use crate::text::OsText;
 pub use command::Command;
@@ -48,6 +50,8 @@ pub struct Request {
     pub profiles: Vec<OsText>,
     /// The flags that have a profile key, merged after every profile.
     pub flags: Profile,
+    #[serde(default)]
+    pub routes: Vec<RouteFlag>,
     pub name: Option<Name>,
     pub workspace: Option<OsText>,
     pub unsandboxed: bool,
@@ -109,8 +113,10 @@ impl Plan {
         let host = Host::observe(state)?;
         let place = workspace::Place::of(request, &host)?;
         let mut loaded = profiles::load(state, &host, blueprint, request, &place)?;
+        let around = network::Surroundings::of(&host, &place, &loaded.writable);
+        inference::settle(&mut loaded.policy, &around, state, request)?;
         if !request.unsandboxed {
-            network::Surroundings::of(&host, &place, &loaded.writable).settle(&mut loaded.policy.network)?;
+            around.settle(&mut loaded.policy.network)?;
         }
         let policy = &loaded.policy;
         let mut notices = Vec::new();
@@ -131,12 +137,14 @@ impl Plan {
         if request.unsandboxed {
             refuse_layers_without_a_sandbox(policy)?;
             draft.notices.clear();
+            inference::add_variables(&mut draft);
         } else {
             home = grants::persistent_home(&draft, &loaded.sources, &place.project)?;
             system::add(&mut draft)?;
             grants::add(&mut draft, home.as_ref())?;
             command::add(&mut draft)?;
             network::add(&mut draft)?;
+            inference::add(&mut draft, home.is_some())?;
             // Last, because what is hidden depends on everything that is granted.
             hidden::add(&mut draft)?;
         }

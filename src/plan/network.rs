@@ -118,7 +118,7 @@ impl<'a> Surroundings<'a> {
 pub fn add(draft: &mut Draft) -> Result<()> {
     add_roots(draft);
     mirrors::add(draft);
-    draft.policy.network.credentials().try_for_each(|credential| hold(draft, credential))
+    draft.policy.credentials().try_for_each(|credential| hold(draft, credential))
 }
 
 /// Keeps a credential's source out of the sandbox, and puts a placeholder in its variable.
@@ -147,7 +147,7 @@ fn add_roots(draft: &mut Draft) {
     let system = system_roots();
     let roots = system.as_ref().map(OsText::from);
     // Writing this store takes a while, and a tunnel does not need it.
-    if draft.policy.network.allow.iter().any(|rule| rule.inspects()) {
+    if draft.policy.network.allow.iter().any(|rule| rule.inspects()) || !draft.policy.inference.routes.is_empty() {
         let own = std::env::var_os("JAVA_HOME").map(|java| Path::new(&java).join("lib/security/cacerts"));
         for store in JAVA_ROOTS.map(PathBuf::from).into_iter().chain(own).filter_map(|store| store.canonicalize().ok())
         {

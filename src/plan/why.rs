@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Plan;
 use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
+use crate::policy::inference::Api;
 use crate::policy::network::{Allow, Network, Unlisted};
 use crate::policy::request::RequestLine;
 use crate::text;
@@ -43,6 +44,14 @@ impl Plan {
                 .err()
                 .into_iter()
                 .fold(decision, Decision::tighten);
+        }
+        if self.policy.inference.serves(&target) {
+            decision = match Api::at_host(&target.host.to_string())
+                .filter(|api| self.policy.inference.route(*api).is_none())
+            {
+                Some(api) => api.no_route(),
+                None => Decision::allow("inference.routes", "model calls alone, through the rails"),
+            };
         }
         if self.request.unsandboxed {
             decision = Decision::allow("--unsandboxed", "nothing is governed");

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::credential::Credential;
 use super::host::{Host, Target};
-use super::merge_fields;
+use super::network::WEB_PORTS;
 use super::request::RequestPattern;
+use super::{Decision, merge_fields};
 
 /// The name at which every route answers inside the sandbox.
 pub const LOCAL_NAME: &str = "inference.local";
@@ -44,6 +45,24 @@ impl Api {
 
     pub fn at_host(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|api| api.hosts().contains(&name))
+    }
+
+    pub fn no_route(self) -> Decision {
+        let own = match self {
+            Self::Anthropic => "claude",
+            Self::Openai => "codex",
+            Self::Gemini => "gemini",
+        };
+        let reason = format!("this run has no {self} route; the profiles `agent` and `{own}` have one");
+        Decision::deny("inference.no_route", reason).with_remedy("--profile agent")
+    }
+}
+
+/// The target's name if its port is 80 or 443, and otherwise an empty one.
+pub fn web_name(target: &Target) -> &str {
+    match &target.host {
+        Host::Name(name) if WEB_PORTS.contains(&target.port) => name,
+        _ => "",
     }
 }
 
@@ -106,6 +125,17 @@ impl Route {
     }
 }
 
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.key {
+            Some(key) => write!(f, "{}, with the key in {key}", self.upstream())?,
+            None => write!(f, "{}, with no held key", self.upstream())?,
+        }
+        self.model.iter().try_for_each(|model| write!(f, ", as model {model}"))?;
+        self.max_requests.iter().try_for_each(|most| write!(f, ", at most {most} requests"))
+    }
+}
+
 impl Inference {
     /// Of several routes for one API, the last is in force.
     pub fn route(&self, api: Api) -> Option<&Route> {
@@ -114,6 +144,16 @@ impl Inference {
 
     pub fn in_force(&self) -> impl Iterator<Item = &Route> {
         Api::ALL.into_iter().filter_map(|api| self.route(api))
+    }
+
+    /// A provider's host is served even with no route, so that allowing it does not skip the rails.
+    pub fn serves(&self, target: &Target) -> bool {
+        let name = web_name(target);
+        // A subscription's host is a web site too.
+        let for_models = |api: Api| api.hosts()[0] == name || self.route(api).is_some();
+        name == LOCAL_NAME
+            || Api::at_host(name).is_some_and(for_models)
+            || self.in_force().any(|route| route.upstream.as_ref().is_some_and(|upstream| upstream.target == *target))
     }
 
     /// Refuses what the types alone let through.
@@ -183,6 +223,15 @@ impl Upstream {
         if usual { self.target.host.to_string() } else { self.target.to_string() }
     }
 
+    pub fn origin(&self) -> String {
+        format!("{}://{}", if self.tls { "https" } else { "http" }, self.authority())
+    }
+
+    /// A path that a client of this server itself would use, without the server's own part.
+    pub fn without_prefix<'a>(&self, path: &'a str) -> &'a str {
+        path.strip_prefix(&self.prefix).filter(|rest| rest.starts_with('/')).unwrap_or(path)
+    }
+
     /// People copy base URLs that already hold the version, such as `https://example.com/api/v1`.
     pub fn path_of(&self, endpoint: &str) -> String {
         let is_version = |part: &str| part.strip_prefix('v').is_some_and(|rest| rest.starts_with(char::is_numeric));
@@ -219,7 +268,7 @@ impl FromStr for Upstream {
 
 impl fmt::Display for Upstream {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}://{}{}", if self.tls { "https" } else { "http" }, self.authority(), self.prefix)
+        write!(f, "{}{}", self.origin(), self.prefix)
     }
 }
 

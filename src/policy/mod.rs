@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod address;
+pub mod agent;
 pub mod credential;
 mod decision;
 pub mod host;
@@ -33,6 +34,14 @@ pub struct Profile {
     pub network: network::Network,
     pub inference: inference::Inference,
     pub rails: rails::Rails,
+    pub agent: agent::Agent,
+}
+
+impl Profile {
+    /// Every credential that the parent holds: for hosts, and for the routes in force.
+    pub fn credentials(&self) -> impl Iterator<Item = &credential::Credential> {
+        self.network.credentials().chain(self.inference.in_force().filter_map(|route| route.key.as_ref()))
+    }
 }
 
 /// Lists add up, and a later scalar wins.
@@ -87,4 +96,5 @@ merge_fields! { Profile:
     network,
     inference,
     rails,
+    agent,
 }

@@ -1,5 +1,6 @@
 //! Wires a run together on the host's side: its record, signals, terminal and control socket.
 
+mod agent_home;
 pub mod apparmor;
 pub mod attach;
 mod command;
@@ -15,6 +16,7 @@ pub mod recovery;
 pub mod reload;
 pub mod removal;
 mod report;
+mod routes;
 mod service;
 mod signals;
 pub mod status;

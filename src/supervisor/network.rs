@@ -51,7 +51,7 @@ struct Running {
 impl Network {
     pub fn start(run: &Run, gate: Arc<Gate>, authority: Authority, handlers: Vec<Arc<dyn Handler>>) -> Result<Self> {
         let planned = run.plan.policy.clone();
-        planned.network.credentials().try_for_each(secret::check)?;
+        planned.credentials().try_for_each(secret::check)?;
         let sockets = run.sandbox.as_ref().context("there is no sandbox")?.network().take_first_sockets()?;
         let mut service = Self {
             gate,

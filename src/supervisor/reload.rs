@@ -52,7 +52,7 @@ pub(super) fn plan_again(run: &Run) -> Result<Profile> {
         "{} is locked while the sandbox runs: change it back, or start a new run",
         locked.join(", ")
     );
-    for credential in plan.policy.network.credentials() {
+    for credential in plan.policy.credentials() {
         secret::check(credential)?;
         ensure!(
             !is_exposed(run, credential),

@@ -7,10 +7,12 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::Run;
+use super::agent_home::AgentHome;
 use super::control::Request;
 use super::network::Network;
 use super::record::End;
 use super::report::Report;
+use super::routes::Routes;
 use crate::gate::Gate;
 use crate::gate::taint::Taint;
 use crate::gateway::Authority;
@@ -55,8 +57,11 @@ pub fn start_all(run: &Run, authority: Authority, services: &mut Vec<Box<dyn Ser
     let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
     let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
     let gate = Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint)?);
-    let handlers = Vec::new();
-    services.push(Box::new(Network::start(run, gate.clone(), authority, handlers)?));
+    let agent_home = AgentHome::prepare(run, gate.clone())?;
+    let routes = Routes::new(run, gate.clone());
+    services.push(Box::new(Network::start(run, gate.clone(), authority, vec![routes.inference.clone()])?));
+    services.push(Box::new(routes));
+    services.extend(agent_home.map(|home| Box::new(home) as _));
     services.push(Box::new(Report::start(run, Some(gate))?));
     Ok(())
 }

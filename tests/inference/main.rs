@@ -1,4 +1,11 @@
 //! Model routes and the rails around them.
 
+mod check;
+#[path = "../common/mod.rs"]
+mod common;
 mod formats;
+mod homes;
+mod rails;
 mod requests;
+mod rig;
+mod routes;

@@ -1,0 +1,132 @@
+//! `nemogate rails check`: the rails for another harness, as JSON Lines.
+
+use std::io::{BufRead, Read, Write};
+
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::options::{Options, asking_for_trust};
+use crate::gateway::inference::{Compiled, Sandbox};
+use crate::gateway::secret;
+use crate::policy::rails::Rail;
+use crate::policy::{Decision, Verdict};
+use crate::rails::{Provenance, Recent, withhold};
+use crate::state::State;
+use crate::wire::{MAX_BODY_BYTES, ToolCall};
+
+#[derive(Subcommand)]
+pub enum Rails {
+    /// Judge JSON Lines from standard input, as a run with these options would
+    #[command(after_help = EXAMPLE)]
+    Check(Box<Options>),
+}
+
+const EXAMPLE: &str = r#"Each line has `provenance` ("operator", or anything else for untrusted text) and any of `input`, `output` and `action`:
+  {"provenance": "email", "input": "text for the model", "action": {"tool": "Bash", "arguments": {"command": "ls"}}}
+Each answer has `status` (ALLOWED or BLOCKED), `rail` and `reason`."#;
+
+impl Rails {
+    pub fn run(self, state: &State) -> Result<()> {
+        let Self::Check(options) = self;
+        let request = options.into_request(Vec::new())?;
+        let (plan, blueprint) = asking_for_trust(state, || request.plan(state))?;
+        let held = plan.policy.credentials().filter_map(|held| secret::stored(held).ok());
+        let rails = Compiled::new(&blueprint, &plan, &plan.policy, held.map(|secret| secret.value).collect())?;
+        let all_read = check(&rails, &Sandbox { plan: &plan, policy: &plan.policy })?;
+        ensure!(all_read, "some lines could not be read, and were answered with BLOCKED");
+        Ok(())
+    }
+}
+
+/// Other fields are ignored, and so decide nothing.
+#[derive(Deserialize)]
+struct Line {
+    #[serde(default)]
+    provenance: Value,
+    input: Option<String>,
+    output: Option<String>,
+    action: Option<Action>,
+}
+
+#[derive(Deserialize)]
+struct Action {
+    tool: String,
+    #[serde(default)]
+    arguments: Value,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    status: &'static str,
+    rail: Option<Rail>,
+    #[serde(flatten)]
+    decision: Decision,
+    /// The input as a model may be given it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    replacement: Option<String>,
+}
+
+impl Answer {
+    fn new(rail: Option<Rail>, decision: Decision) -> Self {
+        let status = if decision.verdict == Verdict::Allow { "ALLOWED" } else { "BLOCKED" };
+        Self { status, rail, decision, replacement: None }
+    }
+}
+
+/// Answers each line as soon as it is read. Gives whether every line could be read.
+fn check(rails: &Compiled, sandbox: &Sandbox) -> Result<bool> {
+    let (mut input, mut output) = (std::io::stdin().lock(), std::io::stdout().lock());
+    let (mut line, mut all_read) = (Vec::new(), true);
+    for number in 1.. {
+        line.clear();
+        if input.by_ref().take(MAX_BODY_BYTES as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        if !line.ends_with(b"\n") && line.len() > MAX_BODY_BYTES {
+            input.skip_until(b'\n')?;
+        } else if line.trim_ascii().is_empty() {
+            continue;
+        }
+        let answer = parse(&line).map(|line| judge(line, rails, sandbox)).unwrap_or_else(|error| {
+            all_read = false;
+            Answer::new(None, Decision::deny("rails.unreadable", format!("line {number} cannot be read: {error:#}")))
+        });
+        writeln!(output, "{}", serde_json::to_string(&answer)?)?;
+    }
+    Ok(all_read)
+}
+
+fn parse(line: &[u8]) -> Result<Line> {
+    ensure!(line.len() <= MAX_BODY_BYTES, "it is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+    let text = str::from_utf8(line).ok().context("it is not UTF-8")?.trim_start_matches('\u{feff}');
+    ensure!(text.trim_start().starts_with('{'), "it is not a JSON object");
+    let line: Line = serde_json::from_str(text)?;
+    ensure!(
+        line.input.is_some() || line.output.is_some() || line.action.is_some(),
+        "it has no `input`, `output` or `action`"
+    );
+    Ok(line)
+}
+
+fn judge(line: Line, rails: &Compiled, sandbox: &Sandbox) -> Answer {
+    let provenance = if line.provenance == "operator" { Provenance::Operator } else { Provenance::Untrusted };
+    let input = line.input.unwrap_or_default();
+    let findings = rails.input.check(&input, provenance);
+    if let Some(decision) = findings.iter().map(|finding| finding.decision.clone()).reduce(Decision::tighten) {
+        return Answer { replacement: Some(withhold(&input, &findings)), ..Answer::new(Some(Rail::Input), decision) };
+    }
+    if let Some(decision) = rails.dialog.check(&mut Recent::default(), &line.output.unwrap_or_default()) {
+        return Answer::new(Some(Rail::Dialog), decision);
+    }
+    let action = line.action.map(|Action { tool, arguments }| {
+        // OpenAI's calls carry their arguments as JSON in a string.
+        let inner = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()).filter(Value::is_object);
+        rails.action.check(&ToolCall::new(tool, inner.unwrap_or(arguments)), sandbox)
+    });
+    match action.filter(|decision| !decision.is_allowed()) {
+        Some(decision) => Answer::new(Some(Rail::Action), decision),
+        None => Answer::new(None, Decision::allow("rails", "no rule objects to it")),
+    }
+}
