@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Node, Tree};
+use crate::digest::Digest;
 use crate::state::{RunId, State, files};
 use crate::text::{self, OsText};
 
@@ -23,6 +24,9 @@ pub struct Change {
     pub before: Option<Node>,
     /// Where the new version lies in the held folder. `None` is a deletion.
     pub after: Option<OsText>,
+    /// A digest of what matters in `before`, for a file that the host rewrites without changing that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub essence: Option<Digest>,
     /// The host's version changed while the run lived, so this change was made to an older one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stale: bool,
@@ -36,11 +40,30 @@ pub struct Change {
 
 impl Change {
     pub fn new(root: &Path, path: &Path, before: Option<Node>, after: Option<OsText>) -> Self {
-        Self { root: root.into(), path: path.into(), before, after, stale: false, held_back: false, reason: None }
+        Self {
+            root: root.into(),
+            path: path.into(),
+            before,
+            after,
+            essence: None,
+            stale: false,
+            held_back: false,
+            reason: None,
+        }
     }
 
     pub fn host_path(&self) -> PathBuf {
         self.root.join(&self.path)
+    }
+
+    /// A harmless part of a repository's own storage, which a person does not read.
+    pub fn is_gits_own(&self) -> bool {
+        self.reason.is_none() && self.host_path().iter().any(|name| name == ".git")
+    }
+
+    /// Whether it is to this file or folder, given relative to the root or absolute.
+    pub fn is_under(&self, path: &Path) -> bool {
+        self.host_path().starts_with(self.root.join(path))
     }
 
     pub fn verb(&self) -> &'static str {
@@ -68,7 +91,12 @@ impl Held {
     /// Opens the run's folder, making it if need be. From then on the run's log is kept.
     pub fn create(state: &State, run: &RunId) -> Result<Self> {
         state.keep_run(run)?;
-        Self::at(&state.folder(format!("held/{run}"))?, run.clone())
+        files::make_private_folder(&Self::folder(state, run))?;
+        Self::at(&Self::folder(state, run), run.clone())
+    }
+
+    pub fn folder(state: &State, run: &RunId) -> PathBuf {
+        state.root.join(format!("held/{run}"))
     }
 
     /// The runs that have held changes, oldest first.
@@ -100,10 +128,8 @@ impl Held {
         Ok(format!("files/{}", hex::encode(files::random::<8>()?)).into())
     }
 
-    /// Adds changes whose new versions are already stored, and returns once they are on disk.
+    /// Adds changes whose new versions are already stored, and returns once the journal is on disk.
     pub fn record(&self, changes: &[Change]) -> Result<()> {
-        let stored: Vec<&Path> = changes.iter().filter_map(|change| change.after.as_deref()).take(64).collect();
-        self.tree.sync(&stored)?;
         let append = || -> Result<()> {
             let mut journal = files::private().create(true).append(true).open(self.journal())?;
             journal.write_all(&lines(changes)?)?;

@@ -17,9 +17,11 @@ pub use apply::{Applied, Outcome, apply};
 pub use held::{Change, Held};
 pub use manifest::{Limits, Manifest};
 pub use node::{Hashing, Node};
-pub use tree::{Kind, Listing, Tree, changed_at};
+pub use tree::{Tree, changed_at};
 pub use walk::walk;
 pub use write::commit_folder;
+
+pub use crate::sys::folder::{Kind, Listing};
 
 #[cfg(test)]
 mod tests;

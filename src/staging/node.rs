@@ -1,6 +1,6 @@
 //! What is at a path, exactly enough to tell whether it has changed.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -36,6 +36,10 @@ impl Node {
         matches!(self, Self::Folder { .. })
     }
 
+    pub fn digest(&self) -> Option<Digest> {
+        if let Self::File { digest, .. } = self { Some(*digest) } else { None }
+    }
+
     /// The length of a file; 0 for the rest.
     pub fn size(&self) -> u64 {
         if let Self::File { size, .. } = self { *size } else { 0 }
@@ -55,7 +59,8 @@ impl Tree {
                 let Some(file) = self.file(path)? else { return Ok(None) };
                 // A file that keeps growing must not keep us reading.
                 let mut hashing = Hashing::new(file.take(metadata.len()));
-                hashing.drain().with_context(|| self.cannot("read", path))?;
+                io::copy(&mut BufReader::with_capacity(32 << 10, &mut hashing), &mut io::sink())
+                    .with_context(|| self.cannot("read", path))?;
                 Some(hashing.into_file(mode))
             }
         })
@@ -68,34 +73,46 @@ impl Tree {
     }
 }
 
-/// A reader that hashes what passes through it, so that the bytes hashed are the bytes used.
+/// A reader or writer that hashes what passes through it, so that the bytes hashed are the bytes used.
 pub struct Hashing<R> {
     source: R,
     hash: Sha256,
     size: u64,
 }
 
-impl<R: Read> Hashing<R> {
+impl<R> Hashing<R> {
     pub fn new(source: R) -> Self {
         Self { source, hash: Sha256::new(), size: 0 }
     }
 
-    /// Reads to the end.
-    pub fn drain(&mut self) -> io::Result<()> {
-        io::copy(&mut BufReader::with_capacity(32 << 10, self), &mut io::sink()).map(drop)
+    /// Of what has passed so far.
+    pub fn digest(&self) -> Digest {
+        Digest(self.hash.clone().finalize().into())
+    }
+
+    fn count(&mut self, bytes: &[u8]) {
+        self.hash.update(bytes);
+        self.size += bytes.len() as u64;
     }
 
     /// The file made of what was read.
     pub fn into_file(self, mode: u32) -> Node {
-        Node::File { digest: Digest(self.hash.finalize().into()), size: self.size, mode }
+        Node::File { digest: self.digest(), size: self.size, mode }
     }
 }
 
 impl<R: Read> Read for Hashing<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        self.hash.update(&buffer[..count]);
-        self.size += count as u64;
-        Ok(count)
+        self.source.read(buffer).inspect(|count| self.count(&buffer[..*count]))
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.source.write(bytes).inspect(|count| self.count(&bytes[..*count]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.source.flush()
     }
 }

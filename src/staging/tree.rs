@@ -1,10 +1,9 @@
 //! Reading below a root without following a link.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -14,11 +13,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, OpenHow, ResolveFlag, openat2};
-use nix::sys::stat::fstatat;
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 
 use crate::state::files;
-use crate::{sys, text};
+use crate::sys::folder::{Kind, Listing};
+use crate::text;
 
 /// Paths may be longer than the kernel's limit, so that depth hides nothing, but not without end.
 const LONGEST_PATH: usize = 32 << 10;
@@ -35,30 +34,6 @@ pub struct Tree {
 struct Loosened {
     paths: Vec<PathBuf>,
     mode_by_inode: HashMap<u64, u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    File,
-    Folder,
-    Link,
-    /// A socket, pipe or device.
-    Special,
-}
-
-impl Kind {
-    pub fn of(metadata: &Metadata) -> Self {
-        Self::of_mode(metadata.mode())
-    }
-
-    fn of_mode(mode: u32) -> Self {
-        match mode & libc::S_IFMT {
-            libc::S_IFREG => Self::File,
-            libc::S_IFDIR => Self::Folder,
-            libc::S_IFLNK => Self::Link,
-            _ => Self::Special,
-        }
-    }
 }
 
 /// When the inode last changed, in nanoseconds since 1970. No process can set this time.
@@ -233,42 +208,4 @@ fn open_below(folder: BorrowedFd, path: &[u8], flags: OFlag) -> io::Result<File>
         .flags(flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC)
         .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
     Ok(openat2(folder, if path.is_empty() { &b"."[..] } else { path }, how)?.into())
-}
-
-/// An open folder.
-pub struct Listing(File);
-
-impl Listing {
-    pub fn metadata(&self) -> io::Result<Metadata> {
-        self.0.metadata()
-    }
-
-    /// Shows each name to `visit`, in the file system's order, and tells whether it got to the end.
-    pub fn each(&self, mut visit: impl FnMut(&OsStr, Kind) -> ControlFlow<()>) -> io::Result<bool> {
-        let mut buffer = [MaybeUninit::uninit(); 32 << 10];
-        // A caller that stops early should not pay for a thousand names.
-        let mut room = 2 << 10;
-        loop {
-            let mut entries = sys::folder::next_entries(self, &mut buffer[..room])?.peekable();
-            if entries.peek().is_none() {
-                return Ok(true);
-            }
-            for (name, kind) in entries.filter(|(name, _)| *name != "." && *name != "..") {
-                let mode = match kind {
-                    libc::DT_UNKNOWN => fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW).map_or(0, |at| at.st_mode),
-                    known => u32::from(known) << 12,
-                };
-                if visit(name, Kind::of_mode(mode)).is_break() {
-                    return Ok(false);
-                }
-            }
-            room = (room * 2).min(32 << 10);
-        }
-    }
-}
-
-impl AsFd for Listing {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, RenameFlags, openat, renameat, renameat2};
-use nix::sys::stat::{Mode, mkdirat};
-use nix::unistd::{UnlinkatFlags, symlinkat, syncfs, unlinkat};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, RenameFlags, openat, renameat, renameat2};
+use nix::sys::stat::{Mode, fstat, mkdirat};
+use nix::unistd::{UnlinkatFlags, fchownat, geteuid, symlinkat, syncfs, unlinkat};
 
 use super::{Hashing, Kind, Node, Tree};
 use crate::digest::Digest;
@@ -24,6 +24,20 @@ impl Tree {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
         let folder = self.handle(parent, OFlag::O_PATH | OFlag::O_DIRECTORY)?.ok_or(ErrorKind::NotFound)?;
         self.insisting(parent, || Ok(act(&folder, name)?))
+    }
+
+    /// What root makes in another user's folder, as under sudo, goes to that user.
+    fn adopt(&self, path: &Path) -> io::Result<()> {
+        self.in_parent(path, |parent, name| match fstat(parent)? {
+            folder if folder.st_uid == 0 || !geteuid().is_root() => Ok(()),
+            folder => fchownat(
+                parent,
+                name,
+                Some(folder.st_uid.into()),
+                Some(folder.st_gid.into()),
+                AtFlags::AT_SYMLINK_NOFOLLOW,
+            ),
+        })
     }
 
     /// Makes the folder at `path` and those above it. A link or file in the way is an error.
@@ -39,7 +53,7 @@ impl Tree {
         for folder in missing.into_iter().rev() {
             match self.in_parent(folder, |parent, name| mkdirat(parent, name, Mode::from_bits_truncate(0o777))) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                made => made.with_context(|| self.cannot("create", folder))?,
+                made => made.and_then(|()| self.adopt(folder)).with_context(|| self.cannot("create", folder))?,
             }
         }
         Ok(())
@@ -70,6 +84,7 @@ impl Tree {
         let draft = path.with_file_name(&draft_name);
         self.remove(&draft)?;
         let written = write_draft(&draft)
+            .and_then(|()| self.adopt(&draft))
             .and_then(|()| self.in_parent(path, |parent, name| renameat(parent, draft_name.as_str(), parent, name)));
         if written.is_err() {
             let _ = self.remove(&draft);
