@@ -1,6 +1,7 @@
 //! Arguments in, text or JSON out. Nothing is decided here.
 
 mod blueprint;
+mod changes;
 mod doctor;
 mod learn;
 mod log;
@@ -60,6 +61,8 @@ enum Command {
     /// Show or clear the marks that untrusted data leaves on workspaces and homes
     #[command(subcommand)]
     Taint(taint::Taint),
+    /// List, show, apply or discard what a run wrote that is being held
+    Changes(changes::Changes),
     /// Make, seal, verify and install blueprints
     #[command(subcommand)]
     Blueprint(blueprint::Blueprint),
@@ -103,6 +106,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Policy(policy) => policy.run(&state),
         Command::Log(log) => log.run(&state),
         Command::Taint(taint) => taint.run(&state),
+        Command::Changes(changes) => return changes.run(&state),
         Command::Plan(plan) => plan.run(&state),
         Command::Status(status) => status.run(&state),
         Command::Stop(stop) => stop.run(&state),

@@ -48,7 +48,7 @@ fn label(action: &Action) -> &'static str {
         Action::Bind { access: Access::Read, .. } | Action::Pin { access: Access::Read } => "read",
         Action::Bind { .. } => "write",
         Action::Pin { .. } => "write, pinned",
-        Action::Overlay { .. } | Action::Cache { .. } => "copy-on-write",
+        Action::Overlay { .. } | Action::Cache { .. } | Action::Copy { .. } => "copy-on-write",
         Action::Home { .. } => "persistent",
         Action::Private | Action::Processes | Action::Terminals => "private",
         Action::Scaffold => "empty",

@@ -99,17 +99,20 @@ pub fn add_toolchain(draft: &mut Draft, found: &Resolved, why: &str) {
 
 fn add_workspace(draft: &mut Draft) -> Result<()> {
     let Some(workspace) = draft.workspace else { return Ok(()) };
-    let access = if workspace.mode == WorkspaceMode::Read { Access::Read } else { Access::Write };
-    refuse_kernel_paths(&workspace.path, access)
-        .with_context(|| format!("{} cannot be the workspace", workspace.path))?;
-    let action = match workspace.mode {
-        WorkspaceMode::Review => {
-            Action::Overlay { lower: workspace.path.clone(), store: Store::Scratch("review".into()) }
-        }
-        _ => Action::Bind { source: workspace.path.clone(), access, owner: acting_owner(draft, &workspace.path)? },
-    };
+    let action = workspace_action(draft, &workspace.path, workspace.mode, "review");
+    let action = action.with_context(|| format!("{} cannot be the workspace", workspace.path))?;
     draft.view.put(&*workspace.path, action, "the workspace");
     Ok(())
+}
+
+/// How a folder is shown in a workspace's mode. `store` names its overlay's store under review.
+pub fn workspace_action(draft: &Draft, folder: &Path, mode: WorkspaceMode, store: &str) -> Result<Action> {
+    let access = if mode == WorkspaceMode::Read { Access::Read } else { Access::Write };
+    refuse_kernel_paths(folder, access)?;
+    Ok(match mode {
+        WorkspaceMode::Review => Action::Overlay { lower: folder.into(), store: Store::Scratch(store.into()) },
+        _ => Action::Bind { source: folder.into(), access, owner: acting_owner(draft, folder)? },
+    })
 }
 
 /// With no capabilities root cannot write another user's folder, as under sudo or in a CI container.

@@ -68,7 +68,7 @@ fn hide_own_folder(draft: &mut Draft, folder: &Path) -> Result<()> {
 }
 
 /// The existing paths that a pattern matches. `*` stays within a name, and `**` is any depth.
-fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
+pub fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
     let mut found = vec![PathBuf::new()];
     for part in pattern {
         let Some(glob) = part.to_str().filter(|part| part.contains(['*', '?'])) else {

@@ -2,7 +2,9 @@
 
 mod command;
 mod describe;
+pub mod git;
 mod grants;
+pub mod guard;
 mod hidden;
 pub mod host;
 pub mod inference;
@@ -76,6 +78,8 @@ pub struct Plan {
     pub command: Command,
     /// The sandbox's whole filesystem, parents first. Empty under `--unsandboxed`.
     pub steps: Vec<Step>,
+    /// The folders that the workspace guard answers for.
+    pub guarded: Vec<guard::Area>,
     /// What the operator should hear before the command starts.
     pub notices: Vec<String>,
 }
@@ -133,7 +137,7 @@ impl Plan {
             env: BTreeMap::new(),
             notices,
         };
-        let mut home = None;
+        let (mut home, mut guarded) = (None, Vec::new());
         if request.unsandboxed {
             refuse_layers_without_a_sandbox(policy)?;
             draft.notices.clear();
@@ -141,12 +145,14 @@ impl Plan {
         } else {
             home = grants::persistent_home(&draft, &loaded.sources, &place.project)?;
             system::add(&mut draft)?;
+            let (repository, outside) = guard::grant_repository(&mut draft)?;
             grants::add(&mut draft, home.as_ref())?;
             command::add(&mut draft)?;
             network::add(&mut draft)?;
             inference::add(&mut draft, home.is_some())?;
-            // Last, because what is hidden depends on everything that is granted.
+            // Last, because what is hidden or shielded depends on everything that is granted.
             hidden::add(&mut draft)?;
+            guarded = guard::add(&mut draft, repository.as_ref(), outside)?;
         }
         let command = Command::new(&draft)?;
         let Draft { view, notices, .. } = draft;
@@ -160,6 +166,7 @@ impl Plan {
             home,
             command,
             steps: view.into_steps(),
+            guarded,
             notices,
         })
     }

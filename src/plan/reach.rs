@@ -85,7 +85,7 @@ impl Reach<'_> {
                 Decision::deny(rule, format!("{path} is kept read-only"))
             }
             (Standing::Granted(_), _) => Decision::deny(rule, format!("{path} is read-only")).with_remedy(grant),
-            (Standing::Private, Some(Action::Overlay { .. } | Action::Cache { .. })) => {
+            (Standing::Private, Some(Action::Overlay { .. } | Action::Cache { .. } | Action::Copy { .. })) => {
                 Decision::allow(rule, format!("{path} is copy-on-write: the host's file does not change"))
             }
             (Standing::Private, _) => {

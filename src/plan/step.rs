@@ -46,6 +46,11 @@ pub enum Action {
         lower: OsText,
         store: Store,
     },
+    /// A writable copy of a host file, under this name in the run's scratch folder.
+    Copy {
+        source: OsText,
+        scratch: String,
+    },
     /// A persistent home: a folder of nemogate's own.
     Home {
         source: OsText,
@@ -109,6 +114,7 @@ impl Action {
         matches!(
             self,
             Self::Bind { .. }
+                | Self::Copy { .. }
                 | Self::Pin { .. }
                 | Self::Overlay { .. }
                 | Self::Cache { .. }
@@ -133,7 +139,7 @@ impl Action {
             Self::Overlay { .. } | Self::Cache { .. } | Self::Home { .. } | Self::Private | Self::Seed(_) => {
                 Access::Write
             }
-            Self::Device | Self::Terminals => Access::Write,
+            Self::Copy { .. } | Self::Device | Self::Terminals => Access::Write,
             Self::Scaffold | Self::Empty | Self::File(_) | Self::Link { .. } | Self::Processes => Access::Read,
         }
     }

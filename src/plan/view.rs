@@ -90,6 +90,20 @@ impl View {
             .is_some_and(|(at, action)| action.shows_host() && action.source().is_none_or(|source| source == at))
     }
 
+    /// Whose permissions apply in the bind at this path.
+    pub fn owner_at(&self, path: &Path) -> Owner {
+        match self.steps.get(path) {
+            Some((Action::Bind { owner, .. }, _)) => *owner,
+            _ => Owner::Caller,
+        }
+    }
+
+    /// The hidden folders under a folder, relative to it.
+    pub fn hidden_below<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = &'a Path> {
+        let hidden = self.steps.iter().filter(|(_, (action, _))| *action == Action::Empty);
+        hidden.filter_map(move |(at, _)| at.strip_prefix(folder).ok().filter(|_| at.is_dir()))
+    }
+
     /// Each bind and overlay: where it appears, and the host path that it shows.
     pub fn sources(&self) -> impl Iterator<Item = (&Path, &Path)> {
         self.steps.iter().filter_map(|(at, (action, _))| Some((at.as_path(), action.source()?)))

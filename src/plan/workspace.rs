@@ -42,7 +42,7 @@ const PROJECT_PARENTS: [&str; 4] = ["/dev/shm", "/run/media", "/usr/local/src", 
 impl Place {
     pub fn of(request: &Request, host: &Host) -> Result<Self> {
         let path = request.workspace.as_ref().map_or(request.cwd.to_path_buf(), |named| request.cwd.join(named));
-        let folder = resolve(&path).with_context(|| format!("cannot look up {}", text::path(&path)))?;
+        let mut folder = resolve(&path).with_context(|| format!("cannot look up {}", text::path(&path)))?;
         ensure!(
             folder.exists && folder.real.is_dir(),
             "the workspace {} does not exist, or is not a folder",
@@ -53,7 +53,12 @@ impl Place {
             refuse_planted_links(&folder, &[project_of(&request.cwd, host)])?;
         }
         let unfit = unfit(&folder.real, &host.home.real).filter(|_| !named);
-        Ok(Self { project: project_of(&folder.real, host), folder, unfit, named })
+        let project = project_of(&folder.real, host);
+        // Shown only a subfolder, git would commit the deletion of everything else.
+        if !named && unfit.is_none() && super::git::is_part_of(&folder.real, &project) {
+            folder.real.clone_from(&project);
+        }
+        Ok(Self { project, folder, unfit, named })
     }
 
     pub fn grant(&self, policy: &Profile, host: &Host, notices: &mut Vec<String>) -> Option<Workspace> {

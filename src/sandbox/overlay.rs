@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, fstat};
+use anyhow::{Context, Result, ensure};
+use nix::sys::stat::{FchmodatFlags, Mode, SFlag, fchmodat, fstat};
 
-use super::paths::{attributes_for, make_folder};
+use super::paths::{attributes_for, kind_of, make_folder};
 use crate::plan::step::Access;
 use crate::state::files;
 use crate::sys::mount;
@@ -21,15 +21,28 @@ pub fn claim_store(path: &Path) -> Result<OwnedFd> {
     Ok(store.into())
 }
 
-pub fn create(lower: &OwnedFd, store: &OwnedFd) -> Result<OwnedFd> {
+/// A store that `is_single_use` is not flushed, which would make the run wait for the whole disk at its end.
+pub fn create(lower: &OwnedFd, store: &OwnedFd, is_single_use: bool) -> Result<OwnedFd> {
     let (upper, work) = (make_folder(store, "upper", 0o700)?, make_folder(store, "work", 0o700)?);
     // The overlay's own folder shows the mode of the upper one.
     fchmodat(store, "upper", Mode::from_bits_truncate(fstat(lower)?.st_mode), FchmodatFlags::FollowSymlink)?;
     let by_descriptor = |folder: &OwnedFd| format!("/proc/self/fd/{}", folder.as_raw_fd());
     let paths = [lower, &upper, &work].map(by_descriptor);
-    let options = [(c"lowerdir", &*paths[0]), (c"upperdir", &paths[1]), (c"workdir", &paths[2]), (c"userxattr", "")];
+    let mut options =
+        vec![(c"lowerdir", &*paths[0]), (c"upperdir", &paths[1]), (c"workdir", &paths[2]), (c"userxattr", "")];
+    options.extend(is_single_use.then_some((c"volatile", "")));
     mount::create(c"overlay", &options, attributes_for(Access::Write)).context(
         "cannot make it copy-on-write: it must have no mount inside it, and nemogate's state folder \
          must be on a local filesystem that is not an overlay itself (XDG_STATE_HOME moves it)",
     )
+}
+
+/// Makes `folder/name` a copy of a regular file. It gets that name only once it is whole.
+pub fn copy_file(source: &OwnedFd, folder: &Path, name: &str) -> Result<OwnedFd> {
+    ensure!(kind_of(source)? == SFlag::S_IFREG, "it is no longer a file");
+    files::make_private_folder(folder)?;
+    let (draft, copy) = (folder.join("draft"), folder.join(name));
+    std::fs::copy(format!("/proc/self/fd/{}", source.as_raw_fd()), &draft)?;
+    std::fs::rename(draft, &copy)?;
+    Ok(File::open(copy)?.into())
 }

@@ -126,6 +126,10 @@ impl Root {
                 scaffold
             }
             Action::Overlay { lower, store } => self.overlay(lower, store, &part, build)?,
+            Action::Copy { source, scratch } => copy_with(
+                overlay::copy_file(&open_real(source)?, &build.scratch, scratch)?,
+                attributes_for(Access::Write),
+            )?,
             Action::Cache { lower, store } => self
                 .overlay(lower, store, &part, build)
                 .or_else(|_| self.overlay(lower, &Store::Memory, &part, build))
@@ -154,12 +158,12 @@ impl Root {
     }
 
     fn overlay(&self, lower: &Path, store: &Store, part: &str, build: &Build) -> Result<OwnedFd> {
-        let store = match store {
+        let folder = match store {
             Store::Memory => make_folder(&self.private, part, 0o700)?,
             Store::Folder(folder) => overlay::claim_store(folder)?,
             Store::Scratch(name) => overlay::claim_store(&build.scratch.join(name))?,
         };
-        overlay::create(&open_real(lower)?, &store)
+        overlay::create(&open_real(lower)?, &folder, matches!(store, Store::Scratch(_)))
     }
 
     /// What a step is mounted on. It is made if need be, but never in one of the host's folders.

@@ -7,6 +7,7 @@ mod command;
 pub mod control;
 pub mod detach;
 pub mod diagnosis;
+pub mod guard;
 mod launch;
 mod layers;
 mod limits;

@@ -25,5 +25,6 @@ pub(super) fn finish(state: &State, live: Live) -> Result<()> {
             let _ = std::fs::remove_dir(cgroup);
         }
     }
+    super::guard::finish_after_crash(state, &log)?;
     log.close(&End { ended: Ended::Crashed, exit_code: None, reason: None, intact: Some(intact) })
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::status::Status;
+use crate::staging::Held;
 use crate::state::{Name, State, files};
 
 pub fn remove(state: &State, name: &Name) -> Result<()> {
@@ -16,7 +17,7 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
         state.runs()?.into_iter().filter(|run| run.name == *name && !state.removal_mark(run).exists()).collect();
     let home = state.home_of(name);
     ensure!(!runs.is_empty() || home.exists(), "no sandbox is named {name}; `nemogate status` lists them");
-    let is_holding = runs.iter().any(|run| state.root.join(format!("held/{run}")).exists());
+    let is_holding = runs.iter().any(|run| Held::folder(state, run).exists());
     ensure!(!is_holding, "{name} has changes that are held for you; deal with them first: nemogate changes {name}");
     // The home of a profile and a repository is shared by runs with other names.
     let user =

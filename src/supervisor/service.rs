@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use super::Run;
 use super::agent_home::AgentHome;
 use super::control::Request;
+use super::guard::Guard;
 use super::network::Network;
 use super::record::End;
 use super::report::Report;
@@ -54,6 +55,9 @@ pub struct Outcome {
 
 /// Starts the services of a sandboxed run, while init builds the sandbox and before its command starts.
 pub fn start_all(run: &Run, authority: Authority, services: &mut Vec<Box<dyn Service>>) -> Result<()> {
+    if !run.plan.guarded.is_empty() {
+        services.push(Box::new(Guard::start(&run.state, &run.log, &run.plan.guarded)?));
+    }
     let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
     let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
     let gate = Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint)?);

@@ -1,0 +1,66 @@
+//! Untracked secret files appear empty. A tracked one does not: git would record it as emptied.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use super::Area;
+use crate::plan::git::{Index, LARGEST_FILE, Repository};
+use crate::plan::resolve::resolve;
+use crate::plan::{Draft, hidden};
+use crate::state::files;
+use crate::text::{self, OsText};
+
+/// Hides the secrets that the survey found, and gives them. Those revealed for this run are among them.
+pub fn hide(draft: &mut Draft, area: &Area) -> BTreeSet<OsText> {
+    let (mut secrets, mut indexes) = (BTreeSet::new(), Indexes::default());
+    let revealed = hidden::revealed(draft);
+    let found = area.survey.secrets.iter().map(PathBuf::as_path).chain(area.memory.hidden.iter().map(|path| &**path));
+    for path in found.collect::<BTreeSet<_>>() {
+        let named = area.root.join(path);
+        if let Some(folder) = closed_folder_above(&named).filter(|folder| *folder != &*area.root) {
+            // A sandbox can close a folder to us, and open it again in its next run.
+            secrets.insert(path.into());
+            draft.view.hide(folder, "it holds a secret, and cannot be entered");
+            continue;
+        }
+        let Ok(real) = resolve(&named).map(|found| found.real) else { continue };
+        let Ok(path) = real.strip_prefix(&area.root) else { continue };
+        if !real.is_file() || indexes.vouch_for(area, &real, area.memory.hidden.contains(&path.into())) {
+            continue;
+        }
+        secrets.insert(path.into());
+        if !revealed.iter().any(|revealed| real.starts_with(revealed)) {
+            draft.view.hide(&real, format!("an untracked secret; --reveal {} shows it", text::shell_word(path)));
+        }
+    }
+    secrets
+}
+
+/// The last folder on the way to a path that cannot be looked up.
+fn closed_folder_above(path: &Path) -> Option<&Path> {
+    let error = path.symlink_metadata().err()?.raw_os_error();
+    let folder = path.ancestors().find(|above| above.symlink_metadata().is_ok())?;
+    (matches!(error, Some(libc::EACCES | libc::ENAMETOOLONG)) && resolve(folder).ok()?.links.is_empty())
+        .then_some(folder)
+}
+
+/// The indexes of the work trees in an area, each opened on first need.
+#[derive(Default)]
+pub struct Indexes(HashMap<PathBuf, Option<Index>>);
+
+impl Indexes {
+    /// Whether git tracks the file at `real`.
+    pub fn vouch_for(&mut self, area: &Area, real: &Path, was_hidden: bool) -> bool {
+        let mut above = real.ancestors().skip(1).take_while(|folder| folder.starts_with(&area.root));
+        let Some(top) = above.find(|folder| folder.join(".git").exists()) else { return false };
+        let index = self.0.entry(top.into()).or_insert_with(|| Repository::at(top, &area.root).as_ref().map(Index::of));
+        let Some((index, path)) = index.as_ref().zip(real.strip_prefix(top).ok()) else { return false };
+        if !was_hidden {
+            return index.tracks(path);
+        }
+        // Only someone who could read the secret can have put its content in the index.
+        let content = File::open(real).ok().and_then(|file| files::read_limited(file, LARGEST_FILE).ok());
+        content.is_some_and(|content| !content.is_empty() && index.has_content(path, &content))
+    }
+}

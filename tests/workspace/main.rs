@@ -1,0 +1,13 @@
+//! The workspace guard, git inside, review and snapshots, through the real binary.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod git;
+mod held;
+mod large;
+mod live;
+mod project;
+mod review;
+mod secrets;
+mod worktrees;
