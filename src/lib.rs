@@ -12,6 +12,7 @@ pub mod plan;
 pub mod policy;
 pub mod rails;
 pub mod sandbox;
+pub mod snapshot;
 pub mod staging;
 pub mod state;
 pub mod supervisor;

@@ -13,6 +13,7 @@ mod profile;
 mod rails;
 mod run;
 mod sandboxes;
+mod snapshot;
 mod status;
 mod taint;
 
@@ -63,6 +64,9 @@ enum Command {
     Taint(taint::Taint),
     /// List, show, apply or discard what a run wrote that is being held
     Changes(changes::Changes),
+    /// Store, restore, export and import a sandbox's home
+    #[command(subcommand)]
+    Snapshot(snapshot::Snapshot),
     /// Make, seal, verify and install blueprints
     #[command(subcommand)]
     Blueprint(blueprint::Blueprint),
@@ -107,6 +111,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Log(log) => log.run(&state),
         Command::Taint(taint) => taint.run(&state),
         Command::Changes(changes) => return changes.run(&state),
+        Command::Snapshot(snapshot) => snapshot.run(&state),
         Command::Plan(plan) => plan.run(&state),
         Command::Status(status) => status.run(&state),
         Command::Stop(stop) => stop.run(&state),

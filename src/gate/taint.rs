@@ -75,6 +75,11 @@ fn update(state: &State, change: impl FnOnce(&mut Vec<Mark>) -> bool) -> Result<
     }
 }
 
+/// Marks a folder whose content comes from a tainted one.
+pub fn mark(state: &State, folder: &Path, cause: &Cause) -> Result<()> {
+    Taint::new(state.clone(), folder.into(), vec![(folder.into(), true)]).mark_folders(cause)
+}
+
 /// Removes the marks on a folder and on whatever its runs wrote, or with `None` all marks.
 pub fn clear(state: &State, folder: Option<&Path>) -> Result<Vec<OsText>> {
     let mut cleared = Vec::new();

@@ -19,7 +19,7 @@ pub use effects::Use;
 pub use input::{Finding, InputRail, Provenance, withhold};
 pub use memory::MemoryRail;
 pub use rules::Rules;
-pub use secrets::secret_values;
+pub use secrets::{Secrets, secret_values};
 
 #[cfg(test)]
 mod tests;

@@ -10,4 +10,5 @@ mod live;
 mod project;
 mod review;
 mod secrets;
+mod snapshots;
 mod worktrees;
