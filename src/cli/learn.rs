@@ -10,9 +10,9 @@ use clap::Args;
 use super::options::{Options, asking_for_trust};
 use super::output::{can_ask, confirm};
 use crate::policy::locked::HomeMode;
-use crate::policy::network::{Allow, Unlisted, WEB_PORTS};
-use crate::policy::{self, Profile};
-use crate::state::{Name, RunId, State, files};
+use crate::policy::network::{Allow, Unlisted};
+use crate::state::{Name, RunId, State};
+use crate::supervisor::defaults;
 use crate::{audit, supervisor, text};
 
 #[derive(Args)]
@@ -79,11 +79,7 @@ fn offer(state: &State, project: &Path, hosts: &Hosts, yes: bool) -> Result<()> 
         text::say("the command reached no host that is not allowed already");
         return Ok(());
     }
-    let rule = |(host, ports): (&String, &BTreeSet<u16>)| {
-        let ports =
-            if ports.iter().eq(&WEB_PORTS) { String::new() } else { format!("ports = {:?}\n", Vec::from_iter(ports)) };
-        format!("\n[[network.allow]]\nhost = {host:?}\n{ports}")
-    };
+    let rule = |(host, ports): (&String, &BTreeSet<u16>)| defaults::rule(host, &Vec::from_iter(ports.clone()));
     let (rules, file) = (hosts.iter().map(rule).collect::<String>(), state.repository_profile(project));
     let (project, shown) = (text::path(project), text::path(&file));
     text::say(format_args!("the command reached these hosts:\n{rules}"));
@@ -91,11 +87,7 @@ fn offer(state: &State, project: &Path, hosts: &Hosts, yes: bool) -> Result<()> 
         text::say(format_args!("nothing was saved; `profile learn --yes` saves them, or put them in {shown}"));
         return Ok(());
     }
-    let before = files::if_present(std::fs::read(&file))?
-        .unwrap_or_else(|| format!("# The default profile of {project}\n").into());
-    let after = [before, rules.into()].concat();
-    policy::from_toml::<Profile>(&shown.to_string(), &after).context("cannot add them; add them by hand")?;
-    files::replace(&file, &after)?;
+    defaults::add(state, &project, &rules)?;
     text::say(format_args!("saved as the default for {project}, in {shown}"));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Arguments in, text or JSON out. Nothing is decided here.
 
+mod approvals;
 mod blueprint;
 mod changes;
 mod doctor;
@@ -57,6 +58,12 @@ enum Command {
     /// Change what a running sandbox may reach
     #[command(subcommand)]
     Policy(policy::Policy),
+    /// Show what waits for your approval
+    Approvals(approvals::Approvals),
+    /// Allow a request that waits
+    Approve(approvals::Approve),
+    /// Refuse a request that waits
+    Deny(approvals::Deny),
     /// Show or verify a run's record of decisions
     Log(log::Log),
     /// Show or clear the marks that untrusted data leaves on workspaces and homes
@@ -108,6 +115,9 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Apply(apply) => return apply.run(state),
         Command::Exec(exec) => return exec.run(&state),
         Command::Policy(policy) => policy.run(&state),
+        Command::Approvals(approvals) => approvals.run(&state),
+        Command::Approve(approve) => approve.run(&state),
+        Command::Deny(deny) => deny.run(&state),
         Command::Log(log) => log.run(&state),
         Command::Taint(taint) => taint.run(&state),
         Command::Changes(changes) => return changes.run(&state),

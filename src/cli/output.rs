@@ -52,10 +52,15 @@ pub fn can_ask() -> bool {
 
 /// Asks at the terminal. Anything but a yes is a no.
 pub fn confirm(question: impl Display) -> Result<bool> {
+    Ok(matches!(prompt(format_args!("{question} [y/N]"))?.as_str(), "y" | "yes"))
+}
+
+/// Asks at the terminal, and gives the answer in lower case.
+pub fn prompt(question: impl Display) -> Result<String> {
     // Keys that were typed ahead are no answer to a question that was not yet on the screen.
     nix::sys::termios::tcflush(io::stdin(), nix::sys::termios::FlushArg::TCIFLUSH)?;
-    write!(io::stderr(), "{} [y/N] ", text::block(&question.to_string()))?;
+    write!(io::stderr(), "{} ", text::block(&question.to_string()))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+    Ok(answer.trim().to_lowercase())
 }

@@ -1,7 +1,9 @@
-//! A run's live policy and taint, behind the one `decide` that every way out of a sandbox asks.
+//! A run's live policy, taint and approvals, behind the one `decide` that every way out of a sandbox asks.
 
+pub mod queue;
 pub mod taint;
 mod tally;
+pub mod ticket;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -13,6 +15,7 @@ use crate::audit::Log;
 use crate::digest::Digest;
 use crate::policy::host::Host;
 use crate::policy::{Decision, Profile, Verdict};
+use queue::Queue;
 use taint::{Cause, Taint};
 use tally::Tally;
 pub use tally::{Blocked, Denials, LOOKUP_RULE};
@@ -55,11 +58,21 @@ pub struct Question {
     /// More fields for the record.
     #[serde(flatten)]
     pub details: Map<String, Value>,
+    /// More for the operator to see while it waits. This alone is never logged.
+    #[serde(skip)]
+    pub unlogged: Map<String, Value>,
 }
 
 impl Question {
     pub fn new(layer: Layer, subject: impl Into<String>) -> Self {
-        Self { layer, subject: shortened(subject.into()), host: None, port: None, details: Map::new() }
+        Self {
+            layer,
+            subject: shortened(subject.into()),
+            host: None,
+            port: None,
+            details: Map::new(),
+            unlogged: Map::new(),
+        }
     }
 
     pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
@@ -84,12 +97,13 @@ pub struct Gate {
     policy: Mutex<Arc<Policy>>,
     taint: Taint,
     tally: Mutex<Tally>,
+    pub queue: Queue,
 }
 
 impl Gate {
     /// A run that starts on a folder which a tainted run wrote is tainted from here on.
-    pub fn new(log: Arc<Log>, profile: Profile, taint: Taint) -> Result<Self> {
-        let gate = Self { log, policy: Arc::new(Policy::new(profile)?).into(), taint, tally: Mutex::default() };
+    pub fn new(log: Arc<Log>, profile: Profile, taint: Taint, queue: Queue) -> Result<Self> {
+        let gate = Self { log, policy: Arc::new(Policy::new(profile)?).into(), taint, tally: Mutex::default(), queue };
         gate.inherit_taint()?;
         Ok(gate)
     }
@@ -107,6 +121,7 @@ impl Gate {
         let policy = Policy::new(profile)?;
         self.log.append("policy", &json!({ "change": change, "digest": policy.digest }))?;
         *lock(&self.policy) = Arc::new(policy);
+        self.queue.reconsider(&self.policy());
         Ok(())
     }
 
@@ -125,11 +140,6 @@ impl Gate {
             Ok(()) => decision,
             Err(error) => self.deny(question, Decision::deny("audit", format!("it could not be recorded: {error:#}"))),
         }
-    }
-
-    /// The one place where "ask" is settled.
-    async fn ask(&self, _question: &Question, proposed: Decision) -> Decision {
-        Decision { verdict: Verdict::Deny, reason: format!("{}; that needs approval", proposed.reason), ..proposed }
     }
 
     fn deny(&self, question: &Question, decision: Decision) -> Decision {

@@ -17,12 +17,12 @@ use super::scrub::Scrubber;
 use super::secret::Secret;
 use super::serve::{about_request, turn_away};
 use super::upstream::{Destination, strip_hop_headers};
-use super::{Body, Gateway, HEAD_TIMEOUT, Origin, inject};
+use super::{Body, Gateway, HEAD_TIMEOUT, Origin, inject, preview};
 use crate::gate::{Question, lock};
-use crate::policy::Decision;
 use crate::policy::access::Access;
 use crate::policy::network::Allow;
 use crate::policy::request::{RequestLine, is_graphql_query};
+use crate::policy::{Decision, Verdict};
 
 const LARGEST_GRAPHQL: usize = 256 << 10;
 /// Some servers act on these instead of on the method, path or host that was judged.
@@ -59,7 +59,7 @@ impl Gateway {
             Ok(writes) => writes || is_websocket,
             Err(denial) => return turn_away(body, self.refuse(&question, denial).await),
         };
-        let cleared = match self.clear(connection, origin, line, &mut head, &question).await {
+        let cleared = match self.clear(connection, origin, line, &mut head, &mut body, &question).await {
             Ok(cleared) => cleared,
             Err(refusal) => return turn_away(body, refusal),
         };
@@ -76,15 +76,26 @@ impl Gateway {
         origin: &Origin,
         line: RequestLine,
         head: &mut Parts,
+        body: &mut Body,
         question: &Question,
     ) -> Result<Cleared, Refusal> {
         let policy = self.gate.policy();
         let access = policy.profile.network.access(&origin.target);
         let destination = Destination::allowed_by(&access, origin.clone());
-        let (proposed, rule) = self.judge(&access, &destination, &line, head);
+        let (mut proposed, rule) = self.judge(&access, &destination, &line, head);
         let credential = rule.and_then(|rule| rule.credential.as_ref());
         match credential {
-            Some(held) => self.permit(&question.clone().with("credential", held.to_string()), proposed).await?,
+            Some(held) => {
+                let mut question = question.clone().with("credential", held.to_string());
+                if proposed.verdict == Verdict::Ask {
+                    proposed = preview::add(&mut question, head, body).await.err().unwrap_or(proposed);
+                    // The body can take its time, and the policy that asked may be gone.
+                    if self.gate.policy().digest != policy.digest {
+                        proposed = Decision::deny("network.reload", "the policy changed meanwhile; send it again");
+                    }
+                }
+                self.permit(&question, proposed).await?
+            }
             None => self.permit(question, proposed).await?,
         }
         *lock(&connection.used_for) = Use::Request { line, with_credential: credential.is_some() };

@@ -11,6 +11,7 @@ mod inject;
 mod listen;
 mod names;
 mod open;
+mod preview;
 mod publish;
 mod relay;
 pub mod reply;

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod address;
 pub mod agent;
+pub mod approvals;
 pub mod credential;
 mod decision;
 pub mod host;
@@ -34,6 +35,7 @@ pub struct Profile {
     pub network: network::Network,
     pub inference: inference::Inference,
     pub rails: rails::Rails,
+    pub approvals: approvals::Approvals,
     pub agent: agent::Agent,
 }
 
@@ -96,5 +98,6 @@ merge_fields! { Profile:
     network,
     inference,
     rails,
+    approvals,
     agent,
 }

@@ -21,7 +21,7 @@ use crate::{exit, wait};
 
 pub struct Attached {
     session: Channel,
-    terminal: Option<Terminal>,
+    pub(super) terminal: Option<Terminal>,
     has_started: bool,
     is_stopped: bool,
     was_told_to_stop: bool,

@@ -79,6 +79,14 @@ impl Command {
         !matches!(&self.place, Place::Inside(attached) if !attached.has_started())
     }
 
+    /// Tells the operator something while the command runs.
+    pub fn tell(&self, news: &str) {
+        match &self.place {
+            Place::Inside(Attached { terminal: Some(terminal), .. }) => terminal.tell(news),
+            _ => crate::text::say(news),
+        }
+    }
+
     pub fn pass_on(&mut self, caught: Caught) {
         match &mut self.place {
             Place::Inside(attached) => attached.pass_on(caught.signal),

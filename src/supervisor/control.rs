@@ -22,6 +22,12 @@ pub enum Request {
     },
     /// The connection closes when the run has ended.
     Stop,
+    Approvals,
+    Answer {
+        id: String,
+        reply: super::approvals::Reply,
+        by: String,
+    },
     Policy(super::reload::Change),
 }
 

@@ -2,9 +2,11 @@
 
 mod agent_home;
 pub mod apparmor;
+pub mod approvals;
 pub mod attach;
 mod command;
 pub mod control;
+pub mod defaults;
 pub mod detach;
 pub mod diagnosis;
 pub mod guard;

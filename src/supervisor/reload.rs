@@ -15,7 +15,7 @@ use crate::policy::credential::Credential;
 use crate::policy::network::Edit;
 
 /// Every other section is locked.
-const RELOADABLE: [&str; 4] = ["description", "network", "inference", "rails"];
+const RELOADABLE: [&str; 6] = ["description", "network", "inference", "rails", "approvals", "actions"];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::Run;
 use super::agent_home::AgentHome;
+use super::approvals::Approvals;
 use super::control::Request;
 use super::guard::Guard;
 use super::network::Network;
@@ -15,6 +16,7 @@ use super::record::End;
 use super::report::Report;
 use super::routes::Routes;
 use crate::gate::Gate;
+use crate::gate::queue::Queue;
 use crate::gate::taint::Taint;
 use crate::gateway::Authority;
 
@@ -27,6 +29,11 @@ pub trait Service {
 
     fn wake(&mut self, _run: &Run) -> Result<()> {
         Ok(())
+    }
+
+    /// What the operator should hear at once. Asked after each [`Service::wake`].
+    fn news(&mut self) -> Vec<String> {
+        Vec::new()
     }
 
     /// A watched folder has changed (`SIGIO`).
@@ -60,12 +67,14 @@ pub fn start_all(run: &Run, authority: Authority, services: &mut Vec<Box<dyn Ser
     }
     let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
     let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
-    let gate = Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint)?);
+    let gate =
+        Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint, Queue::new(!run.plan.request.no_ask)?)?);
     let agent_home = AgentHome::prepare(run, gate.clone())?;
     let routes = Routes::new(run, gate.clone());
     services.push(Box::new(Network::start(run, gate.clone(), authority, vec![routes.inference.clone()])?));
     services.push(Box::new(routes));
     services.extend(agent_home.map(|home| Box::new(home) as _));
+    services.push(Box::new(Approvals::new(gate.clone())));
     services.push(Box::new(Report::start(run, Some(gate))?));
     Ok(())
 }

@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::termios::{LocalFlags, SetArg, SpecialCharacterIndices, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
-use crate::{sys, wait};
+use crate::{sys, text, wait};
 
 const ENTER_SCREEN: &[u8] = b"\x1b[?1049h";
 const LEAVE_SCREEN: &[u8] = b"\x1b[?1049l";
@@ -133,6 +133,16 @@ impl Terminal {
             self.typed.extend(
                 tcgetattr(&self.inner).map(|modes| modes.control_chars[SpecialCharacterIndices::VEOF as usize]),
             );
+        }
+    }
+
+    /// Rings the bell, and adds the words unless a program is drawing on the screen.
+    pub fn tell(&self, news: &str) {
+        let _ = (&self.screen).write_all(b"\x07");
+        if !stderr().is_terminal() {
+            text::say(news);
+        } else if !self.on_alternate_screen && !is_raw(&self.inner) {
+            let _ = write!(stderr(), "\r\nnemogate: {}\r\n", text::block(news).replace('\n', "\r\n"));
         }
     }
 

@@ -106,6 +106,7 @@ impl<'a> Watch<'a> {
         }
         for (service, _) in self.services.iter_mut().zip(&ready[3..]).filter(|(_, ready)| ready.contains(&true)) {
             service.wake(self.run)?;
+            service.news().iter().for_each(|news| self.command.tell(news));
         }
         if ready[0][0] {
             self.hear_signal()?;

@@ -10,6 +10,7 @@ mod inspection;
 mod internet;
 mod live;
 mod log;
+mod own_network;
 mod profiles;
 mod server;
 mod taint;
