@@ -4,6 +4,7 @@ mod approvals;
 mod blueprint;
 mod changes;
 mod doctor;
+mod import;
 mod learn;
 mod log;
 mod options;

@@ -31,6 +31,8 @@ pub enum Profile {
     },
     /// Trust the present content of a profile or plan that is where an agent can write
     Trust { file: PathBuf },
+    /// Turn an OpenShell policy or a NemoClaw preset into a profile, and print it
+    Import(super::import::Import),
     /// Run a command that you trust with public hosts open, and offer them as this repository's default
     Learn(Box<super::learn::Learn>),
 }
@@ -50,6 +52,7 @@ impl Profile {
         match self {
             Self::Learn(learn) => return learn.run(state.clone()),
             Self::List(origin) => list(state, &origin),
+            Self::Import(import) => import.run(),
             Self::Show { profiles, profile, origin: Origin { blueprint, digest }, json } => {
                 let options =
                     Options { profile: [profiles, profile].concat(), blueprint, digest, ..Options::default() };

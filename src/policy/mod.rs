@@ -7,6 +7,7 @@ pub mod approvals;
 pub mod credential;
 mod decision;
 pub mod host;
+pub mod import;
 pub mod inference;
 pub mod locked;
 pub mod network;
