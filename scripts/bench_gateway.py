@@ -114,14 +114,17 @@ def load(net: testnet.Net) -> list[bool]:
     while "load" not in output(net, [testnet.NEMOGATE, "status", "--json"]):
         time.sleep(0.05)
     inside, total, resident = [testnet.NEMOGATE, "exec", "load", "--"], 0, list[float]()
-    while total < 100_000 or len(resident) < 3:
-        total += wrk(net, inside, "inspect.test", 1000, 4)[0]
+    while (total < 100_000 or len(resident) < 3) and len(resident) < 6:
+        total += wrk(net, inside, "inspect.test", 1000, 8)[0]
         status = Path(f"/proc/{supervisor.pid}/status").read_text()
         resident.append(int(status.split("VmHWM:")[1].split()[0]) / 1024)
     supervisor.terminate()
     print(f"1,000 connections at once, {total} inspected requests, no error; peak MiB after each round:", end=" ")
     print(", ".join(f"{size:.1f}" for size in resident))
-    return [judge("last / first", resident[-1] / resident[0], "at most", 1.2)]
+    return [
+        judge("thousands of requests", total / 1000, "at least", 100),
+        judge("memory, last / first", resident[-1] / resident[0], "at most", 1.2),
+    ]
 
 
 def launch(net: testnet.Net) -> list[bool]:

@@ -54,7 +54,7 @@ impl Gateway {
             Ok(None) => Answer::Inspect,
             Err(refusal) => Answer::Refuse(refusal),
         };
-        *lock(&connection.used_for) = Use::Waiting;
+        *lock(&connection.used_for) = if let Answer::Inspect = answer { Use::Waiting } else { Use::Refused };
         // Boxed, so that a tunnel does not carry the room for an HTTP server.
         Box::pin(self.serve(connection, client, unread, answer)).await;
     }
@@ -73,6 +73,7 @@ impl Gateway {
         let (question, approved) = (about_connection(target), proposed.verdict == Verdict::Ask);
         self.permit(&question, proposed).await?;
         *lock(&connection.used_for) = Use::Tunnel { approved, address: None };
+        self.recheck(&policy, connection, &question).await?;
         let dialled = match self.upstream.dial(&destination).await {
             Ok(dialled) => dialled,
             Err(failure) => return Err(self.explain(&question, failure).await),

@@ -99,6 +99,7 @@ impl Gateway {
             None => self.permit(question, proposed).await?,
         }
         *lock(&connection.used_for) = Use::Request { line, with_credential: credential.is_some() };
+        self.recheck(&policy, connection, question).await?;
         let failed = |error| Refusal::failed(&question.subject, &error);
         let secret = match credential {
             Some(credential) => Some(self.secrets.get(credential).await.map_err(failed)?),

@@ -10,8 +10,9 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::task::{Id, JoinHandle};
 
+use super::reply::Refusal;
 use super::{BoxFuture, Gateway, listen, question};
-use crate::gate::{Policy, lock};
+use crate::gate::{Policy, Question, lock};
 use crate::policy::host::Target;
 use crate::policy::request::RequestLine;
 use crate::policy::{Decision, Verdict};
@@ -37,6 +38,8 @@ pub enum Use {
         with_credential: bool,
     },
     Handled,
+    /// It is only being told why not.
+    Refused,
 }
 
 pub struct Connection {
@@ -122,12 +125,27 @@ impl Gateway {
         denied.len()
     }
 
+    /// A decision can take long, and a policy that came meanwhile did not see what it was for.
+    pub(super) async fn recheck(
+        &self,
+        judged_by: &Arc<Policy>,
+        connection: &Connection,
+        question: &Question,
+    ) -> Result<(), Refusal> {
+        let policy = self.gate.policy();
+        match (!Arc::ptr_eq(judged_by, &policy)).then(|| self.objection(&policy, connection)).flatten() {
+            Some(denial) => Err(self.refuse(question, Decision { verdict: Verdict::Deny, ..denial }).await),
+            None => Ok(()),
+        }
+    }
+
     fn objection(&self, policy: &Policy, connection: &Connection) -> Option<Decision> {
         let access = policy.profile.network.access(&connection.target);
         let changed = |what| Some(Decision::deny("network.reload", format!("the new policy {what}")));
         let (proposed, is_handled) = (access.connection(), self.handler(policy, &connection.target).is_some());
         let objection = match &*lock(&connection.used_for) {
-            Use::Waiting => return None,
+            Use::Refused => return None,
+            Use::Waiting => return Some(proposed).filter(|proposed| proposed.verdict == Verdict::Deny && !is_handled),
             Use::Handled => return changed("no longer serves this host").filter(|_| !is_handled),
             _ if is_handled => changed("serves this host itself"),
             Use::Tunnel { approved: true, .. } if proposed.verdict == Verdict::Ask => None,

@@ -109,6 +109,8 @@ impl Gateway {
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).auto_date_header(false);
         server.max_header_size(LARGEST_HEAD).max_buf_size(LARGEST_BUFFER).writev(false);
+        // A client that hangs up cancels its request, but still gets a refusal if it has only stopped sending.
+        server.half_close(matches!(exchange.3, Answer::Refuse(_)));
         let mut serving = server.serve_connection(TokioIo::new(client), service).with_upgrades();
         if let Err(error) = (&mut serving).await
             && error.is_parse()

@@ -24,11 +24,13 @@ pub fn protocol(bytes: &[u8]) -> Option<Protocol> {
     }
     let text = bytes.trim_ascii_start();
     let method = text.split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    if !method.iter().all(u8::is_ascii_graphic) || text.starts_with(b"PRI * HTTP/2.0\r\n") {
+    if (!method.is_empty() && hyper::Method::from_bytes(method).is_err()) || text.starts_with(b"PRI * HTTP/2.0\r\n") {
         return Some(Protocol::Other);
     }
     let line = &text[..memchr::memchr(b'\n', text)?];
-    let names_http = line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
+    let holds = |word: &[u8]| line.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
+    // HTTP/0.9 has no version, and yet its URL can name a host.
+    let names_http = holds(b"HTTP/") || (method == b"GET" && holds(b"://"));
     Some(if names_http { Protocol::Http } else { Protocol::Other })
 }
 
@@ -76,11 +78,17 @@ mod tests {
 
     #[test]
     fn sloppy_http_is_still_http() {
-        for start in ["GET / HTTP/1.1\r\n", "\r\n\r\nGET  /  HTTP/1.1 \n", "get\t/\thttp/1.0\n", "GET /\x01 HTTP/1.1\n"]
-        {
+        for start in [
+            "GET / HTTP/1.1\r\n",
+            "\r\n\r\nGET  /  HTTP/1.1 \n",
+            "get\t/\thttp/1.0\n",
+            "GET /\x01 HTTP/1.1\n",
+            "GET http://b.test/\n",
+        ] {
             assert_eq!(protocol(start.as_bytes()), Some(Protocol::Http), "{start:?}");
         }
-        for start in ["*1\r\n", "SSH-2.0-x\r\n", "\0\0\0\x08", "PRI * HTTP/2.0\r\n"] {
+        for start in ["*1\r\n", "SSH-2.0-x\r\n", "{\"log\": \"GET / HTTP/1.1\"}\n", "\0\0\0\x08", "PRI * HTTP/2.0\r\n"]
+        {
             assert_eq!(protocol(start.as_bytes()), Some(Protocol::Other), "{start:?}");
         }
         assert_eq!(protocol(b"GET / HT"), None);

@@ -92,12 +92,13 @@ impl Outward<'_> {
 
     /// Returns when the rest of the connection needs no checks.
     async fn check(&mut self) -> Result<(), Stop> {
-        let mut may_leave_http = true;
-        if WEB_PORTS.contains(&self.target.port) {
-            in_time(self.read()).await?;
-        }
+        let (mut may_leave_http, mut is_first) = (true, true);
+        // On other ports, and after its first message, a client may rightly be silent.
+        let is_web = WEB_PORTS.contains(&self.target.port);
         loop {
-            match self.protocol().await? {
+            let is_awaited = is_web && std::mem::take(&mut is_first);
+            let protocol = if is_awaited { in_time(self.protocol()).await } else { self.protocol().await };
+            match protocol? {
                 Protocol::Http => may_leave_http = self.request().await?,
                 _ if !may_leave_http => return Err(malformed("it is not HTTP, but follows HTTP").into()),
                 Protocol::Tls => return in_time(self.hello()).await,
@@ -126,7 +127,7 @@ impl Outward<'_> {
             if let Some(protocol) = sniff::protocol(self.unread) {
                 return Ok(protocol);
             }
-            if self.unread.len() >= LARGEST_HEAD && !could_be_request(self.unread) {
+            if self.unread.len() >= LARGEST_HEAD && !self.unread.iter().any(u8::is_ascii_whitespace) {
                 return Ok(Protocol::Other);
             }
             // Half a line is no request yet, and another protocol may be waiting for its answer.
@@ -224,10 +225,6 @@ impl Outward<'_> {
 
 async fn in_time<T>(step: impl Future<Output = Result<T, Stop>>) -> Result<T, Stop> {
     timeout(HEAD_TIMEOUT, step).await.unwrap_or(Err(Stop::Broken))
-}
-
-fn could_be_request(bytes: &[u8]) -> bool {
-    bytes.trim_ascii_start().first().is_none_or(u8::is_ascii_alphabetic)
 }
 
 fn parse_head(bytes: &[u8], target: &Target) -> Result<Option<Head>, Decision> {

@@ -3,6 +3,7 @@
 mod command;
 mod describe;
 pub mod git;
+mod github;
 mod grants;
 pub mod guard;
 mod hidden;

@@ -9,7 +9,7 @@ use super::resolve::resolve;
 use super::step::{Action, Content};
 use super::view::refuse_planted_links;
 use super::workspace::Place;
-use super::{CA_BUNDLE, Draft, RUN_CA, mirrors};
+use super::{CA_BUNDLE, Draft, RUN_CA, github, mirrors};
 use crate::policy::credential::Credential;
 use crate::policy::network::Network;
 use crate::text::{self, OsText};
@@ -40,6 +40,7 @@ const WHY: &str = "the gateway";
 pub struct Surroundings<'a> {
     host: &'a Host,
     base: &'a Path,
+    project: &'a Path,
     writable: Vec<PathBuf>,
 }
 
@@ -49,6 +50,7 @@ impl<'a> Surroundings<'a> {
         Self {
             host,
             base: &place.folder.real,
+            project: &place.project,
             writable: project.into_iter().chain(write_grants.iter().cloned()).collect(),
         }
     }
@@ -56,6 +58,7 @@ impl<'a> Surroundings<'a> {
     /// Gives every file and program that the section names its real path.
     pub fn settle(&self, network: &mut Network) -> Result<()> {
         network.check()?;
+        github::name_repository(network, self.project)?;
         if let Some(file) = &mut network.upstream_ca {
             *file = self.beyond_reach(file).with_context(|| format!("cannot use {file} as `upstream_ca`"))?.into();
         }
@@ -118,6 +121,8 @@ impl<'a> Surroundings<'a> {
 pub fn add(draft: &mut Draft) -> Result<()> {
     add_roots(draft);
     mirrors::add(draft);
+    github::add(draft);
+    hide_ssh_drop_ins(draft);
     draft.policy.credentials().try_for_each(|credential| hold(draft, credential))
 }
 
@@ -137,6 +142,14 @@ pub fn hold(draft: &mut Draft, credential: &Credential) -> Result<()> {
     Ok(())
 }
 
+/// ssh gives up on an included file that is not root's or the user's, and inside, root is nobody.
+fn hide_ssh_drop_ins(draft: &mut Draft) {
+    let folder = Path::new("/etc/ssh/ssh_config.d");
+    if folder.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+        draft.view.hide(folder, "ssh would refuse their owner");
+    }
+}
+
 /// The distribution's bundle of roots.
 pub fn system_roots() -> Option<PathBuf> {
     SYSTEM_ROOTS.iter().find_map(|file| Path::new(file).canonicalize().ok())
@@ -147,7 +160,11 @@ fn add_roots(draft: &mut Draft) {
     let system = system_roots();
     let roots = system.as_ref().map(OsText::from);
     // Writing this store takes a while, and a tunnel does not need it.
-    if draft.policy.network.allow.iter().any(|rule| rule.inspects()) || !draft.policy.inference.routes.is_empty() {
+    let network = &draft.policy.network;
+    if network.upstream_ca.is_some()
+        || network.allow.iter().any(|rule| rule.inspects())
+        || !draft.policy.inference.routes.is_empty()
+    {
         let own = std::env::var_os("JAVA_HOME").map(|java| Path::new(&java).join("lib/security/cacerts"));
         for store in JAVA_ROOTS.map(PathBuf::from).into_iter().chain(own).filter_map(|store| store.canonicalize().ok())
         {

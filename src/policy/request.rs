@@ -140,6 +140,10 @@ enum Reading {
 }
 
 impl RequestPattern {
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
     /// Whether the request matches however a server reads it.
     pub fn surely_matches(&self, request: &RequestLine) -> bool {
         let path = &request.path;
