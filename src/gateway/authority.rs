@@ -29,7 +29,7 @@ impl Authority {
         let mut params = params("nemogate run CA")?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self { issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?, servers: Mutex::default() })
+        Ok(Self { issuer: CertifiedIssuer::self_signed(params, new_key()?)?, servers: Mutex::default() })
     }
 
     pub fn pem(&self) -> String {
@@ -64,7 +64,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let server = ServerConfig::builder_with_provider(super::cryptography());
@@ -75,6 +75,11 @@ impl Authority {
         server.send_tls13_tickets = 0;
         Ok(server)
     }
+}
+
+/// P-256, which every client takes, and which is many times faster than the default P-384.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn params(common_name: &str) -> Result<CertificateParams> {

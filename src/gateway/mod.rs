@@ -151,5 +151,8 @@ fn question(subject: String, target: &Target) -> Question {
     reason = "ring has no post-quantum key exchange, but needs no set-up at launch and signs the log too"
 )]
 fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+    // By default P-384 comes first, and costs a millisecond a handshake.
+    let kx_groups = vec![X25519, SECP256R1, SECP384R1];
+    rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() }.into()
 }
