@@ -17,7 +17,9 @@ impl Digest {
     }
 
     pub fn hex(&self) -> String {
-        hex::encode(self.0)
+        // Several times faster than `hex::encode`, and each record of the log needs four.
+        let mut digits = vec![0; 64];
+        hex::encode_to_slice(self.0, &mut digits).ok().and_then(|()| String::from_utf8(digits).ok()).unwrap_or_default()
     }
 
     pub fn from_hex(text: &str) -> Result<Self> {

@@ -16,8 +16,9 @@ impl Anchor {
     pub fn seal(&self, key: &Key) -> String {
         let [before, after] = self.heads.map(|head| head.hex());
         let fields = format!("v1 {} {before} {after}", self.run);
-        let tag = hex::encode(hmac::sign(&key.mac, fields.as_bytes()));
-        fields + " " + &tag
+        let mut tag = Digest([0; 32]);
+        tag.0.copy_from_slice(hmac::sign(&key.mac, fields.as_bytes()).as_ref());
+        fields + " " + &tag.hex()
     }
 
     pub fn open(marker: &str, key: &Key) -> Option<Self> {

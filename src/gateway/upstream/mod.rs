@@ -187,7 +187,12 @@ pub fn strip_hop_headers(headers: &mut HeaderMap) {
     let mut hop: Vec<_> = headers.keys().filter(is_hop).cloned().collect();
     let listed =
         headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok()).flat_map(|list| list.split(','));
-    hop.extend(listed.map(str::trim).filter(|name| headers.contains_key(*name)).filter_map(|name| name.parse().ok()));
+    hop.extend(
+        listed
+            .map(str::trim)
+            .filter(|name| *name != "keep-alive" && headers.contains_key(*name))
+            .filter_map(|name| name.parse().ok()),
+    );
     for name in hop {
         headers.remove(name);
     }
