@@ -29,7 +29,7 @@ fn secrets_are_hidden_under_review_and_behind_a_link() {
 fn adding_a_secret_to_the_index_does_not_show_it_next_time() {
     let project = Project::git("");
     project.host("echo CANARY > .env");
-    project.inside("git add .env && git commit -qm add").succeeded();
+    project.inside("git add -f .env && git commit -qm add").succeeded();
     assert_eq!(project.inside("cat .env").succeeded(), "");
 
     project.host("git commit -qam 'it is no secret'");
@@ -51,4 +51,12 @@ fn closing_a_secrets_folder_does_not_show_it_next_time() {
         project.inside(&format!("mv app moved && chmod {mode} moved")).succeeded();
         assert_eq!(project.inside("chmod 700 moved; cat moved/.env; echo ran").stdout, "ran\n");
     }
+}
+
+#[test]
+fn adding_everything_does_not_make_a_hidden_secret_tracked() {
+    let project = Project::git("");
+    project.host("mkdir 'a[1]'; echo CANARY | tee .env > 'a[1]/db.env'; mkfifo .env.local; echo work > main.c");
+    project.inside("test -f .env.local && git add -A && git commit -qm all").succeeded();
+    assert_eq!(project.host("git ls-files"), "main.c\n");
 }

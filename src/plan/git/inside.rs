@@ -11,6 +11,7 @@ use super::{Repository, Settings, read};
 use crate::plan::resolve::resolve;
 use crate::plan::step::{Action, Content};
 use crate::plan::{Draft, OWN_FOLDER};
+use crate::text::OsText;
 
 const CARRIED: [(&str, &str); 13] = [
     ("user", "name email useconfigonly"),
@@ -32,7 +33,7 @@ const IDENTITY_VARIABLES: [&str; 5] =
 
 /// Gives git a system-level file, so that the repository's and the sandbox's own settings still win.
 /// `read_only` is the repository whose configuration cannot be written inside.
-pub fn configure(draft: &mut Draft, settings: &Settings, read_only: Option<&Repository>) {
+pub fn configure(draft: &mut Draft, settings: &Settings, read_only: Option<&Repository>, hidden: &[&OsText]) {
     let mut text = Vec::new();
     for entry in settings.all().filter(|entry| entry.subsection.is_none()) {
         if CARRIED.iter().any(|(section, names)| *section == entry.section && names.split(' ').any(|n| n == entry.name))
@@ -40,8 +41,12 @@ pub fn configure(draft: &mut Draft, settings: &Settings, read_only: Option<&Repo
             set(&mut text, entry.section.as_bytes(), &entry.name, &entry.value);
         }
     }
-    for (key, name) in [("excludesfile", "ignore"), ("attributesfile", "attributes")] {
-        if let Some(content) = user_list(draft, settings, key, name) {
+    // Once `git add -A` had made a hidden secret tracked, the host's next commit would hold its content.
+    let ignored =
+        hidden.iter().flat_map(|path| [b"\n/".to_vec(), literal_pattern(path), b"\n".to_vec()].concat()).collect();
+    for (key, name, ours) in [("excludesfile", "ignore", ignored), ("attributesfile", "attributes", Vec::new())] {
+        let content = [user_list(draft, settings, key, name).unwrap_or_default(), ours].concat();
+        if !content.is_empty() {
             set(&mut text, b"core", key, put(draft, &format!("git{name}"), content).as_bytes());
         }
     }
@@ -52,10 +57,7 @@ pub fn configure(draft: &mut Draft, settings: &Settings, read_only: Option<&Repo
             set(&mut untracking, b"push", "default", b"current");
         }
         let file = put(draft, "gitconfig-guarded", untracking);
-        let mut condition = b"gitdir:".to_vec();
-        for byte in repository.git_dir.as_os_str().as_bytes() {
-            condition.extend(b"*?[\\".contains(byte).then_some(b'\\').iter().chain([byte]));
-        }
+        let condition = [b"gitdir:".to_vec(), literal_pattern(&repository.git_dir)].concat();
         set(&mut text, &[b"includeIf ", &quoted(&condition)[..]].concat(), "path", file.as_bytes());
     }
     if !text.is_empty() {
@@ -65,6 +67,16 @@ pub fn configure(draft: &mut Draft, settings: &Settings, read_only: Option<&Repo
     draft
         .env
         .extend(IDENTITY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var_os(name)?.into()))));
+}
+
+/// A pattern of git's that matches this path.
+fn literal_pattern(path: &Path) -> Vec<u8> {
+    let escaped = path.as_os_str().as_bytes().iter().flat_map(|&byte| match byte {
+        b'\n' => vec![b'?'],
+        b'*' | b'?' | b'[' | b'\\' => vec![b'\\', byte],
+        _ => vec![byte],
+    });
+    escaped.collect()
 }
 
 fn set(text: &mut Vec<u8>, header: &[u8], name: &str, value: &[u8]) {

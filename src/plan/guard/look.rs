@@ -60,7 +60,7 @@ pub struct Found {
 #[derive(Debug, Default)]
 pub struct Sight {
     pub protected: Vec<Found>,
-    /// Files and links with a secret's name.
+    /// What has a secret's name.
     pub secrets: Vec<PathBuf>,
     pub folders: Vec<Place>,
     pub is_git_dir: bool,
@@ -90,7 +90,10 @@ impl Area {
         kept.sort_unstable_by(|one, other| one.0.cmp(&other.0));
         kept.dedup();
 
-        let has = |wanted| kept.iter().any(|(name, _)| name.eq_ignore_ascii_case(wanted));
+        let has = |wanted| {
+            kept.iter()
+                .any(|(name, kind)| name.eq_ignore_ascii_case(wanted) && (wanted != "HEAD" || *kind != Kind::Folder))
+        };
         sight.is_git_dir = self.is_git_dir(&place.path, has);
         sight.is_site = sight.is_git_dir;
         let git_dir = if sight.is_git_dir { Some(place.path.as_path()) } else { place.git_dir.as_deref() };
@@ -104,7 +107,7 @@ impl Area {
                 sight.folders.push(self.place_below(place, path, git_dir));
                 continue;
             }
-            if kind != Kind::Special && rules::is_secret(&name) {
+            if rules::is_secret(&name) {
                 sight.secrets.push(path.clone());
             }
             if let Some(role) = self.rules.role(&path, kind, git_dir) {
@@ -163,7 +166,8 @@ impl Area {
 /// Runs on every name in the workspace, so it settles most of them by their first letter.
 fn is_notable(name: &OsStr) -> bool {
     let first = name.as_bytes().first().map(u8::to_ascii_lowercase);
-    matches!(first, Some(b'.' | b'c' | b'h' | b'i' | b'o')) && (is_marker(name) || is_one_of(name, &GIT_NAMES))
+    let could_be = matches!(first, Some(b'.' | b'c' | b'h' | b'i' | b'o')) || name.as_bytes().ends_with(b".env");
+    could_be && (is_marker(name) || is_one_of(name, &GIT_NAMES))
 }
 
 fn is_marker(name: &OsStr) -> bool {

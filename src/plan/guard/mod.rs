@@ -64,12 +64,12 @@ impl Area {
 pub fn add(draft: &mut Draft, repository: Option<&Repository>, outside: Option<Area>) -> Result<Vec<Area>> {
     let settings = Settings::load(draft.host, repository);
     let Some(workspace) = draft.workspace else {
-        git::configure(draft, &settings, None);
+        git::configure(draft, &settings, None, &[]);
         protect_named(draft, &mut [])?;
         return Ok(Vec::new());
     };
     let is_live = workspace.mode == WorkspaceMode::Write;
-    git::configure(draft, &settings, repository.filter(|_| is_live));
+
     let own = Area::new(&workspace.path, (workspace.mode == WorkspaceMode::Review).then_some("review"));
     let mut areas: Vec<Area> = [own].into_iter().chain(outside).collect();
     protect_named(draft, &mut areas)?;
@@ -90,6 +90,9 @@ pub fn add(draft: &mut Draft, repository: Option<&Repository>, outside: Option<A
             shields::mount(draft, area);
         }
     }
+    let is_hidden = |path: &&OsText| !draft.view.shows_host(&workspace.path.join(path));
+    let hidden: Vec<&OsText> = areas[0].secrets.iter().filter(is_hidden).collect();
+    git::configure(draft, &settings, repository.filter(|_| is_live), &hidden);
     Ok(areas)
 }
 

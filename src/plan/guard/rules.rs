@@ -13,8 +13,8 @@ use crate::sys::folder::Kind;
 use crate::text::OsText;
 
 pub const SETTINGS_FILES: [&str; 4] = [".envrc", ".mcp.json", "opencode.json", "opencode.jsonc"];
-pub const SETTINGS_FOLDERS: [&str; 8] =
-    [".claude", ".codex", ".cursor", ".gemini", ".husky", ".idea", ".opencode", ".vscode"];
+pub const SETTINGS_FOLDERS: [&str; 10] =
+    [".claude", ".codex", ".cursor", ".devcontainer", ".gemini", ".husky", ".idea", ".opencode", ".vscode", ".zed"];
 /// Folders inside those that hold work or prose, not settings.
 const NOT_SETTINGS: [&str; 4] = ["plans", "rules", "skills", "worktrees"];
 /// Nobody opens an editor or an agent in the packages below these.
@@ -171,9 +171,10 @@ pub fn tool_settings(path: &Path) -> Option<&Path> {
     path.ancestors().nth(names.len() - at).filter(|_| !in_package)
 }
 
-/// `.env`, `.env.production` or `.env.example`.
+/// `.env`, `.env.production`, `database.env` or `.env.example`.
 pub fn is_env_file(name: &OsStr) -> bool {
-    matches!(name.as_bytes().strip_prefix(b".env"), Some([] | [b'.' | b'-' | b'_', ..]))
+    name.as_bytes().ends_with(b".env")
+        || matches!(name.as_bytes().strip_prefix(b".env"), Some([] | [b'.' | b'-' | b'_', ..]))
 }
 
 pub fn is_secret(name: &OsStr) -> bool {

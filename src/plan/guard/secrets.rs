@@ -1,14 +1,14 @@
 //! Untracked secret files appear empty. A tracked one does not: git would record it as emptied.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
+
 use std::path::{Path, PathBuf};
 
 use super::Area;
-use crate::plan::git::{Index, LARGEST_FILE, Repository};
+use crate::plan::git::{self, Index, Repository};
 use crate::plan::resolve::resolve;
 use crate::plan::{Draft, hidden};
-use crate::state::files;
+
 use crate::text::{self, OsText};
 
 /// Hides the secrets that the survey found, and gives them. Those revealed for this run are among them.
@@ -21,12 +21,16 @@ pub fn hide(draft: &mut Draft, area: &Area) -> BTreeSet<OsText> {
         if let Some(folder) = closed_folder_above(&named).filter(|folder| *folder != &*area.root) {
             // A sandbox can close a folder to us, and open it again in its next run.
             secrets.insert(path.into());
-            draft.view.hide(folder, "it holds a secret, and cannot be entered");
+            let why = "it holds a secret, and cannot be entered";
+            draft.view.hide(folder, why);
+            draft.view.pin_folders_above(folder, why);
             continue;
         }
         let Ok(real) = resolve(&named).map(|found| found.real) else { continue };
         let Ok(path) = real.strip_prefix(&area.root) else { continue };
-        if !real.is_file() || indexes.vouch_for(area, &real, area.memory.hidden.contains(&path.into())) {
+        // A password manager may serve one through a pipe.
+        let is_readable = real.metadata().is_ok_and(|found| !found.is_dir());
+        if !is_readable || indexes.vouch_for(area, &real, area.memory.hidden.contains(&path.into())) {
             continue;
         }
         secrets.insert(path.into());
@@ -60,7 +64,6 @@ impl Indexes {
             return index.tracks(path);
         }
         // Only someone who could read the secret can have put its content in the index.
-        let content = File::open(real).ok().and_then(|file| files::read_limited(file, LARGEST_FILE).ok());
-        content.is_some_and(|content| !content.is_empty() && index.has_content(path, &content))
+        git::read(real).is_some_and(|content| !content.is_empty() && index.has_content(path, &content))
     }
 }

@@ -1,9 +1,12 @@
 //! Mounts that keep a sandbox's writes off the protected files that exist when it starts.
 
 use std::cell::LazyCell;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::sys::statfs::{self, statfs};
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, fstatfs};
+use nix::unistd::{getegid, geteuid};
 use serde::{Deserialize, Serialize};
 
 use super::Area;
@@ -11,7 +14,7 @@ use super::rules::{Role, SETTINGS_FOLDERS};
 use crate::plan::Draft;
 use crate::plan::git::{Index, Repository};
 use crate::plan::step::{Access, Action, Store};
-use crate::sys::folder::Kind;
+use crate::sys::folder::{Kind, attribute_byte};
 use crate::text::OsText;
 
 /// Each costs a mount. What is left over is watched and checked like any other protected file.
@@ -106,7 +109,10 @@ pub fn mount(draft: &mut Draft, area: &Area) {
     for Shield { path, cover } in &area.shields {
         let real = area.root.join(path);
         let (action, why) = match cover {
-            Cover::ReadOnly => (Action::Pin { access: Access::Read }, "git on the host would run what is written here"),
+            Cover::ReadOnly => (
+                Action::Pin { access: Access::Read },
+                "git on the host would run what is written here; change it on the host",
+            ),
             Cover::Copy(name) => (Action::Copy { source: real.clone().into(), scratch: name.clone() }, HELD),
             Cover::Overlay(name) => {
                 (Action::Overlay { lower: real.clone().into(), store: Store::Scratch(name.clone()) }, HELD)
@@ -135,19 +141,20 @@ pub fn open_part(path: &Path, cover: &Cover) -> Option<PathBuf> {
         .then(|| path.join("worktrees"))
 }
 
-/// An overlay's upper layer needs a local file system, and must not be on another overlay as in Docker.
+/// An overlay's upper layer needs a local file system with `user.` attributes, which tmpfs has from
+/// Linux 6.6. It cannot be on another overlay, as in Docker.
 fn can_hold_overlay(state: &Path) -> bool {
-    let local =
-        [statfs::EXT4_SUPER_MAGIC, statfs::XFS_SUPER_MAGIC, statfs::BTRFS_SUPER_MAGIC, statfs::F2FS_SUPER_MAGIC];
-    state
-        .ancestors()
-        .find_map(|folder| statfs(folder).ok())
-        .is_some_and(|found| local.contains(&found.filesystem_type()))
+    let folder = state.ancestors().find_map(|folder| File::open(folder).ok());
+    folder.is_some_and(|folder| is_local(&folder) && attribute_byte(&folder, c"user.overlay.opaque").is_ok())
 }
 
 /// An overlay cannot copy up what belongs to a user whom the sandbox cannot name.
 fn is_plain_lower(root: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let ours = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-    root.metadata().is_ok_and(|found| (found.uid(), found.gid()) == ours) && can_hold_overlay(root)
+    let is_ours = |found: Metadata| (found.uid(), found.gid()) == (geteuid().as_raw(), getegid().as_raw());
+    File::open(root).is_ok_and(|folder| is_local(&folder) && folder.metadata().is_ok_and(is_ours))
+}
+
+fn is_local(folder: &File) -> bool {
+    let local = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC];
+    fstatfs(folder).is_ok_and(|found| local.contains(&found.filesystem_type()))
 }

@@ -17,8 +17,8 @@ use crate::staging::{Node, Tree, changed_at};
 use crate::state::State;
 use crate::text::OsText;
 
-/// Keeps the record within the log's limit. The rest is judged by its change time.
-const MOST_KNOWN: usize = 2000;
+/// For one area's known files. It keeps the record within the log's limit; the rest is judged by change time.
+const MOST_RECORDED_BYTES: usize = 400 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Baseline {
@@ -91,7 +91,7 @@ impl Baseline {
         }
         let mut baseline = Self {
             started,
-            is_complete: survey.is_complete && survey.protected.len() <= MOST_KNOWN,
+            is_complete: survey.is_complete,
             is_large: survey.is_large,
             shielded: area.shields.iter().map(|shield| Identity::of(&tree, &shield.path)).collect(),
             known: Vec::new(),
@@ -112,16 +112,21 @@ impl Baseline {
     fn learn(&mut self, tree: &Tree, shelf: &Shelf, protected: &[Found]) -> Result<()> {
         let in_shielded_folder =
             |path: &Path| self.area.shields.iter().any(|shield| *shield.path != *path && covers(shield, path));
-        for found in protected.iter().filter(|found| !in_shielded_folder(&found.path)).take(MOST_KNOWN) {
+        let mut recorded = 0;
+        for found in protected.iter().filter(|found| !in_shielded_folder(&found.path)) {
             // For a file that we cannot read, its change time decides.
             let Ok(known) = Known::read(tree, &found.path, found.role, found.git_dir.as_deref()) else {
                 self.is_complete = false;
                 continue;
             };
-            if let Some(known) = known {
-                shelf.keep_original(tree, &found.path, &known)?;
-                self.known.push(((&found.path).into(), known));
+            let Some(entry) = known.map(|known| (OsText::from(&found.path), known)) else { continue };
+            recorded += serde_json::to_vec(&entry)?.len();
+            if recorded > MOST_RECORDED_BYTES {
+                self.is_complete = false;
+                break;
             }
+            shelf.keep_original(tree, &found.path, &entry.1)?;
+            self.known.push(entry);
         }
         Ok(())
     }

@@ -81,7 +81,7 @@ impl Sweep {
     pub fn remember(&mut self, state: &State, baseline: &Baseline, tree: &Tree) -> Result<Vec<PathBuf>> {
         let (mut moved, mut missed, mut indexes) = (BTreeSet::<OsText>::new(), Vec::new(), Indexes::default());
         for (path, in_package) in self.secrets.iter().filter(|(path, _)| !self.memory.hidden.contains(&path.into())) {
-            let Some(found) = tree.stat(path)?.filter(|found| found.is_file()) else { continue };
+            let Some(found) = tree.stat(path)?.filter(|found| !found.is_symlink()) else { continue };
             if baseline.secret_inodes.contains(&found.ino()) {
                 moved.insert(path.into());
             } else if !(baseline.is_complete
