@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::output::print;
 use crate::audit::{self, Condition, Key, Lines, Record};
 use crate::state::{RunId, State};
+use crate::supervisor::guard;
 use crate::supervisor::record::{End, START};
 use crate::text;
 
@@ -84,6 +85,7 @@ fn describe(record: &Record) -> String {
             (field("decision"), format!("{} ({}: {}{count})", field("subject"), field("rule"), field("reason")))
         }
         START => (START, format!("{} as {}", field("program"), record.run.name)),
+        guard::RECORD => (guard::RECORD, "noted how the protected files stand".into()),
         audit::END => (audit::END, record.body_as::<End>().map(|end| end.to_string()).unwrap_or_default()),
         kind => {
             let fields = record.body.iter().filter(|(name, _)| !matches!(name.as_str(), "prev" | "sig"));

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::state::{Name, State};
-use crate::supervisor::{attach, control, removal};
+use crate::supervisor::{attach, control, guard, removal};
 
 #[derive(Args)]
 pub struct Exec {
@@ -29,7 +29,14 @@ pub struct Stop {
 
 impl Stop {
     pub fn run(self, state: &State) -> Result<()> {
-        self.names.iter().try_for_each(|name| stop(state, name))
+        for name in &self.names {
+            stop(state, name)?;
+            // A detached run's own summary went to its output file.
+            if let Some(held) = guard::release::reminder(state, name)? {
+                crate::text::say(format_args!("{name} is holding {held}"));
+            }
+        }
+        Ok(())
     }
 }
 

@@ -39,7 +39,7 @@ impl Status {
                 text::say(format_args!("its layers are not shown: {error:#}"));
             }
         }
-        if self.json { print_json(&status) } else { show(&status) }
+        if self.json { print_json(&status) } else { show(state, &status) }
     }
 
     fn list(&self, state: &State) -> Result<()> {
@@ -85,7 +85,7 @@ fn progress(status: &status::Status) -> String {
     }
 }
 
-fn show(status: &status::Status) -> Result<()> {
+fn show(state: &State, status: &status::Status) -> Result<()> {
     let start = &status.start;
     let mut rows = vec![
         ["name".to_owned(), status.name.to_string()],
@@ -102,6 +102,7 @@ fn show(status: &status::Status) -> Result<()> {
     add("workspace", start.workspace.as_ref().map(|workspace| workspace.path.to_string()));
     add("home", start.home.as_ref().map(|home| format!("{home} (persistent)")));
     add("output", status.output.as_ref().map(ToString::to_string));
+    add("holding", crate::supervisor::guard::release::reminder(state, &status.name)?);
     add("blueprint", Some(start.blueprint.to_string()));
     add("profiles", Some(start.profiles.iter().map(|profile| profile.name.to_string()).collect::<Vec<_>>().join(", ")));
     add("plan", Some(start.plan_digest.to_string()));

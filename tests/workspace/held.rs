@@ -209,3 +209,12 @@ fn a_folder_in_a_protected_files_place_is_disarmed_and_set_aside() {
     assert!(ran.code == 125 && ran.stderr.contains("had become a folder"), "{ran:?}");
     assert_eq!(project.host("cat .mcp.json .mcp.json.*/a; find . -name .envrc"), "mine\nwork\n");
 }
+
+#[test]
+fn stop_and_status_tell_of_held_changes() {
+    let project = Project::plain("");
+    let mut run = project.start("t", "echo x > .envrc; pause");
+    run.until_paused();
+    assert!(project.nemogate("stop t").stderr.contains("holding 1 change"));
+    assert!(project.nemogate("status t").succeeded().contains("nemogate changes t diff"));
+}

@@ -39,7 +39,7 @@ use summary::Findings;
 use sweep::Sweep;
 
 /// The kind of the record that holds [`Start`].
-const RECORD: &str = "guard";
+pub const RECORD: &str = "guard";
 
 #[derive(Serialize, Deserialize)]
 struct Start {

@@ -11,7 +11,7 @@ use crate::plan::git::Index;
 use crate::plan::guard::Role;
 use crate::plan::guard::rules::tool_settings;
 use crate::staging::{self, Applied, Change, Held, Outcome, Tree};
-use crate::state::State;
+use crate::state::{Name, State};
 
 #[derive(Default)]
 pub struct Choice {
@@ -45,6 +45,15 @@ pub enum Fate {
 
 pub fn counted(changes: usize) -> String {
     format!("{changes} change{}", if changes == 1 { "" } else { "s" })
+}
+
+/// A line on what the runs with this name are holding, if anything.
+pub fn reminder(state: &State, name: &Name) -> Result<Option<String>> {
+    let mut paths = BTreeSet::new();
+    for held in Held::all(state)?.iter().filter(|held| held.run.name == *name) {
+        paths.extend(held.changes()?.iter().map(Change::host_path));
+    }
+    Ok((!paths.is_empty()).then(|| format!("{}; see them with: nemogate changes {name} diff", counted(paths.len()))))
 }
 
 /// Each change with whether it is the last to its path, without exact repeats.

@@ -3,7 +3,6 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
-use serde_json::{Map, Value};
 
 use super::{Findings, Guard};
 use crate::audit::Log;
@@ -22,13 +21,6 @@ impl Service for Guard {
 
     fn notify(&mut self, run: &Run) -> Result<()> {
         self.look(&run.log, false)
-    }
-
-    fn describe(&self, run: &Run, details: &mut Map<String, Value>) {
-        if !self.logged.is_empty() {
-            let count = super::release::counted(self.logged.len());
-            details.insert("held".into(), format!("{count}; nemogate changes {}", run.log.run().name).into());
-        }
     }
 
     fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
