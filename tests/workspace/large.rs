@@ -33,3 +33,20 @@ fn a_deep_secret_added_later_is_reported_and_then_hidden() {
     let ran = project.inside("cat p9/m9/.env");
     assert_eq!((ran.succeeded(), ran.stderr.as_str()), ("", ""));
 }
+
+#[test]
+fn a_secret_added_later_to_a_deep_package_is_hidden_at_once() {
+    let project = Project::plain(&format!("{FOLDERS}; touch p9/m9/package.json"));
+    project.inside("true").succeeded();
+    project.host("echo CANARY > p9/m9/.env.local");
+    assert_eq!(project.inside("cat p9/m9/.env.local").succeeded(), "");
+}
+
+#[test]
+fn a_crowded_folder_hides_nothing_from_the_guard() {
+    let project =
+        Project::plain("mkdir sub; seq 3000 | xargs touch; seq -f sub/%g 3000 | xargs touch; echo mine > sub/.envrc");
+    project.inside("echo CANARY | tee .env.one .env.two > sub/.env.three").succeeded();
+    let ran = project.inside("cat .env.* sub/.env.*; echo changed | tee .mcp.json > sub/.envrc");
+    assert_eq!((ran.succeeded(), project.host("cat sub/.envrc; ! test -e .mcp.json")), ("", "mine\n".into()));
+}

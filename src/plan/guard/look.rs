@@ -35,6 +35,8 @@ pub struct Place {
     pub zone: Zone,
     /// It is in a package or in git's storage, where no survey goes.
     pub is_unsurveyed: bool,
+    /// It is the root, or known to hold something.
+    pub is_expected: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -66,6 +68,8 @@ pub struct Sight {
     pub is_git_dir: bool,
     /// It has something that is worth a look at every start.
     pub is_site: bool,
+    /// It is the top of an application or library, where a `.env` is likely to appear.
+    pub is_package: bool,
     pub names_read: usize,
     pub is_whole: bool,
 }
@@ -81,6 +85,7 @@ impl Area {
             if keeps_all || kind != Kind::File || is_notable(name) {
                 kept.push((name.into(), kind));
             }
+            sight.is_package |= rules::is_manifest(name);
             sight.names_read += 1;
             if sight.names_read < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
@@ -140,7 +145,7 @@ impl Area {
             (false, None) => Zone::Ordinary,
         };
         let is_unsurveyed = above.is_unsurveyed || zone == Zone::GitStorage || rules::is_vendored(name);
-        Place { git_dir: git_dir.map(Path::to_owned), path, zone, is_unsurveyed }
+        Place { git_dir: git_dir.map(Path::to_owned), path, zone, is_unsurveyed, is_expected: false }
     }
 
     /// The root, and the folders that hold a named path: what is looked at whatever the workspace's size.
@@ -158,6 +163,7 @@ impl Area {
         Place {
             path: path.into(),
             zone: if is_protected { Zone::Protected } else { Zone::Ordinary },
+            is_expected: true,
             ..Place::default()
         }
     }
@@ -176,8 +182,7 @@ fn is_marker(name: &OsStr) -> bool {
 }
 
 fn ask_for_usual_names(rules: &Rules, place: &Place, listing: &Listing) -> Vec<(OsString, Kind)> {
-    let is_root = place.path.as_os_str().is_empty();
-    let usual = match is_root || place.zone == Zone::Protected {
+    let usual = match place.is_expected || place.zone == Zone::Protected {
         true => [&SETTINGS_FILES[..], &SETTINGS_FOLDERS, &SECRET_FILES, &GIT_NAMES].concat(),
         false => vec![".env", ".env.local", ".git"],
     };

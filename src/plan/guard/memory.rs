@@ -14,9 +14,14 @@ const FORMAT_VERSION: u32 = 1;
 
 /// A small workspace with no secrets has none stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Memory {
     /// The long first survey has been made.
     pub is_surveyed: bool,
+    /// Even that did not reach the end.
+    pub is_huge: bool,
+    /// The shallowest folders with a package's manifest.
+    pub packages: Vec<OsText>,
     /// Folders that hold a repository, settings or a secret.
     pub sites: BTreeSet<OsText>,
     /// Secrets that were hidden. Being added to git's index, which a sandbox can do, does not show them.

@@ -11,6 +11,7 @@ mod survey;
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -70,6 +71,11 @@ pub fn add(draft: &mut Draft, repository: Option<&Repository>, outside: Option<A
     };
     let is_live = workspace.mode == WorkspaceMode::Write;
 
+    if workspace.mode == WorkspaceMode::Review && draft.host.is_root() && workspace.path.metadata()?.uid() != 0 {
+        draft
+            .notices
+            .push("under --review, root cannot change another user's files; run nemogate as their owner".into());
+    }
     let own = Area::new(&workspace.path, (workspace.mode == WorkspaceMode::Review).then_some("review"));
     let mut areas: Vec<Area> = [own].into_iter().chain(outside).collect();
     protect_named(draft, &mut areas)?;

@@ -151,6 +151,20 @@ pub fn is_one_of(name: &OsStr, names: &[&str]) -> bool {
     names.iter().any(|listed| name.eq_ignore_ascii_case(listed))
 }
 
+pub fn is_manifest(name: &OsStr) -> bool {
+    matches!(
+        name.as_bytes(),
+        b"Cargo.toml"
+            | b"Dockerfile"
+            | b"Gemfile"
+            | b"composer.json"
+            | b"go.mod"
+            | b"package.json"
+            | b"pyproject.toml"
+            | b"requirements.txt"
+    )
+}
+
 pub fn is_vendored(name: &OsStr) -> bool {
     is_one_of(name, &VENDORED)
 }

@@ -12,6 +12,7 @@ use crate::text::OsText;
 
 /// Budgets count names read. Opening a folder costs about as much as this many.
 const FOLDER_COST: usize = 24;
+/// In a huge workspace this would reach next to nothing, so there it is not spent.
 const USUAL_BUDGET: usize = 800;
 /// Spent once on a workspace. Later runs go straight to the places that it and the last check found.
 const FIRST_BUDGET: usize = 100_000;
@@ -36,8 +37,14 @@ pub struct Survey {
 
 impl Survey {
     pub fn of(area: &Area, memory: &Memory) -> Self {
-        let usual = Self::within(area, memory, USUAL_BUDGET, USUAL_NAMES);
+        let mut usual = Self::within(area, memory, if memory.is_huge { 0 } else { USUAL_BUDGET }, USUAL_NAMES);
         let is_large = !usual.is_complete;
+        let likely = memory
+            .packages
+            .iter()
+            .filter(|_| is_large)
+            .flat_map(|package| [".env", ".env.local"].map(|name| package.join(name)));
+        usual.secrets.extend(likely.filter(|path| area.root.join(path).exists()));
         let survey = if is_large && !memory.is_surveyed {
             Self::within(area, memory, FIRST_BUDGET, FIRST_BUDGET / 20)
         } else {

@@ -85,6 +85,7 @@ impl Baseline {
         if is_first || secrets != earlier.hidden {
             shelf.update_memory(|memory| {
                 memory.is_surveyed |= is_first;
+                memory.is_huge |= is_first && !survey.is_complete;
                 memory.sites.extend(survey.sites.iter().filter(|_| is_first).cloned());
                 memory.hidden.clone_from(&secrets);
             })?;

@@ -1,6 +1,7 @@
 //! The walk through a whole area once nothing inside is alive.
 
 use std::collections::BTreeSet;
+use std::mem::take;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -17,6 +18,8 @@ use crate::text::OsText;
 
 /// Reading this many folders again costs about as much as storing that they were read.
 const WORTH_REMEMBERING: usize = 200;
+/// Each costs every start two lookups.
+const MOST_PACKAGES: usize = 48;
 
 #[derive(Default)]
 pub struct Sweep {
@@ -66,7 +69,8 @@ impl Sweep {
             Seen::Site(place, inode, sight) => {
                 self.next.site_inodes.insert(inode);
                 if place.zone == Zone::Ordinary && !place.is_unsurveyed {
-                    self.next.sites.insert((&place.path).into());
+                    self.next.sites.extend(sight.is_site.then(|| (&place.path).into()));
+                    self.next.packages.extend(sight.is_package.then(|| (&place.path).into()));
                 }
                 self.protected.extend(sight.protected);
                 self.secrets.extend(sight.secrets.into_iter().map(|path| (path, place.is_unsurveyed)));
@@ -79,27 +83,26 @@ impl Sweep {
 
     /// Stores what the next run should know. Gives the secrets that this one could read.
     pub fn remember(&mut self, state: &State, baseline: &Baseline, tree: &Tree) -> Result<Vec<PathBuf>> {
-        let (mut moved, mut missed, mut indexes) = (BTreeSet::<OsText>::new(), Vec::new(), Indexes::default());
+        let (mut to_hide, mut missed, mut indexes) = (BTreeSet::<OsText>::new(), Vec::new(), Indexes::default());
         for (path, in_package) in self.secrets.iter().filter(|(path, _)| !self.memory.hidden.contains(&path.into())) {
             let Some(found) = tree.stat(path)?.filter(|found| !found.is_symlink()) else { continue };
-            if baseline.secret_inodes.contains(&found.ino()) {
-                moved.insert(path.into());
-            } else if !(baseline.is_complete
-                || *in_package
-                || baseline.is_fresh(&found)
-                || indexes.vouch_for(&baseline.area, &tree.path().join(path), false))
-            {
-                missed.push(path.clone());
+            let has_moved = baseline.secret_inodes.contains(&found.ino());
+            let could_be_missed = baseline.is_large && !in_package;
+            if has_moved || (could_be_missed && !indexes.vouch_for(&baseline.area, &tree.path().join(path), false)) {
+                to_hide.insert(path.into());
+                missed.extend((!has_moved && !baseline.is_fresh(&found)).then(|| path.clone()));
             }
         }
-        let has_news = self.next.sites != self.memory.sites || self.changed_folders > WORTH_REMEMBERING;
-        let keeps_walk =
-            self.problems.is_empty() && (baseline.is_large || self.changed_folders > WORTH_REMEMBERING) && has_news;
-        if keeps_walk || !moved.is_empty() {
-            Shelf::of(state, &baseline.area.root).update_memory(|memory| {
-                memory.hidden.extend(moved);
+        let Self { next, memory, .. } = self;
+        next.packages.sort_by_cached_key(|package| (package.iter().count(), package.clone()));
+        next.packages.truncate(MOST_PACKAGES);
+        let has_news = baseline.is_large && (next.sites != memory.sites || next.packages != memory.packages);
+        let keeps_walk = self.problems.is_empty() && (has_news || self.changed_folders > WORTH_REMEMBERING);
+        if keeps_walk || !to_hide.is_empty() {
+            Shelf::of(state, &baseline.area.root).update_memory(|stored| {
+                stored.hidden.extend(to_hide);
                 if keeps_walk {
-                    *memory = Memory { hidden: std::mem::take(&mut memory.hidden), ..std::mem::take(&mut self.next) };
+                    *stored = Memory { hidden: take(&mut stored.hidden), is_huge: stored.is_huge, ..take(next) };
                 }
             })?;
         }
@@ -128,7 +131,8 @@ impl Walker<'_> {
                         deeper.push(below)
                     }
                 }
-                seen.extend(sight.is_site.then(|| Seen::Site(place.clone(), inode, sight)));
+                let is_of_interest = sight.is_site || (sight.is_package && !place.is_unsurveyed);
+                seen.extend(is_of_interest.then(|| Seen::Site(place.clone(), inode, sight)));
             }
             Err(error) => seen.push(Seen::Failed(place.path.clone(), format!("was not checked: {error:#}"))),
         })
