@@ -11,6 +11,7 @@ use crate::digest::Digest;
 use crate::rails::{Rules, Secrets};
 use crate::snapshot::{self, Home};
 use crate::state::{Name, State};
+use crate::supervisor::removal;
 use crate::{blueprint, text};
 
 #[derive(Subcommand)]
@@ -67,16 +68,16 @@ pub struct Import {
 impl Snapshot {
     pub fn run(self, state: &State) -> Result<()> {
         match self {
-            Self::Create { name, label } => print(Home::claim(state, &name)?.snapshot(label.as_ref())?.id),
+            Self::Create { name, label } => print(claim(state, &name)?.snapshot(label.as_ref())?.id),
             Self::List { name, json } => list(state, name, json),
             Self::Restore { name, id } => {
                 let chosen = snapshot::find(state, &name, id.as_deref())?;
-                tell_replaced(&name, Home::claim(state, &name)?.replace_from(&chosen.path, None)?);
+                tell_replaced(&name, claim(state, &name)?.replace_from(&chosen.path, None)?);
                 print(format_args!("restored {name} to {}", chosen.id))
             }
             Self::Export { name, file, id } => {
                 let chosen = match snapshot::find(state, &name, id.as_deref()) {
-                    Err(_) if id.is_none() => Home::claim(state, &name)?.snapshot(None)?,
+                    Err(_) if id.is_none() => claim(state, &name)?.snapshot(None)?,
                     found => found?,
                 };
                 let digest = snapshot::export(&chosen, &file)?;
@@ -102,7 +103,7 @@ impl Import {
             return migrate(state, &name, &self.source, self.force);
         }
         let name = name.map_or_else(|| snapshot::name_in(&self.source), Ok)?;
-        let home = Home::claim(state, &name)?;
+        let home = claim(state, &name)?;
         ensure!(
             self.force || !home.exists(),
             "{name} has a home already; give another name, or replace it with --force"
@@ -112,10 +113,16 @@ impl Import {
     }
 }
 
+fn claim<'a>(state: &'a State, name: &'a Name) -> Result<Home<'a>> {
+    let home = Home::claim(state, name)?;
+    removal::refuse_shared_home(state, name)?;
+    Ok(home)
+}
+
 fn migrate(state: &State, name: &Name, folder: &Path, replace: bool) -> Result<()> {
     let built_in = blueprint::resolve(state, None, Path::new("/"))?.verify(&[])?;
     let shapes = Secrets::new(&Rules::parse(built_in.files_under("rails/"), &[])?, &[])?;
-    let done = Home::claim(state, name)?.migrate(folder, replace, &shapes)?;
+    let done = claim(state, name)?.migrate(folder, replace, &shapes)?;
     for (paths, what) in [
         (&done.left_out, "left out, as credentials or too large to search"),
         (&done.scrubbed, "copied without the credentials in them"),

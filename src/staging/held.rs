@@ -128,14 +128,19 @@ impl Held {
         Ok(format!("files/{}", hex::encode(files::random::<8>()?)).into())
     }
 
-    /// Adds changes whose new versions are already stored, and returns once the journal is on disk.
+    /// Adds changes whose new versions are already stored. They outlive a kill from now on, and a
+    /// power cut after [`Held::flush`].
     pub fn record(&self, changes: &[Change]) -> Result<()> {
         let append = || -> Result<()> {
             let mut journal = files::private().create(true).append(true).open(self.journal())?;
-            journal.write_all(&lines(changes)?)?;
-            Ok(journal.sync_all()?)
+            Ok(journal.write_all(&lines(changes)?)?)
         };
         append().with_context(|| format!("cannot write {}", text::path(&self.journal())))
+    }
+
+    /// Returns once the journal, and the new version at `place` if one is given, are on disk.
+    pub fn flush(&self, place: Option<&Path>) -> Result<()> {
+        self.tree.sync(&place.into_iter().chain([Path::new(JOURNAL)]).collect::<Vec<_>>())
     }
 
     /// Oldest first. A path that was written several times has several, and the last one counts.

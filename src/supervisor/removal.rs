@@ -19,10 +19,7 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
     ensure!(!runs.is_empty() || home.exists(), "no sandbox is named {name}; `nemogate status` lists them");
     let is_holding = runs.iter().any(|run| Held::folder(state, run).exists());
     ensure!(!is_holding, "{name} has changes that are held for you; deal with them first: nemogate changes {name}");
-    // The home of a profile and a repository is shared by runs with other names.
-    let user =
-        Status::list(state)?.into_iter().find(|status| status.is_running() && status.start.home.as_ref() == Some(name));
-    ensure!(user.is_none(), "{name} is the home of a running sandbox");
+    refuse_shared_home(state, name)?;
     let real_home = crate::plan::resolve::resolve(&home)?.real;
     // Renamed first, so that an interruption leaves the home whole or gone.
     let doomed = state.folder("trash")?.join(name.as_str());
@@ -34,4 +31,12 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
         files::if_present(std::fs::remove_file(state.output_of(run)))?;
     }
     files::remove_tree(&doomed).and(files::remove_tree(&state.caches_of(name)))
+}
+
+/// The home of a profile and a repository is shared by runs with other names.
+pub fn refuse_shared_home(state: &State, name: &Name) -> Result<()> {
+    let user =
+        Status::list(state)?.into_iter().find(|status| status.is_running() && status.start.home.as_ref() == Some(name));
+    ensure!(user.is_none(), "{name} is the home of a running sandbox");
+    Ok(())
 }

@@ -10,7 +10,7 @@ use super::Run;
 use super::agent_home::AgentHome;
 use super::approvals::Approvals;
 use super::control::Request;
-use super::guard::Guard;
+
 use super::network::Network;
 use super::record::End;
 use super::report::Report;
@@ -62,9 +62,7 @@ pub struct Outcome {
 
 /// Starts the services of a sandboxed run, while init builds the sandbox and before its command starts.
 pub fn start_all(run: &Run, authority: Authority, services: &mut Vec<Box<dyn Service>>) -> Result<()> {
-    if !run.plan.guarded.is_empty() {
-        services.push(Box::new(Guard::start(&run.state, &run.log, &run.plan.guarded)?));
-    }
+    services.extend(super::guard::start(run)?);
     let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
     let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
     let gate =

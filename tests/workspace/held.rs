@@ -135,13 +135,13 @@ fn nested_repositories_are_disarmed_and_harmless_ones_left_alone() {
 #[test]
 fn the_operators_nested_repository_keeps_its_own_hooks_and_settings() {
     let project =
-        Project::plain("git init -q lib; cd lib; git config core.editor vim; echo mine > .git/hooks/pre-push");
+        Project::plain("git init -q lib; cd lib; git config core.editor ./edit; echo mine > .git/hooks/pre-push");
     let ran = project.inside("cd lib && echo a > a && git add a && git commit -qm a && git config user.name Other");
     assert_eq!((ran.succeeded(), ran.stderr.as_str()), ("", ""));
     project.inside("cd lib; echo changed > .git/hooks/pre-push; git config core.pager x").succeeded();
     assert_eq!(
         project.host("cd lib; cat .git/hooks/pre-push; git config --get-regexp 'core.(editor|pager)'"),
-        "mine\ncore.editor vim\n"
+        "mine\ncore.editor ./edit\n"
     );
 }
 
@@ -217,4 +217,15 @@ fn stop_and_status_tell_of_held_changes() {
     run.until_paused();
     assert!(project.nemogate("stop t").stderr.contains("holding 1 change"));
     assert!(project.nemogate("status t").succeeded().contains("nemogate changes t diff"));
+}
+
+#[test]
+fn a_flood_of_deep_plants_is_held_and_leaves_nemogate_usable() {
+    let project = Project::plain("");
+    let plant = "import os\nfor _ in range(100): os.mkdir('\\1' * 250); os.chdir('\\1' * 250)\n\
+                 for n in range(80): os.mkdir(str(n)); open(f'{n}/.envrc', 'w')";
+    let ran = project.inside(&format!("python3 -c \"{plant}\""));
+    assert!(ran.code == 0 && ran.stderr.contains("holding 80 changes"), "{ran:?}");
+    assert_eq!(project.host("find . -name .envrc"), "");
+    project.inside("true").succeeded();
 }

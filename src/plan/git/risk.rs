@@ -32,6 +32,9 @@ const TEXT_SECTIONS: &str = "author branch color committer pretty user";
 const PROGRAM_ENDINGS: &str = "cmd command dir editor exec helper hook hooks octopus options pager path program \
     script template tool twohead";
 
+/// Found on the `PATH`, and they run nothing that is in the file they are given.
+const PLAIN_PROGRAMS: &str = "cat false less more nano nvim true vi vim";
+
 pub struct Risk {
     pub key: String,
     /// Of the key and value.
@@ -67,6 +70,9 @@ fn is_harmless(entry: &Entry) -> bool {
             !value.starts_with(b"-") && !value.split(|byte| b"/[".contains(byte)).take(1).any(has_double_colon)
         }
         ("submodule", "update") => is_word,
+        ("core", "hookspath") => value == b"/dev/null",
+        ("core", "editor" | "pager") => PLAIN_PROGRAMS.split(' ').any(|program| program.as_bytes() == value),
+        ("gpg", "format") => is_word,
         ("core", "fsmonitor") => matches!(value, b"true" | b"false"),
         _ => match GUARDED_SECTIONS.iter().find(|(guarded, _)| *guarded == section) {
             Some((_, harmless)) => listed(harmless, name),

@@ -21,11 +21,14 @@ use crate::text::{self, OsText};
 /// A larger file is renamed where it lies, not copied.
 const LARGEST_HELD: u64 = 256 << 20;
 const MOST_OPEN: usize = 128;
+/// A flood of plants must not keep the check waiting for the disk.
+const MOST_FLUSHED: usize = 64;
 
 pub struct Keeper {
     state: State,
     run: RunId,
     held: Option<Held>,
+    stored: usize,
     /// Files that were taken while their writer may still have them open.
     open: VecDeque<Taken>,
     /// What went wrong, by path, for the summary.
@@ -46,6 +49,7 @@ impl Keeper {
             state: state.clone(),
             run: run.clone(),
             held: None,
+            stored: 0,
             open: VecDeque::new(),
             problems: BTreeMap::new(),
             needs_scratch: false,
@@ -76,7 +80,11 @@ impl Keeper {
             // What stays behind is only clutter in our own state.
             let _ = files::remove_tree(scratch);
         }
-        let changes = if folder.exists() { self.held().and_then(Held::changes) } else { Ok(Vec::new()) };
+        let changes = if folder.exists() {
+            self.held().and_then(|held| held.flush(None).and_then(|()| held.changes()))
+        } else {
+            Ok(Vec::new())
+        };
         changes.unwrap_or_else(|error| {
             self.problems.insert(folder, format!("{error:#}"));
             Vec::new()
@@ -125,6 +133,8 @@ impl Keeper {
 
     fn store(&mut self, tree: &Tree, mut change: Change) -> Result<()> {
         let kind = tree.kind(&change.path)?;
+        self.stored += 1;
+        let is_flushed = self.stored <= MOST_FLUSHED;
         let held = self.held()?;
         let (place, mut taken) = (held.new_place()?, None);
         match kind {
@@ -139,8 +149,10 @@ impl Keeper {
             }
             Some(_) => change.after = held.tree().copy_from(tree, &change.path, &place)?.map(|_| place),
         }
-        held.tree().sync(change.after.as_deref().as_slice())?;
-        held.record(&[change])?;
+        held.record(std::slice::from_ref(&change))?;
+        if is_flushed {
+            held.flush(change.after.as_deref())?;
+        }
         self.open.extend(taken);
         if self.open.len() > MOST_OPEN {
             self.catch_up()?;

@@ -98,6 +98,8 @@ impl Watch {
                     .is_ok_and(|at| at.is_some_and(|at| Kind::of(&at) == Kind::File && at.len() == 0));
                 (is_near || found.role == Role::CommonDir) && !(is_empty && self.wait_for_git())
             }
+            // git checks it out and merges it like any other file.
+            Role::GitConfig if found.path.ends_with(".gitmodules") => false,
             Role::Hook | Role::GitConfig => true,
             Role::RebasePlan => false,
         }

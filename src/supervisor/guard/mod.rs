@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -34,7 +35,7 @@ use judge::Judge;
 use keeper::Keeper;
 use layers::Layers;
 use live::Watch;
-pub use service::finish_after_crash;
+pub use service::{finish_after_crash, start};
 use summary::Findings;
 use sweep::Sweep;
 
@@ -45,6 +46,8 @@ pub const RECORD: &str = "guard";
 struct Start {
     /// In nanoseconds since 1970.
     began: i64,
+    /// The sandbox's first process, which is the last to die.
+    init: i32,
     baselines: Vec<Baseline>,
 }
 
@@ -59,11 +62,10 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// Must be done before the command starts.
-    pub fn start(state: &State, log: &Log, areas: &[Area]) -> Result<Self> {
+    fn start(state: &State, log: &Log, areas: &[Area], init: Pid) -> Result<Self> {
         let (stamp, began) = (shelf::now(ClockId::CLOCK_REALTIME_COARSE)?, shelf::now(ClockId::CLOCK_REALTIME)?);
         let baselines = areas.iter().map(|area| Baseline::take(state, area.clone(), stamp)).collect::<Result<Vec<_>>>();
-        let start = Start { began, baselines: baselines.context("cannot guard the workspace")? };
+        let start = Start { began, init: init.as_raw(), baselines: baselines.context("cannot guard the workspace")? };
         log.append(RECORD, &start)?;
         let watch = start.baselines.iter().any(Baseline::is_live).then(Watch::start).transpose()?;
         Ok(Self { watch, ..Self::new(state, log.run(), start) })

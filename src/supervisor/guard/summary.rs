@@ -1,7 +1,9 @@
 //! What the operator is told when a run has ended.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fmt::Write;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -11,6 +13,8 @@ use crate::state::Name;
 use crate::text::{self, OsText};
 
 const MOST_NAMED: usize = 20;
+/// A sandbox chooses the paths, and must not be able to make a record too long for the log.
+const LONGEST_SHOWN: usize = 600;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Findings {
@@ -41,7 +45,7 @@ impl Findings {
         unhidden: Vec<PathBuf>,
         problems: &BTreeMap<PathBuf, String>,
     ) -> Self {
-        let shown = |path: &Path| OsText::from(path.strip_prefix(workspace).unwrap_or(path));
+        let shown = |path: &Path| shortened(path.strip_prefix(workspace).unwrap_or(path).as_os_str().as_bytes());
         let last: BTreeMap<PathBuf, Change> = changes.into_iter().map(|change| (change.host_path(), change)).collect();
         let mut ordered: Vec<_> = last.iter().collect();
         ordered.sort_by_key(|(_, change)| change.reason.is_none());
@@ -58,7 +62,7 @@ impl Findings {
             problems: problems
                 .iter()
                 .take(MOST_NAMED)
-                .map(|(path, problem)| format!("{} {}", shown(path), text::line(problem)))
+                .map(|(path, problem)| format!("{} {}", shown(path), shortened(problem.as_bytes())))
                 .collect(),
         }
     }
@@ -97,4 +101,9 @@ impl Findings {
         }
         messages
     }
+}
+
+fn shortened(text: &[u8]) -> OsText {
+    let ends = || [&text[..LONGEST_SHOWN / 2], b"...", &text[text.len() - LONGEST_SHOWN / 2..]].concat();
+    OsString::from_vec(if text.len() > LONGEST_SHOWN { ends() } else { text.into() }).into()
 }
