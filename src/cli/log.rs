@@ -89,7 +89,10 @@ fn describe(record: &Record) -> String {
         audit::END => (audit::END, record.body_as::<End>().map(|end| end.to_string()).unwrap_or_default()),
         kind => {
             let fields = record.body.iter().filter(|(name, _)| !matches!(name.as_str(), "prev" | "sig"));
-            let plainly = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+            let plainly = |value: &Value| match value {
+                Value::String(text) => text.clone(),
+                other => Some(other.to_string()).filter(|json| json.len() <= 200).unwrap_or("(see --json)".into()),
+            };
             (kind, fields.map(|(name, value)| format!("{name}: {}", plainly(value))).collect::<Vec<_>>().join(", "))
         }
     };

@@ -100,5 +100,9 @@ fn explain_host(plan: &plan::Plan, word: &str, as_json: bool) -> Result<()> {
     };
     print(format_args!("{}:{} {answer}: {reason} ({rule})", reach.host, reach.port))?;
     reach.rules.iter().try_for_each(|rule| print(why::describe_rule(rule)))?;
-    remedy.iter().try_for_each(|remedy| print(format_args!("  allow it with:  {remedy}")))
+    remedy.iter().try_for_each(|remedy| print(format_args!("  allow it with:  {remedy}")))?;
+    if reach.rules.is_empty() && !word.contains(':') {
+        text::say(format_args!("{word} was taken as a host; for a file of that name, write ./{word}"));
+    }
+    Ok(())
 }

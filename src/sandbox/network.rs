@@ -21,7 +21,6 @@ const LOOPBACK_INDEX: u32 = 1;
 #[derive(Serialize, Deserialize)]
 enum Request {
     Listen(SocketAddr),
-    BindUdp(SocketAddr),
     Unconnected { ipv6: bool },
     Route { address: IpAddr, prefix: u8 },
 }
@@ -74,10 +73,6 @@ impl Network {
         self.ask(&Request::Listen(address)).map(|[socket]| socket.into())
     }
 
-    pub fn bind_udp(&self, address: SocketAddr) -> Result<UdpSocket> {
-        self.ask(&Request::BindUdp(address)).map(|[socket]| socket.into())
-    }
-
     /// A TCP socket for connecting to something inside.
     pub fn unconnected(&self, ipv6: bool) -> Result<OwnedFd> {
         self.ask(&Request::Unconnected { ipv6 }).map(|[socket]| socket)
@@ -97,8 +92,7 @@ pub(super) fn create(supervisor: &Channel) -> Result<OwnedFd> {
     let up = (libc::IFF_UP as u32).to_ne_bytes();
     configure(&netlink, libc::RTM_SETLINK, 0, &[[0; 4], LOOPBACK_INDEX.to_ne_bytes(), up, up].concat())
         .context("raising loopback")?;
-    add_route(&netlink, GATEWAY_RANGE.addr().into(), GATEWAY_RANGE.prefix_len())
-        .context("adding the gateway's route")?;
+    add_gateway_address(&netlink).context("adding the gateway's address")?;
     let dns = bound(SockType::Datagram, (RESOLVER, 53).into())?;
     let (http, https) =
         (listening((Ipv4Addr::UNSPECIFIED, 80).into())?, listening((Ipv4Addr::UNSPECIFIED, 443).into())?);
@@ -115,7 +109,6 @@ pub(super) fn serve(supervisor: &Channel, netlink: &OwnedFd) -> Result<bool> {
     let Some((request, _)) = supervisor.receive()? else { return Ok(false) };
     let made = match request {
         Request::Listen(address) => listening(address).map(Some),
-        Request::BindUdp(address) => bound(SockType::Datagram, address).map(Some),
         Request::Unconnected { ipv6 } => open(SockType::Stream, ipv6).map(Some),
         Request::Route { address, prefix } => add_route(netlink, address, prefix).map(|()| None),
     };
@@ -149,13 +142,23 @@ fn listening(address: SocketAddr) -> nix::Result<OwnedFd> {
     Ok(socket)
 }
 
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat()
+}
+
+/// On loopback, an address makes its whole range local. A bare route would do that too, but with
+/// no address beside 127.0.0.1, `getaddrinfo` decides that there is no IPv4 and refuses to ask.
+fn add_gateway_address(netlink: &OwnedFd) -> nix::Result<()> {
+    let kind = [libc::AF_INET as u8, GATEWAY_RANGE.prefix_len(), 0, libc::RT_SCOPE_HOST];
+    let body = [&kind, &LOOPBACK_INDEX.to_ne_bytes(), &*attribute(libc::IFA_LOCAL, &RESOLVER.octets())].concat();
+    configure(netlink, libc::RTM_NEWADDR, libc::NLM_F_CREATE, &body)
+}
+
 fn add_route(netlink: &OwnedFd, address: IpAddr, prefix: u8) -> nix::Result<()> {
     let (family, octets) = match address {
         IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
         IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
     };
-    let attribute =
-        |kind: u16, value: &[u8]| [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
     let route = [
         family as u8,
         prefix,

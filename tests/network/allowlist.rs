@@ -112,3 +112,25 @@ fn plan_explains_a_host() {
     assert!(why("b.test:22").contains("--allow-host b.test:22"), "{}", why("b.test:22"));
     assert!(why("https://x.wild.test/admin").contains("no request rule"), "{}", why("https://x.wild.test/admin"));
 }
+
+#[test]
+fn lookup_of_configured_ipv4_addresses_works() {
+    assert!(Net::new("").sh("getent ahostsv4 a.test").stdout.starts_with("198.18."));
+}
+
+#[test]
+fn what_a_program_sends_just_before_it_exits_still_arrives() {
+    let server = Server::hello();
+    Net::new(&server.rule("a.test", ""))
+        .python(r"connect('a.test', 80).send(b'GET /last HTTP/1.1\r\nHost: a.test\r\n\r\n'); os._exit(0)");
+    crate::common::wait_until("the request arrives", || server.lines() == ["GET /last"]);
+}
+
+#[test]
+fn report_does_not_follow_a_link_that_the_sandbox_left() {
+    let net = Net::new("");
+    let canary = crate::common::write(net.outside("canary"), "unchanged");
+    net.sh_with(&["--report", "report.json"], &format!("ln -sf {} report.json", canary.display()));
+    assert_eq!(crate::common::read(canary), "unchanged");
+    assert!(crate::common::read(net.workspace().join("report.json")).contains(r#""denials": 0"#));
+}

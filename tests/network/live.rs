@@ -50,8 +50,9 @@ fn denied_connections_are_closed_and_the_others_go_on() {
 fn bad_reload_leaves_the_old_policy_in_force() {
     let server = Server::hello();
     let net = Net::new(&server.rule("a.test", ""));
-    let live = net.start(&[]);
+    let live = net.start(&["--env", "KEY"]);
     for (profile, cause) in [
+        ("allow = [{ host = 'b.test', credential.env = 'KEY' }]", "can read the variable KEY already"),
         ("allow = [{ hots = 'b.test' }]", "did you mean `host`"),
         ("[filesystem]\nread = ['/usr']", "filesystem.read"),
         ("[process]\nmax_processes = 99", "process.max_processes"),
