@@ -15,6 +15,7 @@ pub use super::layers::missing_rights;
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub is_root: bool,
+    pub lacks_setfcap: bool,
     pub in_container: bool,
     pub has_seccomp_filter: bool,
     pub is_gvisor: bool,
@@ -38,6 +39,7 @@ pub enum Barrier {
     ContainerSeccomp,
     ContainerAppArmor,
     MaskedProc,
+    RootWithoutSetfcap,
     InsideSandbox,
     WindowsDrive,
 }
@@ -48,6 +50,10 @@ impl Facts {
         let profile = read("/proc/self/attr/current");
         Self {
             is_root: nix::unistd::geteuid().is_root(),
+            lacks_setfcap: matches!(
+                caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SETFCAP),
+                Ok(false)
+            ),
             in_container: ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists())
                 || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
             has_seccomp_filter: read("/proc/self/status").contains("Seccomp:\t2"),
@@ -78,6 +84,7 @@ impl Facts {
             _ if !is_denied => return None,
             (Namespaces, _) if self.in_sandbox => Barrier::InsideSandbox,
             (Namespaces, _) if self.has_seccomp_filter => Barrier::ContainerSeccomp,
+            (Identity, _) if self.is_root && self.lacks_setfcap => Barrier::RootWithoutSetfcap,
             (Proc, _) => Barrier::MaskedProc,
             (Namespaces | Identity | Network | Mounts | Pivot, _) if self.apparmor_profile.is_some() => {
                 Barrier::ContainerAppArmor
@@ -134,6 +141,10 @@ impl Barrier {
             Self::MaskedProc => (
                 "parts of /proc are masked, as in a container, so the kernel refuses a fresh one",
                 "start it with --security-opt systempaths=unconfined (Docker), unmask=ALL (Podman) or procMount: Unmasked (Kubernetes)",
+            ),
+            Self::RootWithoutSetfcap => (
+                "root needs CAP_SETFCAP to enter a user namespace, and has not got it",
+                "run as an ordinary user (--user 1000), or start the container with --cap-add SETFCAP",
             ),
             Self::WindowsDrive => (
                 "on WSL2, Landlock denies granted paths on Windows drives such as /mnt/c",
