@@ -3,6 +3,8 @@
 #
 #   scripts/kernel-matrix.sh [6.1|6.12]...    the binary is $NEMOGATE, or else a debug build
 #   scripts/kernel-matrix.sh --fetch          only unpack the kernels into target/kernels; needs Debian 12's apt sources
+#
+# PARTS=sandbox or PARTS=containers runs that half alone.
 # shellcheck source-path=SCRIPTDIR
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -43,7 +45,7 @@ boot() {
   timeout --foreground 1200 qemu-system-x86_64 -accel tcg -cpu max -m 1536 -nodefaults -nic none -display none -serial stdio -no-reboot \
     -drive "file=$disk,if=none,id=root,format=raw,cache=unsafe" -device nvme,drive=root,serial=root \
     -kernel "$kernels/$version/vmlinuz" \
-    -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off root=/dev/nvme0n1 rootwait rw init=/usr/lib/checks/init.sh -- ${landlock_abi[$version]}" \
+    -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off root=/dev/nvme0n1 rootwait rw init=/usr/lib/checks/init.sh -- ${landlock_abi[$version]} ${PARTS:-sandbox,containers}" \
     </dev/null | sed -u 's/\r$//' | tee "$log"
   grep -qx 'every check passed' "$log"
 }
@@ -52,6 +54,7 @@ if [[ ${1:-} == --fetch ]]; then
   for version in "${!package[@]}"; do fetch "$version"; done
   exit
 fi
+[[ ${PARTS:-sandbox} =~ ^(sandbox|containers)$ ]] || fail "PARTS is sandbox or containers"
 (($#)) || set -- 6.1 6.12
 for version; do
   [[ ${package[$version]:-} ]] || fail "no such kernel: $version (choose from ${!package[*]})"
@@ -59,6 +62,8 @@ for version; do
 done
 [[ ${NEMOGATE:-} ]] || cargo build --locked --quiet
 make_root "$work/root" "${NEMOGATE:-target/debug/nemogate}"
+cp -al "$work/root" "$work/image"
+mv "$work/image" "$work/root/"
 failed=()
 for version; do boot "$version" || failed+=("$version"); done
 ((${#failed[@]} == 0)) || fail "FAILED on Linux ${failed[*]}"

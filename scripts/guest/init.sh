@@ -4,7 +4,7 @@ set -eu
 [[ $$ == 1 ]] || { echo "$0 runs only as a virtual machine's first process" >&2; exit 1; }
 trap 'reboot -f' EXIT
 export PATH=/usr/local/bin:/usr/bin
-abi=$1
+abi=$1 parts=$2
 
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
@@ -19,7 +19,7 @@ ip link set lo up
 insmod /usr/lib/overlay.ko
 ulimit -u 16384
 # Whoever built the disk owns its files.
-chown -Rh 0:0 /etc /home /root /run /tmp /usr /var
+chown -Rh 0:0 /etc /home /image /root /run /tmp /usr /var
 chown 1000:1000 /home/user
 
 cd /sys/fs/cgroup
@@ -39,7 +39,12 @@ run_as() (
 )
 
 verdict='every check passed'
-run_as 0 /root system.slice/job.service || verdict=failed
-run_as 1000 /home/user $manager/app.slice/shell.scope || verdict=failed
-run_as 1000 /home/user user.slice/session.scope undelegated || verdict=failed
+if [[ $parts == *sandbox* ]]; then
+  run_as 0 /root system.slice/job.service || verdict=failed
+  run_as 1000 /home/user $manager/app.slice/shell.scope || verdict=failed
+  run_as 1000 /home/user user.slice/session.scope undelegated || verdict=failed
+fi
+if [[ $parts == *containers* ]]; then
+  HOME=/tmp /usr/lib/checks/containers.sh /image || verdict=failed
+fi
 echo "$verdict"

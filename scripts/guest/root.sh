@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Builds a small root filesystem from this machine's programs, for a virtual machine or a container.
+# Builds a small root filesystem from this machine's programs, for the virtual machine and its containers.
 
 guest=$(dirname "${BASH_SOURCE[0]}")
 
@@ -19,7 +19,7 @@ make_root() {
   chmod 755 "$root"
   chmod 1777 "$root/tmp"
   for name in bin lib lib64; do ln -s "usr/$name" "$root/$name"; done
-  for name in bash busybox curl git jq setpriv sh; do
+  for name in bash busybox crun curl git jq setpriv sh; do
     add_program "$root" "$(PATH=/usr/bin:/bin command -v "$name")"
   done
   for name in $("$root/bin/busybox" --list); do
@@ -27,7 +27,8 @@ make_root() {
   done
   add_program "$root" "$nemogate" usr/local/bin/nemogate
   cc -O -o "$root/bin/burst" "$guest/burst.c"
-  install -D -t "$root/usr/lib/checks" "$guest"/*.sh
+  install -D -t "$root/usr/lib/checks" "$guest"/*.{sh,json} "$guest/../../deploy/seccomp.json"
+  install "$guest/../../deploy/job.sh" "$root/usr/local/bin/nemogate-job"
   printf '%s\n' root:x:0:0::/root:/bin/sh user:x:1000:1000::/home/user:/bin/sh >"$root/etc/passwd"
   printf '%s\n' root:x:0: user:x:1000: >"$root/etc/group"
   echo '127.0.0.1 localhost' >"$root/etc/hosts"

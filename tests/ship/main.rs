@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod import;
+mod job;
 #[path = "../network/server.rs"]
 #[allow(dead_code, reason = "these tests use a part of it")]
 mod server;
