@@ -18,5 +18,6 @@ pub mod state;
 pub mod supervisor;
 pub mod sys;
 pub mod text;
+pub mod throwaway;
 pub mod wait;
 pub mod wire;

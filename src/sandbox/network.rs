@@ -85,13 +85,19 @@ impl Network {
 }
 
 /// Moves this process to a new namespace, and gives the socket that configures it.
-pub(super) fn create(supervisor: &Channel) -> Result<OwnedFd> {
+pub fn create_with_loopback() -> Result<OwnedFd> {
     unshare(CloneFlags::CLONE_NEWNET)?;
     let netlink =
         socket::socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?;
     let up = (libc::IFF_UP as u32).to_ne_bytes();
     configure(&netlink, libc::RTM_SETLINK, 0, &[[0; 4], LOOPBACK_INDEX.to_ne_bytes(), up, up].concat())
         .context("raising loopback")?;
+    Ok(netlink)
+}
+
+/// Also sends the supervisor the gateway's first sockets.
+pub(super) fn create(supervisor: &Channel) -> Result<OwnedFd> {
+    let netlink = create_with_loopback()?;
     add_gateway_address(&netlink).context("adding the gateway's address")?;
     let dns = bound(SockType::Datagram, (RESOLVER, 53).into())?;
     let (http, https) =
@@ -154,7 +160,7 @@ fn add_gateway_address(netlink: &OwnedFd) -> nix::Result<()> {
     configure(netlink, libc::RTM_NEWADDR, libc::NLM_F_CREATE, &body)
 }
 
-fn add_route(netlink: &OwnedFd, address: IpAddr, prefix: u8) -> nix::Result<()> {
+pub fn add_route(netlink: &OwnedFd, address: IpAddr, prefix: u8) -> nix::Result<()> {
     let (family, octets) = match address {
         IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
         IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
