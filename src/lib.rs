@@ -12,6 +12,7 @@ pub mod plan;
 pub mod policy;
 pub mod rails;
 pub mod sandbox;
+pub mod selftest;
 pub mod snapshot;
 pub mod staging;
 pub mod state;

@@ -15,6 +15,7 @@ mod profile;
 mod rails;
 mod run;
 mod sandboxes;
+mod selftest;
 mod snapshot;
 mod status;
 mod taint;
@@ -86,6 +87,10 @@ enum Command {
     Rails(rails::Rails),
     /// Try the whole set-up, and name the cure for whatever stops it
     Doctor(doctor::Doctor),
+    /// Try to escape, with and without a sandbox, and show both side by side
+    Selftest(selftest::Selftest),
+    #[command(hide = true)]
+    Probe(selftest::Probe),
 }
 
 /// Runs the command line, and gives the status to exit with.
@@ -131,6 +136,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Profile(profile) => return profile.run(&state),
         Command::Rails(rails) => rails.run(&state),
         Command::Doctor(doctor) => doctor.run(&state),
+        Command::Selftest(selftest) => return selftest.run(),
+        Command::Probe(probe) => probe.run(),
     }
     .map(|()| 0)
 }

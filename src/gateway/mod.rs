@@ -150,7 +150,7 @@ fn question(subject: String, target: &Target) -> Question {
     deprecated,
     reason = "ring has no post-quantum key exchange, but needs no set-up at launch and signs the log too"
 )]
-fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
     use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
     // By default P-384 comes first, and costs a millisecond a handshake.
     let kx_groups = vec![X25519, SECP256R1, SECP384R1];
