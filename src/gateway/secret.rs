@@ -52,9 +52,9 @@ pub(super) fn in_url(text: &str) -> String {
 
 #[derive(Default)]
 pub struct Secrets {
-    held: Mutex<HashMap<Credential, Arc<Secret>>>,
+    held: Arc<Mutex<HashMap<Credential, Arc<Secret>>>>,
     /// Many requests at once must not run a command many times.
-    reading: tokio::sync::Mutex<()>,
+    running: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Secrets {
@@ -63,15 +63,26 @@ impl Secrets {
         if let Some(secret) = held() {
             return Ok(secret);
         }
-        let _alone = self.reading.lock().await;
+        let (all, key) = (self.held.clone(), source.clone());
+        let keep = move |bytes: Result<Vec<u8>>| {
+            let secret = bytes.and_then(|bytes| Secret::new(&key, &bytes));
+            let secret = Arc::new(secret.with_context(|| cannot_read(&key))?);
+            lock(&all).insert(key, secret.clone());
+            Ok(secret)
+        };
+        if source.command.is_empty() {
+            return keep(read_stored(source));
+        }
+        let (alone, command) = (self.running.clone().lock_owned().await, source.command.clone());
         if let Some(secret) = held() {
             return Ok(secret);
         }
-        let bytes = if source.command.is_empty() { read_stored(source) } else { run(&source.command).await };
-        let secret =
-            Arc::new(bytes.and_then(|bytes| Secret::new(source, &bytes)).with_context(|| cannot_read(source))?);
-        lock(&self.held).insert(source.clone(), secret.clone());
-        Ok(secret)
+        // A task of its own, or a client could start one command after another by hanging up.
+        let running = tokio::spawn(async move {
+            let _alone = alone;
+            keep(run(&command).await)
+        });
+        running.await?
     }
 
     /// Makes the answer to a request that carried a secret fit for the sandbox.

@@ -112,6 +112,7 @@ impl Network {
         let mut profile = planned.clone();
         edits.iter().for_each(|edit| profile.network.edit(edit));
         profile.network.check()?;
+        change.check_effect(&profile)?;
         let description = change.to_string();
         let closed = self.on_gateway(run, |gateway| async move {
             let changed =

@@ -12,6 +12,7 @@ use crate::gateway::{secret, upstream};
 use crate::plan::reach::Standing;
 use crate::policy::Profile;
 use crate::policy::credential::Credential;
+use crate::policy::host::{Endpoint, HostPattern};
 use crate::policy::network::Edit;
 
 /// Every other section is locked.
@@ -22,6 +23,21 @@ const RELOADABLE: [&str; 6] = ["description", "network", "inference", "rails", "
 pub enum Change {
     Reload,
     Edit(Edit),
+}
+
+impl Change {
+    /// `policy allow` must not report success for a host that a wider denial still covers.
+    pub(super) fn check_effect(&self, profile: &Profile) -> Result<()> {
+        if let Self::Edit(Edit::Allow(Endpoint { host: HostPattern::Exact(host), port })) = self {
+            let open = profile.network.open_ports(host);
+            let is_open = port.map_or(!open.is_empty(), |port| open.contains(&port));
+            ensure!(
+                is_open,
+                "{host} is still covered by a wider denial, which `nemogate status` shows; allow that first"
+            );
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for Change {

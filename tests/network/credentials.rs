@@ -100,3 +100,13 @@ fn credential_that_is_missing_or_that_a_sandbox_could_choose_stops_the_launch() 
         assert!(ran.code == 125 && ran.stdout.is_empty() && ran.stderr.contains(cause), "{ran:?}");
     }
 }
+
+#[test]
+fn clients_that_hang_up_do_not_start_the_command_again() {
+    let (server, net) = (Server::hello(), Net::new(""));
+    let runs = net.outside("runs");
+    let command = format!("credential.command = ['sh', '-c', 'echo ran >>{}; sleep 1; echo printed']", runs.display());
+    net.set_profile(&server.rule("a.test", &command));
+    let ran = net.sh("for i in 1 2 3; do curl -s -m 0.2 -o /dev/null http://a.test; done; curl -s http://a.test");
+    assert_eq!((&*ran.stdout, &*crate::common::read(runs)), ("hello\n", "ran\n"), "{ran:?}");
+}

@@ -24,6 +24,8 @@ fn reload_allow_and_revoke_take_effect_before_they_return() {
         let changed = net.cli(&[&["policy"], change].concat());
         assert_eq!((changed.code, &*status()), (0, expected), "{change:?}: {changed:?}");
     }
+    net.cli(&["policy", "revoke", NAME, "*.wild.test"]).ok();
+    net.cli(&["policy", "allow", NAME, "x.wild.test"]).refused("wider denial");
 }
 
 #[test]
