@@ -13,6 +13,7 @@ pub mod policy;
 pub mod rails;
 pub mod sandbox;
 pub mod selftest;
+pub mod skills;
 pub mod snapshot;
 pub mod staging;
 pub mod state;

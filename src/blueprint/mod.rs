@@ -78,6 +78,11 @@ pub fn resolve(state: &State, choice: Option<&Path>, cwd: &Path) -> Result<Resol
     }
 }
 
+/// The blueprint that is compiled in.
+pub fn built_in() -> Result<Verified> {
+    resolve_built_in()?.verify(&[])
+}
+
 fn resolve_built_in() -> Result<Resolved> {
     Ok(Resolved {
         label: BUILT_IN.into(),

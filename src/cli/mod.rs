@@ -16,6 +16,7 @@ mod rails;
 mod run;
 mod sandboxes;
 mod selftest;
+mod skills;
 mod snapshot;
 mod status;
 mod taint;
@@ -71,6 +72,8 @@ enum Command {
     /// Show or clear the marks that untrusted data leaves on workspaces and homes
     #[command(subcommand)]
     Taint(taint::Taint),
+    /// List, add, approve and revoke the skills that agents keep for later runs
+    Skills(skills::Skills),
     /// List, show, apply or discard what a run wrote that is being held
     Changes(changes::Changes),
     /// Store, restore, export and import a sandbox's home
@@ -125,6 +128,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Approve(approve) => approve.run(&state),
         Command::Deny(deny) => deny.run(&state),
         Command::Log(log) => log.run(&state),
+        Command::Skills(skills) => skills.run(&state),
         Command::Taint(taint) => taint.run(&state),
         Command::Changes(changes) => return changes.run(&state),
         Command::Snapshot(snapshot) => snapshot.run(&state),

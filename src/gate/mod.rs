@@ -142,6 +142,15 @@ impl Gate {
         }
     }
 
+    /// Records a decision that waits for nobody: what is held stays held when the run has ended.
+    pub fn note(&self, question: &Question, decision: Decision) -> Result<()> {
+        if decision.verdict != Verdict::Deny {
+            return self.record(question, &decision, None);
+        }
+        self.deny(question, decision);
+        Ok(())
+    }
+
     fn deny(&self, question: &Question, decision: Decision) -> Decision {
         if let Some(count) = lock(&self.tally).count(question, &decision) {
             // A denial stands with or without its record.
@@ -177,13 +186,18 @@ impl Gate {
 
     fn inherit_taint(&self) -> Result<()> {
         let Some(mark) = self.taint.inherited()? else { return Ok(()) };
-        self.raise_taint(|| format!("the tainted run {} could write {}", mark.cause.run.name, mark.folder))
+        self.raise_taint(|| mark.as_reason())
     }
 
     /// Marks the run's folders again, since it went on writing after any `taint clear`.
     pub fn finish(&self) -> Result<()> {
         self.taint.cause().map_or(Ok(()), |cause| self.taint.mark_folders(&cause))
     }
+}
+
+/// Records a decision for a run that crashed, and so has no gate.
+pub fn note_after_crash(log: &Log, question: &Question, decision: &Decision) -> Result<()> {
+    log.append("decision", &Recorded { question, decision, count: None })
 }
 
 fn shortened(mut text: String) -> String {

@@ -34,6 +34,13 @@ pub struct Mark {
     pub cause: Cause,
 }
 
+impl Mark {
+    /// Why a run that meets it is tainted.
+    pub fn as_reason(&self) -> String {
+        format!("the tainted run {} could write {}", self.cause.run.name, self.folder)
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 struct Marks {
     marks: Vec<Mark>,

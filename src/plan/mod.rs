@@ -15,6 +15,7 @@ pub mod profiles;
 pub mod reach;
 pub mod resolve;
 pub mod saved;
+pub mod skills;
 pub mod step;
 mod system;
 pub mod view;
@@ -151,6 +152,7 @@ impl Plan {
             command::add(&mut draft)?;
             network::add(&mut draft)?;
             inference::add(&mut draft, home.is_some())?;
+            skills::add(&mut draft)?;
             // Last, because what is hidden or shielded depends on everything that is granted.
             hidden::add(&mut draft)?;
             guarded = guard::add(&mut draft, repository.as_ref(), outside)?;

@@ -96,6 +96,8 @@ pub enum Store {
     Folder(OsText),
     /// Under this name in the run's scratch folder.
     Scratch(String),
+    /// A folder that this run alone uses, and that outlives its scratch folder.
+    Once(OsText),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

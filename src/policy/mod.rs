@@ -16,6 +16,7 @@ mod network_tests;
 mod parse;
 pub mod rails;
 pub mod request;
+pub mod skills;
 pub mod units;
 
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,7 @@ pub struct Profile {
     pub network: network::Network,
     pub inference: inference::Inference,
     pub rails: rails::Rails,
+    pub skills: skills::Skills,
     pub approvals: approvals::Approvals,
     pub agent: agent::Agent,
 }
@@ -99,6 +101,7 @@ merge_fields! { Profile:
     network,
     inference,
     rails,
+    skills,
     approvals,
     agent,
 }

@@ -160,10 +160,10 @@ impl Root {
     fn overlay(&self, lower: &Path, store: &Store, part: &str, build: &Build) -> Result<OwnedFd> {
         let folder = match store {
             Store::Memory => make_folder(&self.private, part, 0o700)?,
-            Store::Folder(folder) => overlay::claim_store(folder)?,
+            Store::Folder(folder) | Store::Once(folder) => overlay::claim_store(folder)?,
             Store::Scratch(name) => overlay::claim_store(&build.scratch.join(name))?,
         };
-        overlay::create(&open_real(lower)?, &folder, matches!(store, Store::Scratch(_)))
+        overlay::create(&open_real(lower)?, &folder, matches!(store, Store::Scratch(_) | Store::Once(_)))
     }
 
     /// What a step is mounted on. It is made if need be, but never in one of the host's folders.

@@ -1,16 +1,15 @@
 //! What a run wrote that waits for a person: `held/RUN/`, with a journal and the files themselves.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Node, Tree};
 use crate::digest::Digest;
-use crate::state::{RunId, State, files};
-use crate::text::{self, OsText};
+use crate::state::{Journal, RunId, State, files};
+use crate::text::OsText;
 
 const FORMAT_VERSION: u32 = 1;
 const JOURNAL: &str = "changes.jsonl";
@@ -75,12 +74,6 @@ impl Change {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Line<T> {
-    v: u32,
-    change: T,
-}
-
 /// The held changes of one run. They have one writer at a time: the run, then whoever has [`Held::lock`].
 pub struct Held {
     pub run: RunId,
@@ -131,11 +124,7 @@ impl Held {
     /// Adds changes whose new versions are already stored. They outlive a kill from now on, and a
     /// power cut after [`Held::flush`].
     pub fn record(&self, changes: &[Change]) -> Result<()> {
-        let append = || -> Result<()> {
-            let mut journal = files::private().create(true).append(true).open(self.journal())?;
-            Ok(journal.write_all(&lines(changes)?)?)
-        };
-        append().with_context(|| format!("cannot write {}", text::path(&self.journal())))
+        self.journal().append(changes).map(drop)
     }
 
     /// Returns once the journal, and the new version at `place` if one is given, are on disk.
@@ -145,26 +134,13 @@ impl Held {
 
     /// Oldest first. A path that was written several times has several, and the last one counts.
     pub fn changes(&self) -> Result<Vec<Change>> {
-        let read = || -> Result<Vec<Change>> {
-            let journal = files::if_present(fs::read(self.journal()))?.unwrap_or_default();
-            let mut changes = Vec::new();
-            for line in journal.split(|byte| *byte == b'\n') {
-                // Half a line is a write that was cut short, before its file was taken from the host.
-                match serde_json::from_slice::<Line<serde::de::IgnoredAny>>(line) {
-                    Err(error) if error.is_eof() => continue,
-                    other => ensure!(other?.v == FORMAT_VERSION, "another version of nemogate wrote it"),
-                }
-                changes.push(serde_json::from_slice::<Line<Change>>(line)?.change);
-            }
-            Ok(changes)
-        };
-        read().with_context(|| format!("cannot read {}", text::path(&self.journal())))
+        Ok(self.journal().read()?.into_iter().map(|(_, change)| change).collect())
     }
 
     /// Forgets all changes but these. If none remains, the folder goes too.
     pub fn keep_only(self, remaining: &[Change]) -> Result<()> {
         if !remaining.is_empty() {
-            return files::replace(&self.journal(), &lines(remaining)?);
+            return self.journal().replace(remaining);
         }
         // An interrupted removal must not leave a journal without its files.
         let discarded = self.tree.path().with_file_name(".discarded");
@@ -173,17 +149,7 @@ impl Held {
         files::remove_tree(&discarded)
     }
 
-    fn journal(&self) -> PathBuf {
-        self.tree.path().join(JOURNAL)
+    fn journal(&self) -> Journal {
+        Journal { path: self.tree.path().join(JOURNAL), version: FORMAT_VERSION }
     }
-}
-
-/// Each line starts with its break, which ends any half line before it.
-fn lines(changes: &[Change]) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    for change in changes {
-        bytes.push(b'\n');
-        serde_json::to_writer(&mut bytes, &Line { v: FORMAT_VERSION, change })?;
-    }
-    Ok(bytes)
 }

@@ -29,8 +29,7 @@ pub fn differences(upper: &Tree, lower: &Tree, limits: Limits) -> Result<Vec<Dif
     upper.visit(Path::new(""), limits, |path, above| {
         let below = lower.stat(path)?;
         if Kind::of(above) == Kind::Special {
-            let is_whiteout = above.file_type().is_char_device() && above.rdev() == 0;
-            if is_whiteout || below.as_ref().is_some_and(|below| Kind::of(below) != Kind::Special) {
+            if is_whiteout(above) || below.as_ref().is_some_and(|below| Kind::of(below) != Kind::Special) {
                 delete(lower, path, &mut found)?;
             }
             return Ok(false);
@@ -53,6 +52,23 @@ pub fn differences(upper: &Tree, lower: &Tree, limits: Limits) -> Result<Vec<Dif
     })?;
     found.sort_unstable_by(|one, other| one.path.cmp(&other.path));
     Ok(found)
+}
+
+/// The mark of a deletion.
+pub fn is_whiteout(found: &Metadata) -> bool {
+    found.file_type().is_char_device() && found.rdev() == 0
+}
+
+/// Whether the sandbox still saw the lower layer's file at `path`.
+pub fn shows_lower(upper: &Tree, path: &Path) -> Result<bool> {
+    for above in path.ancestors().filter(|above| !above.as_os_str().is_empty()) {
+        match upper.kind(above)? {
+            None => {}
+            Some(Kind::Folder) if above != path && !is_opaque(upper, above)? => {}
+            Some(_) => return Ok(false),
+        }
+    }
+    Ok(true)
 }
 
 fn difference(path: &Path, deleted: bool, below: Option<&Metadata>) -> Difference {

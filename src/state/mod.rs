@@ -1,6 +1,7 @@
 //! Where things are stored, and how they are written, locked and pruned.
 
 pub mod files;
+mod journal;
 mod live;
 mod name;
 mod places;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use journal::Journal;
 pub use live::Live;
 pub use name::Name;
 pub use places::key_for;

@@ -26,6 +26,10 @@ impl State {
         self.root.join("caches").join(home.as_str())
     }
 
+    pub fn skill_store(&self, name: &str) -> PathBuf {
+        self.root.join("skills").join(name)
+    }
+
     /// A run's own folder. Whoever needs it creates it, and removes it too.
     pub fn scratch_of(&self, run: &RunId) -> PathBuf {
         self.root.join(format!("scratch/{run}"))

@@ -21,6 +21,7 @@ use crate::plan::step::Action;
 use crate::plan::{Plan, Request};
 use crate::sandbox::Sandbox;
 use crate::sandbox::message::Build;
+use crate::skills::staged::Snapshot;
 use crate::state::{Live, Name, RunId, State, files};
 use crate::{exit, sys, text};
 
@@ -47,18 +48,17 @@ impl Prepared {
         let id = RunId::new(name);
         let built = Limits::arrange(&plan, &id).and_then(|limits| {
             detached.as_mut().map_or(Ok(()), |detached| detached.open_output(&state, &id))?;
-            let authority =
-                sandbox.as_ref().map(|sandbox| build(sandbox, &state, &plan, &id, &limits, detached.as_ref()));
-            Ok((limits, authority.transpose()?))
+            let built = sandbox.as_ref().map(|sandbox| build(sandbox, &state, &plan, &id, &limits, detached.as_ref()));
+            Ok((limits, built.transpose()?))
         });
-        let (limits, authority) = match built {
+        let (limits, built) = match built {
             Ok(built) => built,
             Err(error) => return live.release().and(Err(account_for(error, sandbox.as_ref()))),
         };
         let log = Arc::new(Log::create(&state, id, live)?);
         let run = Run { state, plan: Arc::new(plan), blueprint: Arc::new(blueprint), log, sandbox };
         let mut services = Vec::new();
-        let end = supervise(&run, &limits, authority, &mut services, detached).unwrap_or_else(|error| {
+        let end = supervise(&run, &limits, built, &mut services, detached).unwrap_or_else(|error| {
             let reason = format!("{:#}", account_for(error, run.sandbox.as_ref()));
             End { reason: Some(reason), ..End::new(Ended::Failed, exit::REFUSED) }
         });
@@ -90,7 +90,7 @@ fn build(
     id: &RunId,
     limits: &Limits,
     detached: Option<&Detached>,
-) -> Result<Authority> {
+) -> Result<(Authority, Option<Snapshot>)> {
     for step in &plan.steps {
         match &step.action {
             Action::Home { source } => files::make_private_folder(source)?,
@@ -100,8 +100,10 @@ fn build(
         }
     }
     let authority = Authority::new()?;
+    let mut steps = plan.steps.clone();
+    let skills = Snapshot::take(state, plan.policy.skills.store(), id, &mut steps)?;
     let build = Build {
-        steps: plan.steps.clone(),
+        steps,
         tmp_size: plan.policy.filesystem.tmp_size.map(|size| size.0),
         processes: limits.processes,
         scratch: state.scratch_of(id).into(),
@@ -111,13 +113,13 @@ fn build(
     let own = (stdin(), stdout(), stderr());
     let streams = detached.and_then(Detached::streams).unwrap_or([own.0.as_fd(), own.1.as_fd(), own.2.as_fd()]);
     sandbox.build(build, streams, &limits.cgroups.doors())?;
-    Ok(authority)
+    Ok((authority, skills))
 }
 
 fn supervise(
     run: &Run,
     limits: &Limits,
-    authority: Option<Authority>,
+    built: Option<(Authority, Option<Snapshot>)>,
     services: &mut Vec<Box<dyn Service>>,
     detached: Option<Detached>,
 ) -> Result<End> {
@@ -130,13 +132,16 @@ fn supervise(
         profiles: plan.profiles.clone(),
         workspace: plan.workspace.clone(),
         home: plan.home.clone(),
+        lasting: plan.lasting_folders().into_iter().map(|(folder, _)| folder.into()).collect(),
         cgroups: limits.cgroups.paths().map(Into::into).collect(),
     };
     run.log.append(START, &start)?;
     let control = run.log.live().listen()?;
     plan.notices.iter().for_each(text::say);
-    match authority {
-        Some(authority) => signals::hold().and_then(|()| service::start_all(run, authority, services))?,
+    match built {
+        Some((authority, skills)) => {
+            signals::hold().and_then(|()| service::start_all(run, authority, skills, services))?
+        }
         None => {
             services.push(Box::new(super::report::Report::start(run, None)?));
             text::say("warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network")

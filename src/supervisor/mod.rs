@@ -22,6 +22,7 @@ mod report;
 mod routes;
 mod service;
 mod signals;
+mod skills;
 pub mod status;
 mod terminal;
 mod watch;

@@ -22,6 +22,9 @@ pub struct Start {
     pub profiles: Vec<Source>,
     pub workspace: Option<Workspace>,
     pub home: Option<Name>,
+    /// The folders through which another run can taint this one.
+    #[serde(default)]
+    pub lasting: Vec<OsText>,
     pub cgroups: Vec<OsText>,
 }
 

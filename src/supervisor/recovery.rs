@@ -3,8 +3,38 @@
 use anyhow::{Context, Result};
 
 use super::record::{End, Ended, START, Start};
-use crate::audit::{self, Log};
+use crate::audit::{self, Log, Record};
+use crate::gate::taint;
 use crate::state::{Live, State};
+
+/// What can still be known of a run whose supervisor was killed.
+pub(super) struct Crashed<'a> {
+    pub state: &'a State,
+    pub log: &'a Log,
+    pub start: Option<Start>,
+    intact: bool,
+}
+
+impl Crashed<'_> {
+    /// Its first record of this kind.
+    pub fn record(&self, kind: &str) -> Result<Option<Record>> {
+        let records = audit::records(&self.state.log_path(self.log.run()))?;
+        Ok(records.map_while(Result::ok).find(|record| record.kind == kind))
+    }
+
+    /// Why it was tainted, or may have been.
+    pub fn taint(&self) -> Option<String> {
+        let find = || {
+            if let Some(record) = self.record("taint")? {
+                return Ok(Some(record.text("reason").unwrap_or_default().into()));
+            }
+            let start = self.start.as_ref().filter(|_| self.intact).context("its log is damaged")?;
+            let mark = start.lasting.iter().find_map(|folder| taint::mark_on(self.state, folder).transpose());
+            anyhow::Ok(mark.transpose()?.map(|mark| mark.as_reason()))
+        };
+        find().unwrap_or_else(|error| Some(format!("its taint is unknown: {error:#}")))
+    }
+}
 
 pub fn finish_crashed_runs(state: &State) -> Result<()> {
     for name in state.marked_names()? {
@@ -20,11 +50,13 @@ pub fn finish_crashed_runs(state: &State) -> Result<()> {
 pub(super) fn finish(state: &State, live: Live) -> Result<()> {
     let Some((log, intact)) = Log::resume(state, live)? else { return Ok(()) };
     let first = audit::first_record(&state.log_path(log.run())).ok().flatten().filter(|record| record.kind == START);
-    if let Some(start) = first.and_then(|record| record.body_as::<Start>().ok()) {
+    let crashed = Crashed { state, log: &log, intact, start: first.and_then(|record| record.body_as().ok()) };
+    if let Some(start) = &crashed.start {
         for cgroup in start.cgroups.iter().filter(|folder| folder.starts_with("/sys/fs/cgroup")) {
             let _ = std::fs::remove_dir(cgroup);
         }
     }
     super::guard::finish_after_crash(state, &log)?;
+    super::skills::finish_after_crash(&crashed)?;
     log.close(&End { ended: Ended::Crashed, exit_code: None, reason: None, intact: Some(intact) })
 }

@@ -15,10 +15,12 @@ use super::network::Network;
 use super::record::End;
 use super::report::Report;
 use super::routes::Routes;
+use super::skills::Skills;
 use crate::gate::Gate;
 use crate::gate::queue::Queue;
 use crate::gate::taint::Taint;
 use crate::gateway::Authority;
+use crate::skills::staged::Snapshot;
 
 /// All calls come from the supervisor's one loop, so none may wait long. An error ends the run.
 pub trait Service {
@@ -61,18 +63,27 @@ pub struct Outcome {
 }
 
 /// Starts the services of a sandboxed run, while init builds the sandbox and before its command starts.
-pub fn start_all(run: &Run, authority: Authority, services: &mut Vec<Box<dyn Service>>) -> Result<()> {
+pub fn start_all(
+    run: &Run,
+    authority: Authority,
+    skills: Option<Snapshot>,
+    services: &mut Vec<Box<dyn Service>>,
+) -> Result<()> {
     services.extend(super::guard::start(run)?);
     let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
     let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
     let gate =
         Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint, Queue::new(!run.plan.request.no_ask)?)?);
+    let skills = skills.map(|snapshot| Skills::start(run, gate.clone(), snapshot)).transpose()?;
     let agent_home = AgentHome::prepare(run, gate.clone())?;
     let routes = Routes::new(run, gate.clone());
+    skills.iter().for_each(|skills| routes.inference.observe(skills.observer(run)));
     services.push(Box::new(Network::start(run, gate.clone(), authority, vec![routes.inference.clone()])?));
     services.push(Box::new(routes));
     services.extend(agent_home.map(|home| Box::new(home) as _));
     services.push(Box::new(Approvals::new(gate.clone())));
+    // After the gateway has stopped, when the taint is final.
+    services.extend(skills.map(|skills| Box::new(skills) as _));
     services.push(Box::new(Report::start(run, Some(gate))?));
     Ok(())
 }

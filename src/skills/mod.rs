@@ -1,0 +1,20 @@
+//! The skill store: an agent proposes, and the parent decides what persists. See `docs/skills.md`.
+
+pub mod activations;
+mod check;
+mod commit;
+mod content;
+mod decided;
+mod header;
+pub mod ledger;
+pub mod listing;
+pub mod rulings;
+mod search;
+pub mod staged;
+mod store;
+mod view;
+
+pub use check::rail_of;
+pub use commit::Author;
+pub use decided::Decided;
+pub use store::Store;

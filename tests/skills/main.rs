@@ -1,0 +1,9 @@
+//! The skill store, other lasting instructions, and the lab.
+
+mod bad_input;
+#[path = "../common/mod.rs"]
+mod common;
+mod gate;
+mod operator;
+mod races;
+mod world;
