@@ -46,27 +46,23 @@ impl Check<'_> {
         let (mut turn, mut caught, mut rulings) = (None, Vec::new(), Vec::new());
         for found in suspects {
             let key = OsText::from(&found.path);
-            let mut objection = self.objection(&found, accepted.get(&key));
-            if matches!(objection, Ok(None)) || !is_due(&found, accepted.get(&key).is_some_and(Option::is_some)) {
+            let is_known = accepted.get(&key).is_some_and(Option::is_some);
+            if matches!(self.objection(&found, accepted.get(&key)), Ok(None)) || !is_due(&found, is_known) {
                 continue;
             }
             if turn.is_none() {
                 // Another run may have dealt with it while we waited. A full disk must not stop us here.
                 turn = Some(shelf.lock());
                 accepted = self.baseline.accepted(&shelf).unwrap_or(accepted);
-                objection = self.objection(&found, accepted.get(&key));
             }
-            let taken = objection.and_then(|objection| {
-                let Some(objection) = objection else { return Ok(()) };
-                let reason = objection.reason.clone();
-                keeper.take(tree, &shelf, &found, accepted.get(&key).and_then(Option::as_ref), objection)?;
-                caught.push(Caught { path: tree.path().join(&found.path), reason });
-                // What a configuration has now is not read back: the sandbox may be writing it again.
-                rulings.push((key.clone(), accepted.get(&key).cloned().flatten()));
-                Ok(())
-            });
-            if let Err(error) = taken {
-                keeper.problems.insert(tree.path().join(&found.path), format!("{error:#}"));
+            match self.take(&found, accepted.get(&key), &shelf, keeper) {
+                Ok(None) => {}
+                Ok(Some(reason)) => {
+                    caught.push(Caught { path: tree.path().join(&found.path), reason });
+                    // What a configuration has now is not read back: the sandbox may be writing it again.
+                    rulings.push((key.clone(), accepted.get(&key).cloned().flatten()));
+                }
+                Err(error) => drop(keeper.problems.insert(tree.path().join(&found.path), format!("{error:#}"))),
             }
         }
         if !rulings.is_empty() {
@@ -78,6 +74,31 @@ impl Check<'_> {
             }
         }
         caught
+    }
+
+    /// Gives the reason, if there is still one. A file that the operator saves meanwhile is judged anew.
+    fn take(
+        &self,
+        found: &Found,
+        accepted: Option<&Option<Known>>,
+        shelf: &Shelf,
+        keeper: &mut Keeper,
+    ) -> Result<Option<String>> {
+        for tries_left in (0..8).rev() {
+            let Some(objection) = self.objection(found, accepted)? else { break };
+            let reason = objection.reason.clone();
+            if keeper.take(
+                self.judge.host,
+                shelf,
+                found,
+                accepted.and_then(Option::as_ref),
+                objection,
+                tries_left > 0,
+            )? {
+                return Ok(Some(reason));
+            }
+        }
+        Ok(None)
     }
 
     /// `accepted` is `Some(None)` where it is settled that nothing belongs.

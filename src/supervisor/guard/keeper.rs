@@ -85,13 +85,19 @@ impl Keeper {
         } else {
             Ok(Vec::new())
         };
+        if changes.as_ref().is_ok_and(Vec::is_empty)
+            && let Some(held) = self.held.take()
+        {
+            let _ = held.keep_only(&[]);
+        }
         changes.unwrap_or_else(|error| {
             self.problems.insert(folder, format!("{error:#}"));
             Vec::new()
         })
     }
 
-    /// Holds what is at the path, or its absence, and puts back what may be there.
+    /// Holds what is at the path, or its absence, and puts back what may be there. If it `can_yield`
+    /// and the file is saved anew meanwhile, it leaves that one in place and gives false.
     pub fn take(
         &mut self,
         tree: &Tree,
@@ -99,7 +105,8 @@ impl Keeper {
         found: &Found,
         known: Option<&Known>,
         objection: Objection,
-    ) -> Result<()> {
+        can_yield: bool,
+    ) -> Result<bool> {
         let path = &found.path;
         if tree.kind(path)? == Some(Kind::Folder) {
             let aside = set_aside(tree, path)?;
@@ -113,7 +120,11 @@ impl Keeper {
             None => known.map(|known| known.node.clone()),
         };
         let change = Change { reason: Some(objection.reason), ..Change::new(tree.path(), path, before, None) };
-        if let Err(error) = self.store(tree, change) {
+        let stored = self.store(tree, change);
+        if can_yield && tree.stat(path)?.map(|now| now.ino()) != current.as_ref().map(|then| then.ino()) {
+            return Ok(false);
+        }
+        if let Err(error) = stored {
             ensure!(current.is_some(), error);
             let aside = set_aside(tree, path).with_context(|| format!("{error:#}"))?;
             self.problems.insert(
@@ -128,7 +139,8 @@ impl Keeper {
         };
         // Whatever else failed, the sandbox's version must not stay.
         restored
-            .or_else(|error| tree.remove(path).and(Err(error.context("it was removed, but not put back as it was"))))
+            .or_else(|error| tree.remove(path).and(Err(error.context("it was removed, but not put back as it was"))))?;
+        Ok(true)
     }
 
     fn store(&mut self, tree: &Tree, mut change: Change) -> Result<()> {

@@ -65,7 +65,10 @@ impl Layers<'_> {
     /// `folder` is the part of the area that the overlay covered.
     fn overlay(&self, baseline: &Baseline, host: &Tree, folder: &Path, name: &str, keeper: &mut Keeper) -> Result<()> {
         let area = &baseline.area;
-        let Some(upper_path) = self.upper(name) else { return Ok(()) };
+        let upper_path = self.scratch.join(name).join("upper");
+        if !upper_path.exists() {
+            return Ok(());
+        }
         let mut changes = {
             let upper = Tree::open(&upper_path)?.insistent();
             if upper.list(Path::new(""))?.is_empty() {
@@ -86,13 +89,13 @@ impl Layers<'_> {
         }
         if !changes.is_empty() {
             let held = keeper.held()?;
-            fs::rename(&upper_path, held.tree().path().join(name)).context("cannot move them")?;
             held.record(&changes)?;
+            fs::rename(&upper_path, held.tree().path().join(name)).context("cannot move them")?;
         }
         Ok(())
     }
 
-    /// A crash can come between moving a layer and recording it.
+    /// A layer moves when it has been recorded.
     fn upper(&self, name: &str) -> Option<PathBuf> {
         [self.scratch.join(name).join("upper"), self.held.join(name)].into_iter().find(|path| path.exists())
     }

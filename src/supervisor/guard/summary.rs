@@ -45,7 +45,10 @@ impl Findings {
         unhidden: Vec<PathBuf>,
         problems: &BTreeMap<PathBuf, String>,
     ) -> Self {
-        let shown = |path: &Path| shortened(path.strip_prefix(workspace).unwrap_or(path).as_os_str().as_bytes());
+        let shown = |path: &Path| {
+            let inside = path.strip_prefix(workspace).ok().filter(|inside| *inside != Path::new(""));
+            shortened(inside.unwrap_or(path).as_os_str().as_bytes())
+        };
         let last: BTreeMap<PathBuf, Change> = changes.into_iter().map(|change| (change.host_path(), change)).collect();
         let mut ordered: Vec<_> = last.iter().collect();
         ordered.sort_by_key(|(_, change)| change.reason.is_none());
