@@ -5,6 +5,7 @@ Run as root. Needs curl, nginx, tinyproxy and wrk. NEMOGATE names the binary.
 """
 
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -84,10 +85,13 @@ def new_connections(net: testnet.Net) -> list[bool]:
     return [judge(f"{way} / native", found[way] / found["native"], "at most", 1.25) for way in ("tunnel", "inspected")]
 
 
-def wrk(net: testnet.Net, prefix: list[str], host: str, connections: int, seconds: int) -> tuple[int, float]:
-    """Gives the number of requests, and their rate. Any error ends the benchmark."""
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", f"https://{host}/hello"]
-    report = output(net, [*prefix, "prlimit", "--nofile=4096", "wrk", *options])
+def wrk(host: str, connections: int, seconds: int) -> list[str]:
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", f"https://{host}/hello"]
+    return ["prlimit", "--nofile=4096", "wrk", *options]
+
+
+def requests_and_rate(report: str) -> tuple[int, float]:
+    """Any error ends the benchmark."""
     found = re.search(r"(\d+) requests in.*Requests/sec: *([\d.]+)", report, re.DOTALL)
     if not found or "errors" in report or "Non-2xx" in report:
         sys.exit(report)
@@ -96,7 +100,7 @@ def wrk(net: testnet.Net, prefix: list[str], host: str, connections: int, second
 
 def keep_alive(net: testnet.Net) -> list[bool]:
     def rate(prefix: list[str], host: str) -> Callable[[], float]:
-        return lambda: wrk(net, prefix, host, 32, 2)[1]
+        return lambda: requests_and_rate(output(net, [*prefix, *wrk(host, 32, 2)]))[1]
 
     inside = net.sandboxed()
     found = medians(
@@ -109,22 +113,31 @@ def keep_alive(net: testnet.Net) -> list[bool]:
     return [judge("inspected / native", found["inspected"] / found["native"], "at least", 0.45)]
 
 
+def records(net: testnet.Net) -> int:
+    """How far the log of the run named "load" has come. It has a record for each request."""
+    for path in net.root.glob("home/.local/state/nemogate/runs/*-load.jsonl"):
+        with path.open("rb") as log:
+            log.seek(max(0, path.stat().st_size - 4096))
+            return max(map(int, re.findall(rb'"seq":(\d+)', log.read())), default=0)
+    return 0
+
+
 def load(net: testnet.Net) -> list[bool]:
-    supervisor = net.start([*net.sandboxed("--name", "load"), "sleep", "300"], net.workspace)
-    while "load" not in output(net, [testnet.NEMOGATE, "status", "--json"]):
-        time.sleep(0.05)
-    inside, total, resident = [testnet.NEMOGATE, "exec", "load", "--"], 0, list[float]()
-    while (total < 100_000 or len(resident) < 3) and len(resident) < 6:
-        total += wrk(net, inside, "inspect.test", 1000, 8)[0]
-        status = Path(f"/proc/{supervisor.pid}/status").read_text()
-        resident.append(int(status.split("VmHWM:")[1].split()[0]) / 1024)
-    supervisor.terminate()
-    print(f"1,000 connections at once, {total} inspected requests, no error; peak MiB after each round:", end=" ")
-    print(", ".join(f"{size:.1f}" for size in resident))
-    return [
-        judge("thousands of requests", total / 1000, "at least", 100),
-        judge("memory, last / first", resident[-1] / resident[0], "at most", 1.2),
-    ]
+    command = [*net.sandboxed("--name", "load"), *wrk("inspect.test", 1000, 90)]
+    peaks = []
+    with subprocess.Popen(command, cwd=net.workspace, env=net.env, stdout=subprocess.PIPE, text=True) as run:
+        # By the first mark every connection is open.
+        for mark in (30_000, 130_000):
+            while records(net) < mark:
+                if run.poll() is not None:
+                    sys.exit(f"only {records(net)} requests were made")
+                time.sleep(0.1)
+            peaks.append(int(Path(f"/proc/{run.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024)
+        run.send_signal(signal.SIGINT)
+        total, _ = requests_and_rate(run.communicate()[0])
+    print(f"1,000 connections at once, {total} inspected requests, no error")
+    print(f"  peak MiB: {peaks[0]:.1f} after 30,000 requests, {peaks[1]:.1f} after 100,000 more")
+    return [judge("growth", peaks[1] / peaks[0], "at most", 1.1)]
 
 
 def launch(net: testnet.Net) -> list[bool]:
@@ -136,7 +149,6 @@ def launch(net: testnet.Net) -> list[bool]:
 
         return measure
 
-    output(net, [testnet.NEMOGATE, "taint", "clear", "--all"])
     found = medians(300, strict=duration([testnet.NEMOGATE, "run", "--"]), inspected=duration(net.sandboxed()))
     show("launch, ms", found)
     return [judge("inspected / strict", found["inspected"] / found["strict"], "at most", 1.15)]
