@@ -170,3 +170,26 @@ fn assemble(ops: &[Op]) -> Result<Vec<sock_filter>> {
     program.extend(answers.map(|answer| plain(BPF_RET, answer)));
     Ok(program)
 }
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno;
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+    use crate::sys::probe::Invalid;
+
+    /// A kernel without x32 says ENOSYS too, so an earlier filter gives another answer, which ours must replace.
+    #[test]
+    fn the_number_ceiling_refuses_x32_calls() {
+        let in_own_thread = std::thread::spawn(|| {
+            let (rules, other) =
+                ([(Invalid::X32.number(), Vec::new())].into(), SeccompAction::Errno(libc::EXDEV as u32));
+            let earlier =
+                SeccompFilter::new(rules, SeccompAction::Allow, other, std::env::consts::ARCH.try_into().unwrap());
+            seccompiler::apply_filter(&BpfProgram::try_from(earlier.unwrap()).unwrap()).unwrap();
+            super::install(false).unwrap();
+            Invalid::X32.make()
+        });
+        assert_eq!(in_own_thread.join().unwrap(), Err(Errno::ENOSYS));
+    }
+}
