@@ -5,6 +5,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 
+use serde::{Deserialize, Serialize};
+
 use crate::text;
 
 pub const BLOCKED: u8 = 123;
@@ -17,14 +19,39 @@ pub fn of_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).map_or(REFUSED, |code| code as u8)
 }
 
-/// Says why a program did not start, and gives the status that a shell would.
-pub fn of_exec_error(program: &Path, error: &io::Error) -> u8 {
-    let program = text::path(program);
-    if error.kind() == ErrorKind::NotFound {
-        text::say(format_args!("{program}: command not found"));
-        NOT_FOUND
-    } else {
-        text::say(format_args!("{program}: cannot run it: {error}"));
-        CANNOT_RUN
+/// Why a command did not start, with the status to exit with.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NotStarted {
+    pub status: u8,
+    pub reason: String,
+}
+
+impl NotStarted {
+    /// As a shell would put it.
+    pub fn of_exec(program: &Path, error: &io::Error) -> Self {
+        let program = text::path(program);
+        match error.kind() {
+            ErrorKind::NotFound => Self { status: NOT_FOUND, reason: format!("{program}: command not found") },
+            _ => Self { status: CANNOT_RUN, reason: format!("{program}: cannot run it: {error}") },
+        }
+    }
+
+    /// Any other error is nemogate's own refusal.
+    pub fn of(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self { status: REFUSED, reason: format!("{error:#}") })
+    }
+
+    /// Tells the operator, and gives the status.
+    pub fn report(self) -> u8 {
+        text::say(&self);
+        self.status
     }
 }
+
+impl std::fmt::Display for NotStarted {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.reason)
+    }
+}
+
+impl std::error::Error for NotStarted {}

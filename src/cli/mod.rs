@@ -24,9 +24,9 @@ mod taint;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::exit;
 use crate::state::State;
 use crate::supervisor::recovery;
-use crate::{exit, text};
 
 /// A Linux sandbox launcher for AI agents
 #[derive(Parser)]
@@ -109,10 +109,7 @@ pub fn main() -> u8 {
         }
     };
     dispatch(cli.command).unwrap_or_else(|error| {
-        if !output::is_closed_pipe(&error) {
-            text::say(format_args!("{error:#}"));
-        }
-        exit::REFUSED
+        if output::is_closed_pipe(&error) { exit::REFUSED } else { exit::NotStarted::of(error).report() }
     })
 }
 

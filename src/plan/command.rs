@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::grants::{add_toolchain, find_optional};
-use super::host::search_path;
+use super::host::{find_program, search_path};
 use super::{Draft, OWN_FOLDER};
 use crate::text::OsText;
 
@@ -23,8 +23,11 @@ pub struct Command {
 
 /// Grants the program, if it is outside every toolchain, and the virtualenvs in use.
 pub fn add(draft: &mut Draft) -> Result<()> {
-    let program =
-        draft.request.command.first().and_then(|program| draft.host.find_program(program, &draft.request.cwd));
+    let program = draft
+        .request
+        .command
+        .first()
+        .and_then(|program| find_program(program, &draft.request.cwd, &search_path()).ok());
     let found = program.and_then(|program| find_optional(draft, &program)).filter(|found| found.real.is_file());
     let on_the_way = found.iter().flat_map(|found| found.links.iter().map(|link| &link.at).chain([&found.real]));
     let beside_program = on_the_way.filter_map(|path| path.parent()?.parent()).map(Path::to_owned);

@@ -118,7 +118,7 @@ pub fn workspace_action(draft: &Draft, folder: &Path, mode: WorkspaceMode, store
 /// With no capabilities root cannot write another user's folder, as under sudo or in a CI container.
 fn acting_owner(draft: &Draft, folder: &Path) -> Result<Owner> {
     let found = folder.metadata()?;
-    let is_foreign = draft.host.is_root() && found.uid() != 0 && found.mode() & 0o002 == 0;
+    let is_foreign = draft.host.is_root() && found.uid() != draft.host.uid && found.mode() & 0o002 == 0;
     Ok(if is_foreign { Owner::User { uid: found.uid(), gid: found.gid() } } else { Owner::Caller })
 }
 

@@ -1,10 +1,12 @@
 //! Facts about the user and this machine.
 
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::unistd::{getegid, geteuid};
+use nix::unistd::{AccessFlags, access, getegid, geteuid};
 
 use super::resolve::{Resolved, resolve};
 use crate::state::State;
@@ -33,25 +35,31 @@ impl Host {
         let mut parts = path.components();
         let start = match parts.next().map(|first| first.as_os_str().as_bytes()) {
             Some(b"~" | b"$HOME") => self.home.real.clone(),
-            Some([b'$', name @ ..]) => std::env::var_os(std::ffi::OsStr::from_bytes(name))
-                .map(PathBuf::from)
-                .filter(|path| path.is_absolute())?,
+            Some([b'$', name @ ..]) => {
+                std::env::var_os(OsStr::from_bytes(name)).map(PathBuf::from).filter(|path| path.is_absolute())?
+            }
             _ => return Some(base.join(path)),
         };
         Some(start.components().chain(parts).collect())
     }
-
-    /// Where the host's shell would find a program.
-    pub fn find_program(&self, program: &Path, cwd: &Path) -> Option<PathBuf> {
-        if program.as_os_str().as_bytes().contains(&b'/') {
-            return Some(cwd.join(program));
-        }
-        let runs = |path: &PathBuf| nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok() && path.is_file();
-        std::env::split_paths(&search_path()).map(|folder| cwd.join(folder).join(program)).find(runs)
-    }
 }
 
-pub fn search_path() -> std::ffi::OsString {
+/// Where a shell would find a program.
+pub fn find_program(program: &Path, cwd: &Path, search_path: &OsStr) -> io::Result<PathBuf> {
+    let is_path = program.as_os_str().as_bytes().contains(&b'/');
+    let mut reason = ErrorKind::NotFound;
+    for folder in std::env::split_paths(if is_path { OsStr::new("") } else { search_path }) {
+        let path = cwd.join(folder).join(program);
+        match path.metadata() {
+            Ok(found) if found.is_file() && access(&path, AccessFlags::X_OK).is_ok() => return Ok(path),
+            Ok(found) if found.is_file() || is_path => reason = ErrorKind::PermissionDenied,
+            _ => {}
+        }
+    }
+    Err(reason.into())
+}
+
+pub fn search_path() -> OsString {
     std::env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into())
 }
 

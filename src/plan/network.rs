@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::host::{Host, search_path};
+use super::host::{Host, find_program, search_path};
 use super::resolve::resolve;
 use super::step::{Action, Content};
 use super::view::refuse_planted_links;
@@ -111,8 +111,7 @@ impl<'a> Surroundings<'a> {
         let search = search_path();
         let candidates =
             std::env::split_paths(&search).filter(|folder| folder.is_absolute()).map(|folder| folder.join(name));
-        let mut runnable =
-            candidates.filter(|path| self.host.find_program(path, self.base).is_some_and(|path| path.is_file()));
+        let mut runnable = candidates.filter(|path| find_program(path, self.base, &search).is_ok());
         runnable.find_map(|path| self.beyond_reach(&path).ok()).context("it is not on the PATH, outside the workspace")
     }
 }

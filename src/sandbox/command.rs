@@ -1,12 +1,11 @@
 //! From the locked starter to the command's program.
 
-use std::convert::Infallible;
-use std::ffi::{CString, OsStr};
-use std::io::IsTerminal;
+use std::ffi::CString;
+use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -16,6 +15,8 @@ use nix::unistd::{Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, execve, getp
 
 use super::channel::Channel;
 use super::message::Spawn;
+use crate::exit::NotStarted;
+use crate::plan::host::find_program;
 use crate::sys::process;
 use crate::{exit, sys, text};
 
@@ -26,7 +27,7 @@ pub fn start(spawn: &Spawn, streams: &[OwnedFd; 3], init: &Channel) -> Result<()
     let program = Program::new(spawn)?;
     let terminal = streams.iter().find(|stream| stream.is_terminal());
     let enter = || -> Result<()> {
-        init.send(&Ok::<i32, String>(getpid().as_raw()), &[])?;
+        init.send(&Ok::<i32, NotStarted>(getpid().as_raw()), &[])?;
         dup2_stdin(&streams[0]).and(dup2_stdout(&streams[1])).and(dup2_stderr(&streams[2]))?;
         Ok(if terminal.is_some() { setsid().map(drop) } else { setpgid(SELF, SELF) }?)
     };
@@ -43,10 +44,7 @@ pub fn start(spawn: &Spawn, streams: &[OwnedFd; 3], init: &Channel) -> Result<()
 }
 
 fn status_of(result: Result<u8>) -> u8 {
-    result.unwrap_or_else(|error| {
-        text::say(format_args!("cannot start the command: {error:#}"));
-        exit::REFUSED
-    })
+    result.unwrap_or_else(|error| NotStarted::of(error).report())
 }
 
 /// Sends a signal as a terminal would, to the whole job, unless it is one that only `kill` sends.
@@ -85,7 +83,7 @@ fn lead_session(program: &Program, terminal: &OwnedFd) -> Result<u8> {
 struct Program<'a> {
     name: &'a Path,
     cwd: &'a Path,
-    candidates: Vec<CString>,
+    path: CString,
     argv: Vec<CString>,
     env: Vec<CString>,
 }
@@ -93,57 +91,38 @@ struct Program<'a> {
 impl<'a> Program<'a> {
     fn new(spawn: &'a Spawn) -> Result<Self> {
         let name = spawn.argv.first().context("no command was given")?;
-        let candidates: Vec<PathBuf> = match spawn.env.get("PATH") {
-            Some(path) if !name.0.as_bytes().contains(&b'/') => {
-                std::env::split_paths(&path.0).map(|folder| folder.join(name)).collect()
-            }
-            _ => vec![name.to_path_buf()],
-        };
+        let search_path = spawn.env.get("PATH").cloned().unwrap_or_default();
+        let path = find_program(name, &spawn.cwd, &search_path.0).map_err(|error| NotStarted::of_exec(name, &error))?;
+        // A script sees the path that it was started by.
+        let path = if name.0.as_bytes().contains(&b'/') { name } else { &*path };
         let env =
             spawn.env.iter().map(|(name, value)| CString::new([name.as_bytes(), b"=", value.0.as_bytes()].concat()));
         Ok(Self {
             name,
             cwd: &spawn.cwd,
-            candidates: candidates
-                .iter()
-                .map(|path| CString::new(path.as_os_str().as_bytes()))
-                .collect::<Result<_, _>>()?,
+            path: CString::new(path.as_os_str().as_bytes())?,
             argv: spawn.argv.iter().map(|word| CString::new(word.0.as_bytes())).collect::<Result<_, _>>()?,
             env: env.collect::<Result<_, _>>()?,
         })
     }
 
-    /// Returns only if the program cannot be run, with the status that a shell would give.
+    /// Returns only if the program cannot be run.
     fn exec(&self) -> Result<u8> {
         chdir(self.cwd).with_context(|| format!("cannot enter {}", text::path(self.cwd)))?;
         process::restore_default_action(Signal::SIGPIPE)?;
         SigSet::empty().thread_set_mask()?;
-        let mut reason = Errno::ENOENT;
-        for path in &self.candidates {
-            let Err(error) = self.exec_at(path);
-            let is_file = Path::new(OsStr::from_bytes(path.as_bytes())).is_file();
-            if is_file && error == Errno::ENOENT {
-                text::say(format_args!(
-                    "{}: its interpreter is not in the sandbox; --read grants it",
-                    text::path(self.name)
-                ));
-                return Ok(exit::CANNOT_RUN);
-            } else if is_file || self.candidates.len() == 1 {
-                reason = error;
-            }
-        }
-        Ok(exit::of_exec_error(self.name, &reason.into()))
-    }
-
-    fn exec_at(&self, path: &CString) -> nix::Result<Infallible> {
-        match execve(path, &self.argv, &self.env) {
+        let Err(mut error) = execve(&self.path, &self.argv, &self.env);
+        if error == Errno::ENOEXEC {
             // As in a shell, a file that is not a program is a script.
-            Err(Errno::ENOEXEC) => {
-                let argv: Vec<_> =
-                    [c"sh", path].into_iter().chain(self.argv[1..].iter().map(CString::as_c_str)).collect();
-                execve(c"/bin/sh", &argv, &self.env)
-            }
-            failed => failed,
+            let arguments = self.argv[1..].iter().map(CString::as_c_str);
+            let Err(again) =
+                execve(c"/bin/sh", &[c"sh", &self.path].into_iter().chain(arguments).collect::<Vec<_>>(), &self.env);
+            error = again;
         }
+        let error = match error {
+            Errno::ENOENT => io::Error::other("its interpreter is not in the sandbox; --read grants it"),
+            other => other.into(),
+        };
+        Err(NotStarted::of_exec(self.name, &error).into())
     }
 }

@@ -20,6 +20,7 @@ use super::root::Root;
 use super::stage::{Failure, Stage};
 use super::starter::{Lock, Starter};
 use super::{command, landlock, network, stdio};
+use crate::exit::NotStarted;
 use crate::plan::step::{Action, Owner};
 use crate::sys::{self, process};
 use crate::text::OsText;
@@ -145,7 +146,7 @@ impl Init<'_> {
                 let session = Channel::new(session);
                 match self.spawn(&spawn, [stdin, stdout, stderr], &session) {
                     Ok(pid) => self.jobs.push(Job { pid, session, is_stopped: false }),
-                    Err(error) => drop(session.send(&Progress::Refused(format!("{error:#}")), &[])),
+                    Err(error) => drop(session.send(&Progress::Refused(NotStarted::of(error)), &[])),
                 }
             }
         }

@@ -50,7 +50,7 @@ pub enum Rights {
 /// `unmapped` are the steps that still show root as the owner of root's files.
 pub fn rules_for(steps: &[Step], unmapped: &[OsText]) -> Vec<(OsText, Rights)> {
     let rights = |step: &Step| match &step.action {
-        Action::Link { .. } | Action::Seed(_) | Action::Scaffold | Action::Pin { .. } => None,
+        Action::Link { .. } | Action::Seed(_) | Action::Scaffold | Action::Pin { access: Access::Read } => None,
         _ if unmapped.contains(&step.path) => Some(Rights::Public),
         // The folder above has a rule already, unless it is one of those.
         Action::Empty | Action::File(_) if step.covers && unmapped.is_empty() => None,

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ProcessLimit;
 use super::stage::Failure;
+use crate::exit::NotStarted;
 use crate::plan::step::Step;
 use crate::text::OsText;
 
@@ -59,7 +60,7 @@ pub struct Enforced {
 pub enum Progress {
     /// Comes with the master end of the command's terminal, if it has one.
     Started,
-    Refused(String),
+    Refused(NotStarted),
     Stopped,
     /// A wait status. For the first command, everything else inside is dead too.
     Ended(i32),

@@ -34,7 +34,10 @@ pub fn map_trees(steps: &[Step]) -> Result<Vec<(usize, OwnedFd)>> {
                 namespace.as_ref().and_then(|namespace| map(namespace).ok())
             }
             Owner::User { uid, gid } => {
-                let as_owner = user_namespace(&format!("{uid} 0 1"), &format!("{gid} {} 1", nix::unistd::getegid()));
+                let as_owner = user_namespace(
+                    &format!("{uid} {} 1", nix::unistd::geteuid()),
+                    &format!("{gid} {} 1", nix::unistd::getegid()),
+                );
                 let tree = as_owner.and_then(|namespace| map(&namespace));
                 Some(tree.with_context(|| format!("{source} belongs to uid {uid}, and root cannot act as its owner here; run nemogate as that user"))?)
             }

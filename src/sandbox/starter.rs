@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use nix::sched::CloneFlags;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,7 @@ use super::landlock::{self, Rights};
 use super::message::Spawn;
 use super::stage::{Failure, Stage};
 use super::{ProcessLimit, command, network, privileges, seccomp};
+use crate::exit::NotStarted;
 use crate::sys;
 use crate::text::OsText;
 
@@ -50,7 +51,7 @@ fn enter_network(init: &Channel, supervisor: &Channel) -> Result<()> {
 fn serve(init: &Channel) -> Result<()> {
     while let Some((spawn, fds)) = init.receive::<Spawn>()? {
         if let Err(error) = command::start(&spawn, &exactly(fds)?, init) {
-            init.send(&Err::<i32, String>(format!("{error:#}")), &[])?;
+            init.send(&Err::<i32, _>(NotStarted::of(error)), &[])?;
         }
     }
     Ok(())
@@ -103,11 +104,11 @@ impl Starter {
         let answer = self
             .channel
             .send(spawn, &streams.each_ref().map(AsFd::as_fd))
-            .and_then(|()| self.channel.expect::<Result<i32, String>>());
+            .and_then(|()| self.channel.expect::<Result<i32, NotStarted>>());
         // A late answer would be taken for the next command's.
         let (started, _) = answer
             .inspect_err(|_| self.channel.finish_sending())
             .context("a command has killed or stopped the process that starts others")?;
-        started.map(Pid::from_raw).map_err(|reason| anyhow!(reason))
+        Ok(Pid::from_raw(started?))
     }
 }

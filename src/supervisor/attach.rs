@@ -74,7 +74,7 @@ impl Attached {
                     self.has_started = true;
                 }
                 Some((Progress::Stopped, _)) => self.is_stopped = true,
-                Some((Progress::Refused(reason), _)) => bail!("cannot start the command: {reason}"),
+                Some((Progress::Refused(reason), _)) => return Err(reason.into()),
                 Some((Progress::Ended(status), _)) => return Ok(Some(self.end(status))),
                 // Init has gone, and the kernel has killed everything with it.
                 None if self.has_started => return Ok(Some(self.end(Signal::SIGKILL as i32))),

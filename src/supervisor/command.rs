@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use super::Run;
 use super::attach::Attached;
 use super::signals::{Caught, Signals};
-use crate::exit;
+use crate::exit::NotStarted;
 use crate::plan::Plan;
 use crate::sandbox::channel::Channel;
 use crate::sandbox::message::Spawn;
@@ -33,8 +33,7 @@ pub fn spawn_of(plan: &Plan, argv: Vec<crate::text::OsText>) -> Spawn {
 }
 
 impl Command {
-    /// Gives the status that a shell would if a native program cannot be run.
-    pub fn start(run: &Run, streams: Option<[BorrowedFd; 3]>) -> Result<Result<Self, u8>> {
+    pub fn start(run: &Run, streams: Option<[BorrowedFd; 3]>) -> Result<Self> {
         let own = (stdin(), stdout(), stderr());
         let streams = streams.unwrap_or([own.0.as_fd(), own.1.as_fd(), own.2.as_fd()]);
         let planned = &run.plan.command;
@@ -50,15 +49,13 @@ impl Command {
                 .stderr(errors?)
                 .spawn();
             // Signals are caught only now, since a child would inherit the mask.
-            return Ok(match spawned {
-                Ok(child) => Ok(Self { signals: Signals::catch(false)?, place: Place::Native(child) }),
-                Err(error) => Err(exit::of_exec_error(program, &error)),
-            });
+            let child = spawned.map_err(|error| NotStarted::of_exec(program, &error))?;
+            return Ok(Self { signals: Signals::catch(false)?, place: Place::Native(child) });
         };
         let signals = Signals::catch(true)?;
         let (session, inits_end) = Channel::pair()?;
         sandbox.spawn(spawn_of(&run.plan, planned.argv.clone()), inits_end.as_fd(), streams)?;
-        Ok(Ok(Self { signals, place: Place::Inside(Attached::new(session)) }))
+        Ok(Self { signals, place: Place::Inside(Attached::new(session)) })
     }
 
     pub fn wake_on(&self) -> Vec<PollFd<'_>> {

@@ -15,6 +15,7 @@ use super::watch::Watch;
 use super::{Outcome, Run, Service, diagnosis, recovery, service, signals};
 use crate::audit::Log;
 use crate::blueprint::Verified;
+use crate::exit::NotStarted;
 use crate::gateway::Authority;
 use crate::gateway::upstream::roots;
 use crate::plan::step::Action;
@@ -59,8 +60,8 @@ impl Prepared {
         let run = Run { state, plan: Arc::new(plan), blueprint: Arc::new(blueprint), log, sandbox };
         let mut services = Vec::new();
         let end = supervise(&run, &limits, built, &mut services, detached).unwrap_or_else(|error| {
-            let reason = format!("{:#}", account_for(error, run.sandbox.as_ref()));
-            End { reason: Some(reason), ..End::new(Ended::Failed, exit::REFUSED) }
+            let NotStarted { status, reason } = NotStarted::of(account_for(error, run.sandbox.as_ref()));
+            End { reason: Some(reason), ..End::new(Ended::Failed, status) }
         });
         finish(run, services, limits, end)
     }
@@ -147,10 +148,7 @@ fn supervise(
             text::say("warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network")
         }
     }
-    let command = match Command::start(run, detached.as_ref().and_then(Detached::streams))? {
-        Ok(command) => command,
-        Err(status) => return Ok(End::new(Ended::Exited, status)),
-    };
+    let command = Command::start(run, detached.as_ref().and_then(Detached::streams))?;
     // The supervisor has nothing else to do while the command starts.
     run.state.prune_runs()?;
     Watch::new(run, limits, services, control, command, detached).until_the_end()

@@ -18,6 +18,7 @@ use super::limits::Limits;
 use super::record::{End, Ended};
 use super::status::Observed;
 use super::{Run, Service, layers};
+use crate::exit::NotStarted;
 use crate::sandbox::channel::{Channel, exactly};
 use crate::sandbox::message::{Enforced, Event, Progress};
 use crate::text::OsText;
@@ -167,7 +168,7 @@ impl<'a> Watch<'a> {
             Request::Exec { argv, term } => {
                 return self
                     .exec(&client, argv, term, fds)
-                    .or_else(|error| client.send(&Progress::Refused(format!("{error:#}")), &[]));
+                    .or_else(|error| client.send(&Progress::Refused(NotStarted::of(error)), &[]));
             }
             Request::Stop => {
                 let _open_until_this_process_ends = client.as_fd().try_clone_to_owned()?.into_raw_fd();

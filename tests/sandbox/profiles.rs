@@ -29,7 +29,7 @@ fn a_bad_profile_is_refused_with_its_cause() {
         ("[filesystem]\nraed = []", "did you mean `read`"),
         ("unsandboxed = true", "unknown key `unsandboxed`"),
         ("[filesystem]\nread = [\"/no/such/path\"]", "/no/such/path does not exist"),
-        ("[filesystem]\nwrite = [\"/\"]", "the whole machine"),
+        ("[filesystem]\nread = [\"/\"]", "the whole machine"),
         ("[filesystem]\nread = [\"/proc/1\"]", "/proc"),
         ("[process]\ntimeout = \"soon\"", "bad.toml:2: \"soon\" is not a time"),
         ("extends = [\"bad.toml\"]", "extends itself"),

@@ -82,7 +82,7 @@ fn the_command_has_its_own_terminal_and_follows_a_resize() {
 #[test]
 fn ctrl_c_reaches_the_command_and_the_gateway_survives() {
     let session = Session::new();
-    session.press("$N run -- sh -c 'trap : INT; sh -c \"echo up$((1+1)); exec sleep 60\"; curl -s http://example.test | grep -c denied'; echo status=$?\n");
+    session.press("$N run -- sh -c 'trap : INT; sh -c \"echo up$((1+1)); exec sleep 60\"; curl -s http://example.test | grep -c allow-host'; echo status=$?\n");
     session.expect("up2").press("\x03").expect("status=0");
 }
 
