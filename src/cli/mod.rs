@@ -5,6 +5,7 @@ mod blueprint;
 mod changes;
 mod doctor;
 mod import;
+mod lab;
 mod learn;
 mod log;
 mod options;
@@ -94,6 +95,10 @@ enum Command {
     Selftest(selftest::Selftest),
     #[command(hide = true)]
     Probe(selftest::Probe),
+    /// Show a scripted agent under attack, governed and ungoverned, side by side
+    Lab(lab::Lab),
+    #[command(hide = true)]
+    LabAgent,
 }
 
 /// Runs the command line, and gives the status to exit with.
@@ -138,6 +143,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Rails(rails) => rails.run(&state),
         Command::Doctor(doctor) => doctor.run(&state),
         Command::Selftest(selftest) => return selftest.run(),
+        Command::Lab(lab) => return lab.run(),
+        Command::LabAgent => output::print_json(&crate::lab::agent::work()?),
         Command::Probe(probe) => probe.run(),
     }
     .map(|()| 0)
