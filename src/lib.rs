@@ -1,5 +1,6 @@
 //! A Linux sandbox launcher for AI agents. `docs/architecture.md` has the map of these modules.
 
+pub mod actions;
 pub mod audit;
 pub mod blueprint;
 pub mod cli;

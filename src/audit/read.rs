@@ -65,6 +65,18 @@ impl Lines {
         Ok(Self { log: BufReader::new(open(path)?), line: Vec::new() })
     }
 
+    /// `offset` is where a line starts.
+    pub fn open_at(path: &Path, offset: u64) -> Result<Self> {
+        let mut lines = Self::open(path)?;
+        lines.log.seek(SeekFrom::Start(offset))?;
+        Ok(lines)
+    }
+
+    /// Where the next line starts.
+    pub fn offset(&mut self) -> Result<u64> {
+        Ok(self.log.stream_position()?)
+    }
+
     /// Half a line is left for a later call.
     pub fn next_whole(&mut self) -> Result<Option<&[u8]>> {
         if next_line(&mut self.log, &mut self.line)? {

@@ -113,6 +113,10 @@ impl Log {
             &mut line,
             &Fields { v: FORMAT_VERSION, seq: chain.records, time, run: &self.run, kind, body },
         )?;
+        if signed {
+            // It cannot be escaped once it is signed, and an exported line is shown as it is.
+            line = crate::text::safe_json(str::from_utf8(&line)?).into_owned().into();
+        }
         ensure!(line.len() <= super::read::LONGEST_RECORD - 256, "the record is too long for the log");
         line.pop();
         write!(line, r#","prev":"{}""#, chain.head.hex())?;

@@ -7,6 +7,7 @@ use clap::{Args, Subcommand};
 use serde_json::Value;
 
 use super::output::print;
+use crate::actions::receipt::{BEGUN, RECEIPT, Receipt};
 use crate::audit::{self, Condition, Key, Lines, Record};
 use crate::state::{RunId, State};
 use crate::supervisor::guard;
@@ -84,6 +85,14 @@ fn describe(record: &Record) -> String {
                 record.body.get("count").map(|count| format!("; {count} under this rule so far")).unwrap_or_default();
             (field("decision"), format!("{} ({}: {}{count})", field("subject"), field("rule"), field("reason")))
         }
+        RECEIPT => (
+            field("outcome"),
+            record.body_as::<Receipt>().map_or_else(
+                |error| error.to_string(),
+                |receipt| format!("{} (receipt {}: {})", receipt.subject(), receipt.id, receipt.reason),
+            ),
+        ),
+        BEGUN => ("began", record.body_as::<Receipt>().map(|begun| begun.subject()).unwrap_or_default()),
         START => (START, format!("{} as {}", field("program"), record.run.name)),
         guard::RECORD => (guard::RECORD, "noted how the protected files stand".into()),
         audit::END => (audit::END, record.body_as::<End>().map(|end| end.to_string()).unwrap_or_default()),

@@ -1,5 +1,6 @@
 //! Arguments in, text or JSON out. Nothing is decided here.
 
+mod agent;
 mod approvals;
 mod blueprint;
 mod changes;
@@ -14,6 +15,7 @@ mod plan;
 mod policy;
 mod profile;
 mod rails;
+mod receipt;
 mod run;
 mod sandboxes;
 mod selftest;
@@ -68,6 +70,14 @@ enum Command {
     Approve(approvals::Approve),
     /// Refuse a request that waits
     Deny(approvals::Deny),
+    /// List, export and verify the receipts of actions
+    #[command(subcommand, alias = "receipts")]
+    Receipt(receipt::Receipt),
+    /// Inside a sandbox: propose and execute actions
+    #[command(subcommand)]
+    Agent(agent::Agent),
+    #[command(name = crate::actions::runner::VERB, hide = true)]
+    ActionSandbox,
     /// Show or verify a run's record of decisions
     Log(log::Log),
     /// Show or clear the marks that untrusted data leaves on workspaces and homes
@@ -119,6 +129,12 @@ pub fn main() -> u8 {
 }
 
 fn dispatch(command: Command) -> Result<u8> {
+    // One has no state folder, and the other works for a run that is alive.
+    let command = match command {
+        Command::Agent(agent) => return agent.run(),
+        Command::ActionSandbox => return crate::supervisor::actions::supervise_one(),
+        other => other,
+    };
     let state = State::locate()?;
     recovery::finish_crashed_runs(&state)?;
     match command {
@@ -129,6 +145,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Approvals(approvals) => approvals.run(&state),
         Command::Approve(approve) => approve.run(&state),
         Command::Deny(deny) => deny.run(&state),
+        Command::Receipt(receipt) => receipt.run(&state),
+        Command::Agent(_) | Command::ActionSandbox => unreachable!("they were run above"),
         Command::Log(log) => log.run(&state),
         Command::Skills(skills) => skills.run(&state),
         Command::Taint(taint) => taint.run(&state),

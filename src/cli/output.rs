@@ -18,6 +18,11 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", text::safe_json(&serde_json::to_string_pretty(value)?)).map_err(ClosedOutput)?)
 }
 
+/// Prints a signed line of the log. A genuine one has nothing to escape, so it comes out unchanged.
+pub fn print_signed(line: &str) -> Result<()> {
+    print(text::line(line))
+}
+
 /// Prints rows in columns. Each cell is one line.
 pub fn print_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
     let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(|cell| text::line(&cell).into_owned())).collect();

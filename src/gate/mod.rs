@@ -131,6 +131,11 @@ impl Gate {
             Verdict::Ask => self.ask(question, proposed).await,
             _ => proposed,
         };
+        self.settle(question, settled)
+    }
+
+    /// Records a decision that needs no more asking. If it cannot be recorded, it is a denial.
+    pub fn settle(&self, question: &Question, settled: Decision) -> Decision {
         let (reason, remedy) = (shortened(settled.reason), settled.remedy.filter(|text| text.len() <= LONGEST_TEXT));
         let decision = Decision { reason, remedy, ..settled };
         if !decision.is_allowed() {
@@ -200,7 +205,7 @@ pub fn note_after_crash(log: &Log, question: &Question, decision: &Decision) -> 
     log.append("decision", &Recorded { question, decision, count: None })
 }
 
-fn shortened(mut text: String) -> String {
+pub fn shortened(mut text: String) -> String {
     if text.len() > LONGEST_TEXT {
         text.truncate((0..LONGEST_TEXT).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0));
         text.push('…');

@@ -69,7 +69,7 @@ pub struct Answer {
 /// Dropping the last reference withdraws the request.
 pub struct Ticket {
     pub waiting: Waiting,
-    proposed: Decision,
+    pub proposed: Decision,
     asked: Moment,
     timeout: Duration,
     log: Arc<Log>,

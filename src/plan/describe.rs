@@ -38,7 +38,8 @@ impl fmt::Display for Plan {
         }
         writeln!(f, "\nnetwork (own namespace; the only way out is the gateway)")?;
         writeln!(f, "{}", super::why::describe(&self.policy.network))?;
-        super::inference::describe(&self.policy, f)
+        super::inference::describe(&self.policy, f)?;
+        super::action::describe(&self.policy.actions, f)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The third stage: a policy and facts about this host become a list of steps. Nothing is changed.
 
+pub mod action;
 mod command;
 mod describe;
 pub mod git;
@@ -118,27 +119,30 @@ impl Plan {
     fn new(state: &State, blueprint: &Verified, request: &Request) -> Result<Self> {
         let host = Host::observe(state)?;
         let place = workspace::Place::of(request, &host)?;
-        let mut loaded = profiles::load(state, &host, blueprint, request, &place)?;
-        let around = network::Surroundings::of(&host, &place, &loaded.writable);
+        let loaded = profiles::load(state, &host, blueprint, request, &place)?;
+        Self::of_loaded(state, blueprint, request, &host, &place, loaded)
+    }
+
+    fn of_loaded(
+        state: &State,
+        blueprint: &Verified,
+        request: &Request,
+        host: &Host,
+        place: &workspace::Place,
+        mut loaded: profiles::Loaded,
+    ) -> Result<Self> {
+        let around = network::Surroundings::of(host, place, &loaded.writable);
         inference::settle(&mut loaded.policy, &around, state, request)?;
         if !request.unsandboxed {
             around.settle(&mut loaded.policy.network)?;
         }
         let policy = &loaded.policy;
         let mut notices = Vec::new();
-        let workspace = place.grant(policy, &host, &mut notices).filter(|_| !request.unsandboxed);
+        let workspace = place.grant(policy, host, &mut notices).filter(|_| !request.unsandboxed);
         let view =
-            View::new(&host, workspace.iter().map(|_| place.project.clone()).chain(loaded.writable.clone()).collect());
-        let mut draft = Draft {
-            state,
-            host: &host,
-            request,
-            policy,
-            workspace: workspace.as_ref(),
-            view,
-            env: BTreeMap::new(),
-            notices,
-        };
+            View::new(host, workspace.iter().map(|_| place.project.clone()).chain(loaded.writable.clone()).collect());
+        let mut draft =
+            Draft { state, host, request, policy, workspace: workspace.as_ref(), view, env: BTreeMap::new(), notices };
         let (mut home, mut guarded) = (None, Vec::new());
         if request.unsandboxed {
             refuse_layers_without_a_sandbox(policy)?;

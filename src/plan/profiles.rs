@@ -14,6 +14,7 @@ use super::resolve::{Resolved, resolve};
 use super::workspace::Place;
 use crate::blueprint::Verified;
 use crate::digest::Digest;
+use crate::policy::actions::Action;
 use crate::policy::{self, Merge, Profile};
 use crate::state::{State, files};
 use crate::text::{self, OsText};
@@ -108,16 +109,7 @@ pub fn merge(
     request: &Request,
     place: &Place,
 ) -> Result<(Profile, Vec<Source>, Vec<OperatorFile>)> {
-    let mut loader = Loader {
-        state,
-        host,
-        blueprint,
-        policy: Profile::default(),
-        sources: Vec::new(),
-        files: Vec::new(),
-        open: Vec::new(),
-    };
-    loader.add(Path::new(BASE), None)?;
+    let mut loader = Loader::from_base(state, host, blueprint)?;
     let repository_default = state.repository_profile(&place.project);
     if repository_default.exists() {
         loader.add(&repository_default, Some(&state.config))?;
@@ -131,13 +123,33 @@ pub fn merge(
     Ok((policy, sources, files))
 }
 
+/// What an action's sandbox starts from: not the repository's default, and not the run's profiles.
+pub fn of_action(
+    state: &State,
+    host: &Host,
+    blueprint: &Verified,
+    action: &Action,
+) -> Result<(Profile, Vec<Source>, Vec<OperatorFile>)> {
+    let mut loader = Loader::from_base(state, host, blueprint)?;
+    if let Some(choice) = &action.profile {
+        loader.add(choice, Some(&state.config)).with_context(|| format!("in the action {:?}", action.name))?;
+    }
+    Ok((loader.policy, loader.sources, loader.files))
+}
+
 pub fn load(state: &State, host: &Host, blueprint: &Verified, request: &Request, place: &Place) -> Result<Loaded> {
-    let (policy, sources, files) = merge(state, host, blueprint, request, place)?;
+    let (policy, sources, mut files) = merge(state, host, blueprint, request, place)?;
+    policy::actions::check(&policy.actions)?;
+    for action in policy.actions.iter().filter(|action| action.profile.is_some()) {
+        files.extend(of_action(state, host, blueprint, action)?.2);
+    }
     let writable = write_grants(&policy, host, &place.folder.real);
     let exposed: Vec<PathBuf> =
         place.unfit.is_none().then(|| place.project.clone()).into_iter().chain(writable.clone()).collect();
     for digest in &request.digests {
-        let known = *digest == blueprint.identity().digest || sources.iter().any(|source| source.digest == *digest);
+        let known = *digest == blueprint.identity().digest
+            || sources.iter().any(|source| source.digest == *digest)
+            || files.iter().any(|file| file.digest() == *digest);
         ensure!(known, "the digest {digest} is not that of the blueprint ({}) or of any profile", blueprint.identity());
     }
     for file in files {
@@ -150,7 +162,21 @@ pub fn write_grants(policy: &Profile, host: &Host, base: &Path) -> Vec<PathBuf> 
     policy.filesystem.write.iter().filter_map(|path| Some(resolve(&host.expand(path, base)?).ok()?.real)).collect()
 }
 
-impl Loader<'_> {
+impl<'a> Loader<'a> {
+    fn from_base(state: &'a State, host: &'a Host, blueprint: &'a Verified) -> Result<Self> {
+        let mut loader = Self {
+            state,
+            host,
+            blueprint,
+            policy: Profile::default(),
+            sources: Vec::new(),
+            files: Vec::new(),
+            open: Vec::new(),
+        };
+        loader.add(Path::new(BASE), None)?;
+        Ok(loader)
+    }
+
     /// `base` is what a file's path is relative to. A blueprint has none: it may extend only its own.
     fn add(&mut self, choice: &Path, base: Option<&Path>) -> Result<()> {
         let (name, bytes, folder) = self.find(choice, base)?;
@@ -162,7 +188,12 @@ impl Loader<'_> {
             self.sources.len() + self.open.len() < MOST_PROFILES,
             "a run may have at most {MOST_PROFILES} profiles"
         );
-        let profile: Profile = policy::from_toml(&name.to_string(), &bytes)?;
+        let mut profile: Profile = policy::from_toml(&name.to_string(), &bytes)?;
+        for own in profile.actions.iter_mut().filter_map(|action| action.profile.as_mut()).filter(|own| is_path(own)) {
+            let folder =
+                folder.as_deref().with_context(|| format!("a blueprint's action cannot use the file {own}"))?;
+            *own = self.host.expand(own, folder).with_context(|| format!("the variable in {own} is not set"))?.into();
+        }
         self.open.push(name.clone());
         for parent in &profile.extends {
             self.add(Path::new(parent), folder.as_deref()).with_context(|| format!("in the `extends` of {name}"))?;
@@ -175,7 +206,7 @@ impl Loader<'_> {
 
     fn find(&mut self, choice: &Path, base: Option<&Path>) -> Result<(OsText, Vec<u8>, Option<PathBuf>)> {
         let text = choice.to_string_lossy();
-        let path = if text.contains('/') || text.to_lowercase().ends_with(".toml") {
+        let path = if is_path(choice) {
             let base = base.with_context(|| format!("a blueprint's profile cannot extend the file {text:?}"))?;
             self.host.expand(choice, base).with_context(|| format!("the variable in {text:?} is not set"))?
         } else if let Some(bytes) = self.blueprint.file(&format!("profiles/{text}.toml")) {
@@ -193,6 +224,11 @@ impl Loader<'_> {
         self.files.push(file);
         Ok(found)
     }
+}
+
+fn is_path(choice: &Path) -> bool {
+    let text = choice.to_string_lossy();
+    text.contains('/') || text.to_lowercase().ends_with(".toml")
 }
 
 /// The blueprint's profiles, and then the user's own.

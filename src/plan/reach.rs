@@ -8,6 +8,7 @@ use super::Plan;
 use super::resolve::{Found, resolve_with};
 use super::step::{Access, Action, Step};
 use crate::policy::Decision;
+use crate::policy::credential::Credential;
 use crate::text::{self, OsText};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -60,6 +61,23 @@ impl Plan {
             Some(_) => Standing::Private,
         };
         Reach { real, standing, step }
+    }
+
+    /// Whether the sandbox can read a credential. Only those held at launch were kept out.
+    pub fn exposes(&self, credential: &Credential) -> bool {
+        match (&credential.file, &credential.env) {
+            (Some(file), _) => {
+                let reach = self.reach(file);
+                matches!(reach.standing, Standing::Granted(_))
+                    || reach.step.is_some_and(|step| step.action.shows_host())
+            }
+            (_, Some(name)) if credential.command.is_empty() => self
+                .command
+                .environment()
+                .get(name)
+                .is_some_and(|inside| Some(&inside.0) == std::env::var_os(name).as_ref()),
+            _ => false,
+        }
     }
 
     fn step_over(&self, path: &Path) -> Option<&Step> {

@@ -1,6 +1,7 @@
 //! What a profile says: its types, how profiles merge, and the one decision type. No I/O.
 
 pub mod access;
+pub mod actions;
 pub mod address;
 pub mod agent;
 pub mod approvals;
@@ -39,6 +40,8 @@ pub struct Profile {
     pub rails: rails::Rails,
     pub skills: skills::Skills,
     pub approvals: approvals::Approvals,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub actions: Vec<actions::Action>,
     pub agent: agent::Agent,
 }
 
@@ -103,5 +106,6 @@ merge_fields! { Profile:
     rails,
     skills,
     approvals,
+    actions,
     agent,
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::channel::{Channel, exactly};
 use crate::plan::{GATEWAY_RANGE, RESOLVER};
 use crate::sys;
+use crate::text::OsText;
 
 const LOOPBACK_INDEX: u32 = 1;
 
@@ -23,6 +24,7 @@ enum Request {
     Listen(SocketAddr),
     Unconnected { ipv6: bool },
     Route { address: IpAddr, prefix: u8 },
+    Folder(OsText),
 }
 
 /// The supervisor's handle. Each call waits for init, which answers at once when it is set up.
@@ -78,6 +80,11 @@ impl Network {
         self.ask(&Request::Unconnected { ipv6 }).map(|[socket]| socket)
     }
 
+    /// A folder as the sandbox sees it, with its covers and overlays. Like a socket, only init can open it.
+    pub fn open_folder(&self, path: &OsText) -> Result<OwnedFd> {
+        self.ask(&Request::Folder(path.clone())).map(|[folder]| folder)
+    }
+
     /// Makes these addresses local inside, so that a listener can accept for them.
     pub fn route(&self, range: IpNet) -> Result<()> {
         self.ask(&Request::Route { address: range.network(), prefix: range.prefix_len() }).map(|[]| ())
@@ -116,6 +123,7 @@ pub(super) fn serve(supervisor: &Channel, netlink: &OwnedFd) -> Result<bool> {
     let made = match request {
         Request::Listen(address) => listening(address).map(Some),
         Request::Unconnected { ipv6 } => open(SockType::Stream, ipv6).map(Some),
+        Request::Folder(path) => super::paths::open_real(&path).map(Some),
         Request::Route { address, prefix } => add_route(netlink, address, prefix).map(|()| None),
     };
     let socket = made.as_ref().ok().and_then(Option::as_ref).map(AsFd::as_fd);

@@ -52,6 +52,11 @@ impl Tree {
         Self::open_with(path, ResolveFlag::RESOLVE_NO_SYMLINKS)
     }
 
+    /// A folder that is open already. `path` is only what messages call it.
+    pub fn of_descriptor(root: std::os::fd::OwnedFd, path: &Path) -> Self {
+        Self { path: path.into(), root: root.into(), loosened: None }
+    }
+
     fn open_with(path: &Path, resolve: ResolveFlag) -> Result<Self> {
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC).resolve(resolve);
         let root = openat2(AT_FDCWD, path, how).map_err(io::Error::from);

@@ -1,5 +1,6 @@
 //! Wires a run together on the host's side: its record, signals, terminal and control socket.
 
+pub mod actions;
 mod agent_home;
 pub mod apparmor;
 pub mod approvals;

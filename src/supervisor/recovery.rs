@@ -58,5 +58,6 @@ pub(super) fn finish(state: &State, live: Live) -> Result<()> {
     }
     super::guard::finish_after_crash(state, &log)?;
     super::skills::finish_after_crash(&crashed)?;
+    super::actions::finish_after_crash(state, &log, intact)?;
     log.close(&End { ended: Ended::Crashed, exit_code: None, reason: None, intact: Some(intact) })
 }

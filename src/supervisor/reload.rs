@@ -9,9 +9,7 @@ use serde_json::Value;
 use super::Run;
 use crate::digest::Digest;
 use crate::gateway::{secret, upstream};
-use crate::plan::reach::Standing;
 use crate::policy::Profile;
-use crate::policy::credential::Credential;
 use crate::policy::host::{Endpoint, HostPattern};
 use crate::policy::network::Edit;
 
@@ -71,7 +69,7 @@ pub(super) fn plan_again(run: &Run) -> Result<Profile> {
     for credential in plan.policy.credentials() {
         secret::check(credential)?;
         ensure!(
-            !is_exposed(run, credential),
+            !run.plan.exposes(credential),
             "the sandbox can read {credential} already, so it cannot be held from it"
         );
     }
@@ -92,21 +90,4 @@ fn locked_changes(old: &Profile, new: &Profile) -> Result<Vec<String>> {
         changed.extend(inner.is_empty().then_some(section));
     }
     Ok(changed)
-}
-
-/// What was held at launch was kept out then. What a reload adds was not.
-fn is_exposed(run: &Run, credential: &Credential) -> bool {
-    match (&credential.file, &credential.env) {
-        (Some(file), _) => {
-            let reach = run.plan.reach(file);
-            matches!(reach.standing, Standing::Granted(_)) || reach.step.is_some_and(|step| step.action.shows_host())
-        }
-        (_, Some(name)) if credential.command.is_empty() => run
-            .plan
-            .command
-            .environment()
-            .get(name)
-            .is_some_and(|inside| Some(&inside.0) == std::env::var_os(name).as_ref()),
-        _ => false,
-    }
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::Run;
+use super::actions::Actions;
 use super::agent_home::AgentHome;
 use super::approvals::Approvals;
 use super::control::Request;
@@ -78,9 +79,16 @@ pub fn start_all(
     let agent_home = AgentHome::prepare(run, gate.clone())?;
     let routes = Routes::new(run, gate.clone());
     skills.iter().for_each(|skills| routes.inference.observe(skills.observer(run)));
-    services.push(Box::new(Network::start(run, gate.clone(), authority, vec![routes.inference.clone()])?));
+    let actions = Actions::new(run, gate.clone())?;
+    services.push(Box::new(Network::start(
+        run,
+        gate.clone(),
+        authority,
+        vec![routes.inference.clone(), actions.0.clone()],
+    )?));
     services.push(Box::new(routes));
     services.extend(agent_home.map(|home| Box::new(home) as _));
+    services.push(Box::new(actions));
     services.push(Box::new(Approvals::new(gate.clone())));
     // After the gateway has stopped, when the taint is final.
     services.extend(skills.map(|skills| Box::new(skills) as _));
