@@ -1,5 +1,6 @@
 //! Throwaway namespaces, in which `selftest` and `lab` let real harm happen to canaries.
 
+use std::ffi::CStr;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,6 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use caps::CapSet;
-use nix::mount::{MsFlags, mount};
 use nix::sys::signal::Signal;
 
 use crate::sandbox::paths::open_real;
@@ -51,15 +51,16 @@ impl Throwaway {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         Stage::Identity.run(|| outside.enter())?;
         let netlink = Stage::Network.run(network::create_with_loopback)?;
-        let fresh = |kind: &str, at: &Path| {
-            Ok(mount(Some(kind), at, Some(kind), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, None::<&str>)?)
+        let fresh = |kind: &CStr, at: &Path| {
+            let mount = sys::mount::create(kind, &[], sys::mount::NO_SETUID | sys::mount::NO_DEVICES)?;
+            Ok(sys::mount::attach(mount, fs::File::open(at)?)?)
         };
-        Stage::Proc.run(|| fresh("proc", Path::new("/proc")))?;
+        Stage::Proc.run(|| fresh(c"proc", Path::new("/proc")))?;
         Stage::Mounts.run(|| {
             let proc = sys::mount::copy(fs::File::open("/proc")?)?;
             sys::mount::restrict(fs::File::open("/")?, sys::mount::READ_ONLY, true, None)?;
             sys::mount::attach(proc, fs::File::open("/proc")?)?;
-            fresh("tmpfs", &folder).and(fresh("tmpfs", Path::new("/dev/shm")))
+            fresh(c"tmpfs", &folder).and(fresh(c"tmpfs", Path::new("/dev/shm")))
         })?;
         // An ordinary user's programs would otherwise start with none.
         let held = caps::read(None, CapSet::Permitted)?;
