@@ -49,6 +49,7 @@ is_refused() {
 works_for_an_ordinary_user() { works "$as_user"; }
 works_for_root() { works "$as_root"; }
 works_in_a_pod_with_a_user_namespace() { works "$as_pod"; }
+selftest_passes_in_a_pod() { in_container "$as_pod" 'nemogate selftest'; }
 the_default_seccomp_profile_is_diagnosed() { is_refused "$default_seccomp" seccomp=deploy/seccomp.json; }
 the_default_seccomp_profile_is_diagnosed_for_root() { is_refused "$as_root | $default_seccomp" seccomp=deploy/seccomp.json; }
 a_masked_proc_is_diagnosed() { is_refused "$masked_proc" systempaths=unconfined; }
@@ -81,6 +82,7 @@ echo "Linux $(uname -r), under crun"
 check works_for_an_ordinary_user
 check works_for_root
 check works_in_a_pod_with_a_user_namespace
+check selftest_passes_in_a_pod
 check the_default_seccomp_profile_is_diagnosed
 check the_default_seccomp_profile_is_diagnosed_for_root
 check a_masked_proc_is_diagnosed

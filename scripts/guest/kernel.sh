@@ -22,6 +22,18 @@ doctor_and_status_name_the_missing_landlock_rights() {
   done
 }
 
+selftest_stops_every_probe() {
+  nemogate selftest --json >selftest.json || { jq '.probes[] | select(.result == "fail")' selftest.json && false; }
+  jq -e '.failed == 0 and .passed >= 60' selftest.json
+  jq -r '"note: \(.passed) stopped, \(.not_applicable) not applicable"' selftest.json
+}
+
+the_lab_goes_as_promised() {
+  nemogate lab --json >lab.json || { jq '.scenarios[] | select(.as_promised | not)' lab.json && false; }
+  jq -e '.passed and (.scenarios | length > 0)' lab.json
+  jq -r '"note: \(.scenarios | length) scenarios"' lab.json
+}
+
 review_holds_what_was_written() {
   echo old >kept
   echo old >changed
@@ -74,6 +86,8 @@ if [[ ${2:-} == undelegated ]]; then
 else
   sandbox_checks
   check doctor_and_status_name_the_missing_landlock_rights
+  check selftest_stops_every_probe
+  check the_lab_goes_as_promised
   check review_holds_what_was_written
   check memory_is_limited
   check max_processes_is_limited
