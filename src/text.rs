@@ -127,6 +127,28 @@ impl<'de> Deserialize<'de> for OsText {
     }
 }
 
+/// Makes a type a string in the profile's JSON Schema.
+macro_rules! described_as_text {
+    ($type:ty) => {
+        impl schemars::JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                String::json_schema(generator)
+            }
+        }
+    };
+}
+pub(crate) use described_as_text;
+
+described_as_text!(OsText);
+
 /// Lets `#[serde(into = "String", try_from = "String")]` use a type's `Display` and `FromStr`.
 macro_rules! stored_as_text {
     ($($type:ty),+) => {$(
@@ -143,6 +165,8 @@ macro_rules! stored_as_text {
                 text.parse()
             }
         }
+
+        $crate::text::described_as_text!($type);
     )+};
 }
 pub(crate) use stored_as_text;

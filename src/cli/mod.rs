@@ -5,6 +5,7 @@ mod approvals;
 mod blueprint;
 mod changes;
 mod doctor;
+mod examples;
 mod import;
 mod lab;
 mod learn;
@@ -16,6 +17,7 @@ mod policy;
 mod profile;
 mod rails;
 mod receipt;
+mod reference;
 mod run;
 mod sandboxes;
 mod selftest;
@@ -25,7 +27,7 @@ mod status;
 mod taint;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::exit;
 use crate::state::State;
@@ -101,6 +103,10 @@ enum Command {
     Rails(rails::Rails),
     /// Try the whole set-up, and name the cure for whatever stops it
     Doctor(doctor::Doctor),
+    /// Print a completion script for your shell
+    Completions(reference::Completions),
+    /// Print the manual page
+    Manual,
     /// Try to escape, with and without a sandbox, and show both side by side
     Selftest(selftest::Selftest),
     #[command(hide = true)]
@@ -119,13 +125,18 @@ pub fn main() -> u8 {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
-            let _ = error.print();
+            let _ = documented().try_get_matches().err().as_ref().unwrap_or(&error).print();
             return if error.use_stderr() && stands_for_a_command { exit::REFUSED } else { error.exit_code() as u8 };
         }
     };
     dispatch(cli.command).unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) { exit::REFUSED } else { exit::NotStarted::of(error).report() }
     })
+}
+
+/// The command line with all its examples, which a launch does not need.
+fn documented() -> clap::Command {
+    examples::add(Cli::command())
 }
 
 fn dispatch(command: Command) -> Result<u8> {
@@ -160,6 +171,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Profile(profile) => return profile.run(&state),
         Command::Rails(rails) => rails.run(&state),
         Command::Doctor(doctor) => doctor.run(&state),
+        Command::Completions(completions) => completions.run(),
+        Command::Manual => reference::print_manual(),
         Command::Selftest(selftest) => return selftest.run(),
         Command::Lab(lab) => return lab.run(),
         Command::LabAgent => output::print_json(&crate::lab::agent::work()?),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use schemars::generate::SchemaSettings;
 
 use super::options::Options;
 use super::output::{print, print_json, print_table};
@@ -33,6 +34,8 @@ pub enum Profile {
     Trust { file: PathBuf },
     /// Turn an OpenShell policy or a NemoClaw preset into a profile, and print it
     Import(super::import::Import),
+    /// Print the JSON Schema of profiles, for an editor or a linter
+    Schema,
     /// Run a command that you trust with public hosts open, and offer them as this repository's default
     Learn(Box<super::learn::Learn>),
 }
@@ -52,6 +55,9 @@ impl Profile {
         match self {
             Self::Learn(learn) => return learn.run(state.clone()),
             Self::List(origin) => list(state, &origin),
+            Self::Schema => {
+                print_json(&SchemaSettings::draft07().into_generator().root_schema_for::<policy::Profile>())
+            }
             Self::Import(import) => import.run(),
             Self::Show { profiles, profile, origin: Origin { blueprint, digest }, json } => {
                 let options =

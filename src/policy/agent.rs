@@ -6,12 +6,13 @@ use std::path::{Component, Path};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::merge_fields;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Agent {
     /// Files that are copied from the host's home, without their secrets.

@@ -20,13 +20,14 @@ pub mod request;
 pub mod skills;
 pub mod units;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use decision::{Decision, Verdict};
 pub use parse::from_toml;
 
 /// One profile as written or, once merged, the whole policy of a run.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
     #[serde(skip_serializing_if = "Option::is_none")]

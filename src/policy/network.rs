@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::address::AddressRange;
@@ -16,7 +17,7 @@ use crate::text::OsText;
 
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Network {
     pub unlisted: Option<Unlisted>,
@@ -29,7 +30,7 @@ pub struct Network {
 
 merge_fields!(Network: unlisted, upstream_ca, deny, publish, allow);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Unlisted {
     #[default]
@@ -40,7 +41,7 @@ pub enum Unlisted {
     Learn,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Allow {
     pub host: HostPattern,

@@ -1,12 +1,13 @@
 //! The `[skills]` section: which store a run uses, and where it appears.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::merge_fields;
 use crate::state::Name;
 use crate::text::OsText;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Skills {
     #[serde(skip_serializing_if = "Option::is_none")]
