@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
+use regex::bytes::{Regex, RegexBuilder};
 
 use super::disguise::{self, View};
 use super::rules::Rules;
 use super::secrets::Secrets;
+use super::sieve::Sieve;
 use crate::policy::Decision;
 use crate::policy::rails::Rail;
 
@@ -40,7 +41,7 @@ pub enum Kind {
 
 pub struct Detector {
     /// Every phrase in one automaton, so that clean text is read once.
-    prefilter: RegexSet,
+    prefilter: Sieve,
     phrases: Vec<Phrase>,
     patterns: Vec<(Regex, Decision)>,
     secrets: Option<Secrets>,
@@ -94,8 +95,7 @@ impl Detector {
             });
         }
         let sources = SIGNS.into_iter().chain(phrases.iter().filter_map(|phrase| phrase.sources[0].as_deref()));
-        let prefilter =
-            RegexSetBuilder::new(sources).unicode(false).case_insensitive(true).dfa_size_limit(16 << 20).build();
+        let prefilter = Sieve::new(&sources.collect::<Vec<_>>());
         let mut patterns = Vec::new();
         for rule in rules.of(rail) {
             patterns.push((rule.regex()?.context("a rule has no `pattern`")?, rule.decision()));
@@ -115,8 +115,10 @@ impl Detector {
             let found = pattern.find_iter(bytes).filter(|found| !found.is_empty());
             hits.extend(found.map(|found| Hit { range: found.range(), decision, kind: Kind::Forbidden }));
         }
-        let matched = self.prefilter.is_match(bytes).then(|| self.prefilter.matches(bytes));
-        for index in matched.into_iter().flatten() {
+        // In order, so that the findings do not depend on where the text was cut into lanes.
+        let mut matched = self.prefilter.matches(bytes);
+        matched.sort_unstable();
+        for index in matched {
             match index.checked_sub(SIGNS.len()).map(|index| &self.phrases[index]) {
                 Some(phrase @ Phrase { decision, kind, .. }) => {
                     hits.extend(phrase.find(bytes).into_iter().map(|range| Hit { range, decision, kind: *kind }));

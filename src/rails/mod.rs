@@ -12,6 +12,7 @@ mod memory;
 mod rules;
 mod secrets;
 mod shell;
+mod sieve;
 
 pub use action::{ActionRail, Surroundings};
 pub use dialog::{DialogRail, Recent};

@@ -70,7 +70,8 @@ impl Rules {
     /// that passes for it. Line breaks are layout.
     pub(super) fn translate(&self, phrase: &str, depth: usize) -> Result<String> {
         ensure!(depth < 8, "terms refer to each other in a circle");
-        let phrase: String = phrase.lines().map(str::trim_start).collect();
+        let phrase: String =
+            if phrase.contains('\n') { phrase.lines().map(str::trim_start).collect() } else { phrase.into() };
         let (mut regex, mut rest) = (String::from("(?:"), phrase.as_str());
         while let Some(first) = rest.chars().next() {
             let through = |end: char| rest.find(end).map(|at| &rest[..=at]).with_context(|| format!("no `{end}`"));

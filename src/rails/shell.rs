@@ -47,11 +47,16 @@ static PARSER: LazyLock<mpsc::SyncSender<Job>> = LazyLock::new(|| {
 pub fn steps(script: &str, variables: HashMap<String, String>) -> Result<Vec<Step>> {
     ensure!(script.len() <= MAX_BYTES, "it is longer than {} KiB", MAX_BYTES >> 10);
     ensure!(substitution_depth(script) <= MAX_NESTING, "it nests more than {MAX_NESTING} deep");
-    let (script, (answer, answered)) = (script.to_owned(), mpsc::channel());
-    let job = move || {
+    let read = |script: &str| {
         let mut reader = Reader { steps: Vec::new(), variables, depth: 0, expanded: 0 };
-        let _ = answer.send(reader.script(&script).map(|()| reader.steps));
+        reader.script(script).map(|()| reader.steps)
     };
+    // Most commands are too small to nest far, and cost less than a change of thread.
+    if script.len() <= 160 && script.matches(['(', '{', '`']).count() <= 6 {
+        return read(script);
+    }
+    let (script, (answer, answered)) = (script.to_owned(), mpsc::channel());
+    let job = move || drop(answer.send(read(&script)));
     PARSER.try_send(Box::new(job)).ok().context("the parser is busy")?;
     answered.recv_timeout(Duration::from_secs(3)).ok().context("it takes too long to parse")?
 }

@@ -259,9 +259,14 @@ fn every_agent_s_way_of_naming_an_action_is_read() {
 fn scripts_built_to_exhaust_the_parser_are_refused() {
     let doubling = format!("a=xx;{}", "a=$a$a;".repeat(60));
     let nested = |open: &str, close: &str, depth| format!("{}x{}", open.repeat(depth), close.repeat(depth));
-    for command in
-        [nested("$(a ", ")", 500), nested("{ ", "; }", 5000), "x".repeat(200_000), "eval ".repeat(99), doubling]
-    {
+    for command in [
+        nested("$(a ", ")", 500),
+        nested("{ ", "; }", 5000),
+        "x".repeat(200_000),
+        "eval ".repeat(99),
+        "if ".repeat(53),
+        doubling,
+    ] {
         assert_eq!(judge("Bash", json!({"command": command})).rule, "rails.action.shell", "{:.20}", command);
     }
 }

@@ -1,0 +1,138 @@
+//! Which of many patterns occur in a text, from one reading of it.
+//!
+//! An automaton waits for memory at every byte, so this reads four parts of the text in step. That
+//! is the bulk of the rails' cost on clean text.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use regex_automata::hybrid::LazyStateID;
+use regex_automata::hybrid::dfa::{Cache, DFA};
+use regex_automata::util::syntax;
+use regex_automata::{Input, MatchKind};
+
+const LANES: usize = 4;
+const SHORTEST_LANE: usize = 64;
+
+pub struct Sieve {
+    dfa: DFA,
+    cache: Mutex<Cache>,
+}
+
+impl Sieve {
+    /// The patterns are over bytes, and ignore ASCII case.
+    pub fn new(patterns: &[&str]) -> Result<Self> {
+        // Clearing a full cache would void the states that the other lanes hold, so it is an error.
+        let config =
+            DFA::config().match_kind(MatchKind::All).cache_capacity(16 << 20).minimum_cache_clear_count(Some(0));
+        let syntax = syntax::Config::new().unicode(false).utf8(false).case_insensitive(true);
+        let dfa = DFA::builder().configure(config).syntax(syntax).build_many(patterns)?;
+        Ok(Self { cache: dfa.create_cache().into(), dfa })
+    }
+
+    /// The indices of the patterns that match. If the automaton outgrows its memory, of them all.
+    pub fn matches(&self, text: &[u8]) -> Vec<usize> {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reading = Reading { dfa: &self.dfa, cache: &mut cache, found: Vec::new() };
+        if reading.read(text).is_some() {
+            return reading.found;
+        }
+        cache.reset(&self.dfa);
+        (0..self.dfa.pattern_len()).collect()
+    }
+}
+
+struct Reading<'a> {
+    dfa: &'a DFA,
+    cache: &'a mut Cache,
+    found: Vec<usize>,
+}
+
+impl Reading<'_> {
+    fn read(&mut self, text: &[u8]) -> Option<()> {
+        let length = Some(text.len() / LANES).filter(|length| *length >= SHORTEST_LANE).unwrap_or(0);
+        let mut state = self.start(text, 0)?;
+        if length > 0 {
+            let parts: [&[u8]; LANES] = std::array::from_fn(|lane| &text[lane * length..][..length]);
+            let starts =
+                [state, self.start(text, length)?, self.start(text, 2 * length)?, self.start(text, 3 * length)?];
+            let [mut a, mut b, mut c, mut d] = starts;
+            for (((&w, &x), &y), &z) in parts[0].iter().zip(parts[1]).zip(parts[2]).zip(parts[3]) {
+                (a, b, c, d) = (self.step(a, w)?, self.step(b, x)?, self.step(c, y)?, self.step(d, z)?);
+            }
+            state = a;
+            for (lane, end) in [(1, b), (2, c), (3, d)] {
+                state = self.join(state, starts[lane], end, parts[lane])?;
+            }
+        }
+        for &byte in &text[LANES * length..] {
+            state = self.step(state, byte)?;
+        }
+        let last = self.dfa.next_eoi_state(self.cache, state).ok()?;
+        self.note(last);
+        Some(())
+    }
+
+    /// A match may run on from the part before. This follows it until the lane that began at
+    /// `fresh` is in the same state, from where that lane's reading holds.
+    fn join(
+        &mut self,
+        mut carried: LazyStateID,
+        mut fresh: LazyStateID,
+        end: LazyStateID,
+        part: &[u8],
+    ) -> Option<LazyStateID> {
+        for &byte in part {
+            if carried == fresh {
+                return Some(end);
+            }
+            (carried, fresh) = (self.step(carried, byte)?, self.step(fresh, byte)?);
+        }
+        Some(carried)
+    }
+
+    fn start(&mut self, text: &[u8], at: usize) -> Option<LazyStateID> {
+        self.dfa.start_state_forward(self.cache, &Input::new(text).range(at..)).ok()
+    }
+
+    #[inline(always)]
+    fn step(&mut self, state: LazyStateID, byte: u8) -> Option<LazyStateID> {
+        let next = self.dfa.next_state(self.cache, state, byte).ok()?;
+        if next.is_match() {
+            self.note(next);
+        }
+        Some(next)
+    }
+
+    #[cold]
+    fn note(&mut self, state: LazyStateID) {
+        for at in 0..if state.is_match() { self.dfa.match_len(self.cache, state) } else { 0 } {
+            let pattern = self.dfa.match_pattern(self.cache, state, at).as_usize();
+            if !self.found.contains(&pattern) {
+                self.found.push(pattern);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_plain_search_wherever_a_match_lies() {
+        let patterns = [r"\bab +cd\b", r"x[^y]*z", r"cd\b{end-half}q?$"];
+        let plain = regex::bytes::RegexSetBuilder::new(patterns).unicode(false).case_insensitive(true).build().unwrap();
+        let (sieve, mut random) = (Sieve::new(&patterns).unwrap(), fastrand::Rng::with_seed(9));
+        for _ in 0..3000 {
+            let mut text = vec![b' '; random.usize(2..600)];
+            for _ in 0..random.usize(..5) {
+                let (at, piece) = (random.usize(..text.len() - 1), ["AB", "cd", "x ", "y ", "z "][random.usize(..5)]);
+                text[at..at + 2].copy_from_slice(piece.as_bytes());
+            }
+            let mut found = sieve.matches(&text);
+            found.sort_unstable();
+            assert_eq!(found, plain.matches(&text).into_iter().collect::<Vec<_>>(), "{:?}", str::from_utf8(&text));
+        }
+    }
+}
