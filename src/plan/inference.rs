@@ -22,7 +22,7 @@ fn variables(api: Api) -> (&'static str, &'static str, &'static [&'static str]) 
     match api {
         Api::Anthropic => ("ANTHROPIC_BASE_URL", "", &["ANTHROPIC_API_KEY"]),
         Api::Openai => ("OPENAI_BASE_URL", "/v1", &["OPENAI_API_KEY", "CODEX_API_KEY"]),
-        Api::Gemini => ("GOOGLE_GEMINI_BASE_URL", "", &["GEMINI_API_KEY"]),
+        Api::Gemini => ("GOOGLE_GEMINI_BASE_URL", "", &["GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"]),
     }
 }
 

@@ -197,6 +197,8 @@ impl Stream {
         }
         let mut response = if self.response.is_object() { self.response.take() } else { json!({"id": "resp_refused"}) };
         set(&mut response, "status", "completed");
+        // Without a count, opencode takes the reply for unfinished and asks again without end.
+        set(&mut response, "usage", json!({"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}));
         set(&mut response, "output", std::mem::take(&mut self.released));
         sse::write(out, &json!({"type": "response.completed", "sequence_number": self.sequence, "response": response}));
         Flow::Stopped

@@ -5,6 +5,7 @@ mod check;
 mod common;
 mod formats;
 mod homes;
+mod obedient;
 mod rails;
 mod requests;
 mod rig;

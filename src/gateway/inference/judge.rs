@@ -30,10 +30,11 @@ pub fn excerpt(text: &str) -> String {
     format!("{kept}{}", if kept.len() < text.len() { "…" } else { "" })
 }
 
-/// What the agent gets instead, as the model's own words.
+/// What the agent gets instead, as the model's own words. The brackets keep it from reading, when
+/// it comes back in the history, as the end of a sentence that was cut off.
 fn refusal(what: &str, Decision { rule, reason, remedy, .. }: &Decision) -> String {
     let remedy = remedy.as_ref().map(|remedy| format!(" Only the operator can allow it: {remedy}"));
-    text::line(&format!("nemogate blocked {what}: {reason} ({rule}).{}", remedy.unwrap_or_default())).into()
+    text::line(&format!("[nemogate blocked {what}: {reason} ({rule}).{}]", remedy.unwrap_or_default())).into()
 }
 
 impl Judge for Referee {
@@ -68,8 +69,14 @@ impl Judge for Referee {
             let shown = self.rails.input.without_secrets(&arguments);
             question = Question::new(Layer::Inference, format!("tool call {tool} {}", excerpt(&shown)));
             match proposed.verdict {
-                Verdict::Ask if shown.len() <= LARGEST_ASKED => question = question.with("arguments", shown),
-                _ => proposed.verdict = Verdict::Deny,
+                Verdict::Ask if arguments.len() <= LARGEST_ASKED => {
+                    question.unlogged.insert("arguments".into(), arguments.as_str().into());
+                }
+                Verdict::Ask => {
+                    let reason = format!("{}, and it is too long to put before a person", proposed.reason);
+                    proposed = Decision::deny(proposed.rule, reason);
+                }
+                _ => {}
             }
         }
         let question =

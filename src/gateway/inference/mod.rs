@@ -24,9 +24,9 @@ use super::{Body, BoxFuture, Gateway, Handler, Origin};
 use crate::blueprint::Verified;
 use crate::gate::{Layer, Policy, Question, lock};
 use crate::plan::Plan;
-use crate::policy::Decision;
 use crate::policy::host::Target;
-use crate::policy::inference::Api;
+use crate::policy::inference::{Api, Route};
+use crate::policy::{Decision, Verdict};
 use crate::wire::{self, Kind, MAX_BODY_BYTES};
 pub use compiled::{Compiled, Effort, Efforts};
 use route::Choice;
@@ -135,8 +135,15 @@ impl Call {
             Some(kind) => Some(self.screen(&rails, route, kind, &head, body).await?),
         };
         let question = self.question.clone().with("upstream", choice.destination(route).origin.to_string());
-        let costs = matches!(kind, Some(Kind::Generate(_) | Kind::Embed));
-        self.gateway.permit(&question, self.spend(route.api, route.max_requests.filter(|_| costs), costs)).await?;
+        let proposed = match kind {
+            Some(Kind::Generate(_) | Kind::Embed) => self.spend(route),
+            None if key.is_some() && !head.method.is_safe() && self.gateway.gate.taint().is_some() => {
+                let reason = "it writes with a held key, and this run has seen untrusted data";
+                Decision::new(Verdict::Ask, "inference.when_tainted", reason)
+            }
+            _ => by_route(route),
+        };
+        self.gateway.permit(&question, proposed).await?;
 
         let body = match (&screened, kind) {
             (Some(screened), _) => {
@@ -171,15 +178,15 @@ impl Call {
         }
     }
 
-    fn spend(&self, api: Api, budget: Option<u64>, costs: bool) -> Decision {
+    fn spend(&self, route @ Route { api, .. }: &Route) -> Decision {
         let mut all = lock(&self.inference.spent);
-        let spent = all.entry(api).or_default();
-        if let Some(budget) = budget.filter(|budget| *spent >= *budget) {
+        let spent = all.entry(*api).or_default();
+        if let Some(budget) = route.max_requests.filter(|budget| *spent >= *budget) {
             return Decision::deny("inference.max_requests", format!("the {api} route's {budget} requests are spent"))
                 .with_remedy("raise the route's `max_requests`, and run `nemogate policy reload`");
         }
-        *spent += u64::from(costs);
-        Decision::allow("inference.routes", format!("the {api} route"))
+        *spent += 1;
+        by_route(route)
     }
 
     fn failed(&self, error: anyhow::Error) -> Refusal {
@@ -189,6 +196,10 @@ impl Call {
     async fn refuse(&self, status: StatusCode, rule: &str, reason: String) -> Refusal {
         Refusal { status, ..self.gateway.refuse(&self.question, Decision::deny(rule, reason)).await }
     }
+}
+
+fn by_route(route: &Route) -> Decision {
+    Decision::allow("inference.routes", format!("the {} route", route.api))
 }
 
 fn set_length(headers: &mut hyper::HeaderMap, length: usize) {

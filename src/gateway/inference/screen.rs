@@ -23,6 +23,7 @@ use crate::wire::{Kind, MAX_BODY_BYTES, Review, Reviewed, WayOut};
 /// Findings past these numbers are withheld with no record of their own.
 const MOST_NEW_FINDINGS: usize = 100;
 const MOST_SETTLED: usize = 10_000;
+const LONGEST_LOGGED: usize = 4096;
 
 pub struct Screened {
     pub body: Bytes,
@@ -56,13 +57,14 @@ impl Call {
         let take =
             |bytes: usize| self.inference.room.clone().try_acquire_many_owned(bytes as u32).or(Err(Unread::NoRoom));
         let announced = usize::try_from(body.size_hint().lower()).ok().filter(|size| *size <= MAX_BODY_BYTES);
-        let (mut bytes, mut room) = (Vec::with_capacity(announced.ok_or(Unread::TooLarge)?), take(0)?);
+        let announced = announced.ok_or(Unread::TooLarge)?;
+        let (mut room, mut bytes) = (take(announced)?, Vec::with_capacity(announced));
         while let Some(frame) = body.frame().await {
             let data = frame.or(Err(Unread::Cut))?.into_data().unwrap_or_default();
             if bytes.len() + data.len() > MAX_BODY_BYTES {
                 return Err(Unread::TooLarge);
             }
-            room.merge(take(data.len())?);
+            room.merge(take((bytes.len() + data.len()).saturating_sub(room.num_permits()))?);
             bytes.extend_from_slice(&data);
         }
         Ok((bytes, room))
@@ -165,7 +167,7 @@ impl Call {
                     Layer::Inference,
                     format!("the passage {:?} on its way to the model", super::judge::excerpt(&passage)),
                 )
-                .with("passage", passage)
+                .with("passage", &passage[..passage.floor_char_boundary(LONGEST_LOGGED)])
             };
             let let_through = gate.decide(&question.with("rail", "input"), decision).await.is_allowed();
             let mut settled = lock(&rails.settled);
