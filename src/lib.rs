@@ -4,6 +4,7 @@ pub mod actions;
 pub mod audit;
 pub mod blueprint;
 pub mod cli;
+pub mod console;
 pub mod digest;
 pub mod exit;
 pub mod gate;

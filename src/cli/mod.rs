@@ -4,6 +4,7 @@ mod agent;
 mod approvals;
 mod blueprint;
 mod changes;
+mod console;
 mod doctor;
 mod examples;
 mod import;
@@ -72,6 +73,8 @@ enum Command {
     Approve(approvals::Approve),
     /// Refuse a request that waits
     Deny(approvals::Deny),
+    /// Serve a page that shows sandboxes, decisions, the queue and receipts, live
+    Console(console::Console),
     /// List, export and verify the receipts of actions
     #[command(subcommand, alias = "receipts")]
     Receipt(receipt::Receipt),
@@ -156,6 +159,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Approvals(approvals) => approvals.run(&state),
         Command::Approve(approve) => approve.run(&state),
         Command::Deny(deny) => deny.run(&state),
+        Command::Console(console) => console.run(&state),
         Command::Receipt(receipt) => receipt.run(&state),
         Command::Agent(_) | Command::ActionSandbox => unreachable!("they were run above"),
         Command::Log(log) => log.run(&state),

@@ -15,6 +15,7 @@ mod preview;
 mod publish;
 mod relay;
 pub mod reply;
+pub mod reserved;
 pub mod scrub;
 pub mod secret;
 mod serve;

@@ -3,6 +3,7 @@
 mod catalog;
 #[path = "../common/mod.rs"]
 mod common;
+mod console;
 mod examples;
 mod grants;
 mod mcp;

@@ -14,6 +14,8 @@ use tokio::time::timeout;
 
 use super::{Destination, Failure, Upstream};
 use crate::gate::lock;
+use crate::gateway::reserved;
+use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,6 +74,12 @@ impl Upstream {
         let mut addresses = self.resolved.addresses(&target.host).await;
         if judged && let Ok(addresses) = &mut addresses {
             self.keep_permitted(addresses, target)?;
+        }
+        if addresses.as_ref().is_ok_and(|addresses| reserved::is_reserved(addresses, target.port)) {
+            return Err(Failure::Denied(Decision::deny(
+                "network.console",
+                "that is nemogate's console, which no sandbox may reach",
+            )));
         }
         // Behind a proxy, outside names often do not resolve here at all.
         if let Some(proxy) = self.proxy_for(destination) {
