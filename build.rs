@@ -9,6 +9,10 @@ use sha2::{Digest, Sha256};
 mod render;
 
 fn main() -> io::Result<()> {
+    // The unwinder is all that libgcc_s would be loaded for, at every launch.
+    if env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|libc| libc == "gnu") {
+        println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
+    }
     let root = env::current_dir()?;
     let mut files = Vec::new();
     for (folder, prefix) in [("blueprints/default", ""), ("profiles", "profiles/")] {

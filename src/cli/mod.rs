@@ -48,7 +48,9 @@ const EXAMPLES: &str = "Examples:
   nemogate plan --why ~/.ssh                is this path reachable, and by which rule?
   nemogate doctor                           can this machine make a sandbox?";
 
+// A launch builds only its own options.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a command in a sandbox
     Run(run::Run),

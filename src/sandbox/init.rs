@@ -14,16 +14,15 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::channel::{Channel, exactly};
 use super::covers::Covers;
-use super::message::{Build, Enforced, Event, Order, Progress, Spawn, Steer};
+use super::message::{Enforced, Event, Order, Progress, Spawn, Steer};
 use super::namespaces::Outside;
+use super::owners::Mapped;
 use super::root::Root;
 use super::stage::{Failure, Stage};
 use super::starter::{Lock, Starter};
 use super::{command, landlock, network, stdio};
 use crate::exit::NotStarted;
-use crate::plan::step::{Action, Owner};
 use crate::sys::{self, process};
-use crate::text::OsText;
 use crate::wait;
 
 const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
@@ -73,18 +72,21 @@ fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -
     prctl::set_dumpable(false)?;
     umask(Mode::empty());
     let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
+    let parts = root.as_ref().map(Root::parts_for_writing).transpose()?;
+    supervisor.send(&Event::Prepared, parts.as_ref().map(AsFd::as_fd).as_slice())?;
 
-    let Some((Order::Build(build), mut fds)) = supervisor.receive()? else { return Ok(None) };
-    let for_starter = fds.split_off(build.mapped_steps.len().min(fds.len()));
+    let Some((Order::Build(build), for_starter)) = supervisor.receive()? else { return Ok(None) };
+    let mut mapped = Mapped::new(supervisor);
     if let Some(root) = &mut root {
         Stage::Limits.run(|| build.processes.limit_namespace(root.proc()))?;
-        Stage::Mounts.run(|| root.fill(&build, fds))?;
+        Stage::Mounts.run(|| root.fill(&build, &mut mapped))?;
+        Stage::Pivot.run(|| root.enter())?;
     }
-    let entered = root.map(|root| Stage::Pivot.run(|| root.enter())).transpose()?;
-    let unmapped = unmapped(&build);
+    let unmapped = mapped.missing;
     let lock = Lock { rules: landlock::rules_for(&build.steps, &unmapped), processes: build.processes };
     starter.begin_lock(&lock, &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>());
-    let covers = entered.map(|()| Stage::Watch.run(|| Covers::watch(build.steps))).transpose()?.unwrap_or_default();
+    let left = root.map(|root| Stage::Pivot.run(|| root.let_go_of_host())).transpose()?;
+    let covers = left.map(|()| Stage::Watch.run(|| Covers::watch(build.steps))).transpose()?.unwrap_or_default();
     let netlink = starter.network()?;
     Stage::Network.run(|| network::join(&netlink))?;
     supervisor.send(&Event::Locked(Enforced { landlock_abi: starter.finish_lock()?, unmapped }), &[])?;
@@ -95,15 +97,6 @@ fn keep_only(supervisor: &Channel, network: &Channel) -> Result<()> {
     let null = open("/dev/null", OFlag::O_RDWR, Mode::empty())?;
     dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?;
     Ok(sys::fd::close_from(3, &[supervisor.as_fd(), network.as_fd(), null.as_fd()])?)
-}
-
-fn unmapped(build: &Build) -> Vec<OsText> {
-    let public = build
-        .steps
-        .iter()
-        .enumerate()
-        .filter(|(_, step)| matches!(step.action, Action::Bind { owner: Owner::Nobody, .. }));
-    public.filter(|(index, _)| !build.mapped_steps.contains(index)).map(|(_, step)| step.path.clone()).collect()
 }
 
 impl Init<'_> {
@@ -138,6 +131,8 @@ impl Init<'_> {
         match self.supervisor.receive()? {
             None => return Ok(false),
             Some((Order::Build(_), _)) => bail!("the sandbox is built already"),
+            // With the root left out, as only a test can, nothing has asked for these.
+            Some((Order::Mapped(_), _)) => {}
             Some((Order::Terminate, _)) => {
                 let _ = kill(EVERYONE_ELSE, Signal::SIGTERM).and(kill(EVERYONE_ELSE, Signal::SIGCONT));
             }

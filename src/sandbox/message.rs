@@ -14,6 +14,8 @@ use crate::text::OsText;
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Build(Box<Build>),
+    /// Follows `Build` if any step changes whose permissions apply: the steps whose mounts come with it.
+    Mapped(Vec<usize>),
     Spawn(Spawn),
     Terminate,
 }
@@ -25,10 +27,6 @@ pub struct Build {
     pub tmp_size: Option<u64>,
     pub processes: ProcessLimit,
     pub scratch: OsText,
-    /// The run's CA certificate and the operator's extra roots, in PEM.
-    pub authority: String,
-    /// The steps whose mounts come ready-made with this message.
-    pub mapped_steps: Vec<usize>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,6 +39,8 @@ pub struct Spawn {
 /// From init to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
+    /// Comes first, with the folder for generated files.
+    Prepared,
     Locked(Enforced),
     Failed(Failure),
     /// The host replaced this path, and its cover is back.

@@ -7,6 +7,7 @@
 pub mod cgroup;
 pub mod channel;
 mod command;
+mod contents;
 mod covers;
 mod init;
 mod java_roots;
@@ -32,6 +33,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
+use crate::plan::step::Step;
 use crate::sys;
 use channel::Channel;
 pub use limits::{DEFAULT_PROCESSES, ProcessLimit};
@@ -60,11 +62,23 @@ impl Sandbox {
     }
 
     /// Has init build and lock the sandbox. `stdio` is the first command's, and `cgroups` are joined.
-    pub fn build(&self, mut build: Build, stdio: [BorrowedFd; 3], cgroups: &[BorrowedFd]) -> Result<()> {
-        let (indices, trees): (_, Vec<_>) = owners::map_trees(&build.steps)?.into_iter().unzip();
-        build.mapped_steps = indices;
-        let fds: Vec<BorrowedFd> = trees.iter().map(AsFd::as_fd).chain(stdio).chain(cgroups.iter().copied()).collect();
-        self.channel.send(&Order::Build(Box::new(build)), &fds)
+    pub fn build(&self, build: Build, stdio: [BorrowedFd; 3], cgroups: &[BorrowedFd]) -> Result<()> {
+        let owned_by_others = owners::wanted(&build.steps);
+        self.channel.send(&Order::Build(Box::new(build)), &[&stdio, cgroups].concat())?;
+        if !owned_by_others.is_empty() {
+            let (indices, trees): (_, Vec<_>) = owners::map_trees(owned_by_others)?.into_iter().unzip();
+            self.channel.send(&Order::Mapped(indices), &trees.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    /// Completes the build with the roots that the sandbox trusts: the system's, and `added` (PEM).
+    pub fn write_roots(&self, steps: &[Step], added: &str) -> Result<()> {
+        match self.channel.expect()? {
+            (Event::Prepared, parts) => parts.iter().try_for_each(|parts| contents::write_roots(parts, steps, added)),
+            (Event::Failed(failure), _) => Err(failure.into()),
+            _ => anyhow::bail!("init spoke out of turn"),
+        }
     }
 
     /// Starts a command once the sandbox is locked, and never otherwise. Init then talks about it

@@ -4,23 +4,67 @@
 //! has no root, those files belong to nobody, and only the bits for "others" count. Only the
 //! host's root can make such a mount, so the supervisor does, and hands it to init.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sched::CloneFlags;
 use nix::sys::wait::waitpid;
 
+use super::channel::Channel;
+use super::message::Order;
 use super::paths::{attributes_for, open_real};
 use crate::plan::step::{Action, Owner, Step};
 use crate::sys::{self, mount};
+use crate::text::OsText;
 
-/// The mounts that could be made, each with the index of its step. Landlock stands in for the rest.
-pub fn map_trees(steps: &[Step]) -> Result<Vec<(usize, OwnedFd)>> {
+/// The steps that need such a mount, each with its index.
+pub fn wanted(steps: &[Step]) -> Vec<(usize, Action)> {
+    steps
+        .iter()
+        .enumerate()
+        .filter(|(_, step)| is_wanted(&step.action))
+        .map(|(index, step)| (index, step.action.clone()))
+        .collect()
+}
+
+fn is_wanted(action: &Action) -> bool {
+    matches!(action, Action::Bind { owner, .. } if *owner != Owner::Caller)
+}
+
+/// Init's end. It waits for the mounts only when it comes to the first step that needs one.
+pub struct Mapped<'a> {
+    supervisor: &'a Channel,
+    trees: Option<BTreeMap<usize, OwnedFd>>,
+    /// The steps that wanted one, and did not get it.
+    pub missing: Vec<OsText>,
+}
+
+impl<'a> Mapped<'a> {
+    pub fn new(supervisor: &'a Channel) -> Self {
+        Self { supervisor, trees: None, missing: Vec::new() }
+    }
+
+    pub fn take(&mut self, index: usize, step: &Step) -> Result<Option<OwnedFd>> {
+        if !is_wanted(&step.action) {
+            return Ok(None);
+        } else if self.trees.is_none() {
+            let (Order::Mapped(indices), trees) = self.supervisor.expect()? else { bail!("its mount did not come") };
+            self.trees = Some(indices.into_iter().zip(trees).collect());
+        }
+        let tree = self.trees.as_mut().and_then(|trees| trees.remove(&index));
+        self.missing.extend(tree.is_none().then(|| step.path.clone()));
+        Ok(tree)
+    }
+}
+
+/// The mounts that could be made. Landlock stands in for the rest.
+pub fn map_trees(wanted: Vec<(usize, Action)>) -> Result<Vec<(usize, OwnedFd)>> {
     let mut without_root = None;
     let mut trees = Vec::new();
-    for (index, step) in steps.iter().enumerate() {
-        let Action::Bind { source, access, owner } = &step.action else { continue };
+    for (index, action) in wanted {
+        let Action::Bind { source, access, owner } = &action else { continue };
         let map = |namespace: &File| -> Result<OwnedFd> {
             let tree = mount::copy(open_real(source)?)?;
             mount::restrict(&tree, attributes_for(*access), true, Some(namespace.as_fd()))?;

@@ -1,10 +1,7 @@
 //! Builds a root from a plan's steps, and leaves the host's.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,13 +11,14 @@ use nix::mount::{MntFlags, umount2};
 use nix::sys::stat::SFlag;
 use nix::unistd::{UnlinkatFlags, fchdir, pivot_root, symlinkat, unlinkat};
 
+use super::contents::{open_part, write_text};
 use super::message::Build;
 use super::overlay;
+use super::owners::Mapped;
 use super::paths::{
     attributes_for, copy_with, kind_of, make_file, make_folder, make_or_displace, make_way, open_in, open_real,
 };
 use super::stage::Stage;
-use crate::plan::OWN_FOLDER;
 use crate::plan::step::{Access, Action, Content, Step, Store};
 use crate::sys::mount::{self, NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY};
 
@@ -82,18 +80,21 @@ impl Root {
         &self.proc
     }
 
-    /// Carries out every step. `mapped` has the mounts of `build.mapped_steps`.
-    pub fn fill(&mut self, build: &Build, mapped: Vec<OwnedFd>) -> Result<()> {
+    /// The folder of parts, on a mount of its own that stays writable.
+    pub fn parts_for_writing(&self) -> Result<OwnedFd> {
+        Ok(mount::copy(&self.parts)?)
+    }
+
+    /// Carries out every step.
+    pub fn fill(&mut self, build: &Build, mapped: &mut Mapped) -> Result<()> {
         if let Some(size) = build.tmp_size {
             // Empty files take memory too.
             let files = (size / 4096).max(1024);
             mount::reconfigure(&self.private, &[(c"size", &size.to_string()), (c"nr_inodes", &files.to_string())])
                 .context("limiting /tmp")?;
         }
-        let mut mapped = mapped.into_iter();
         for (index, step) in build.steps.iter().enumerate() {
-            let ready =
-                build.mapped_steps.contains(&index).then(|| mapped.next().context("a mount is missing")).transpose()?;
+            let ready = mapped.take(index, step)?;
             self.apply(index, step, ready, build).with_context(|| format!("at {}", step.path))?;
         }
         for frame in self.scaffolds.iter().chain([&self.frame]) {
@@ -102,10 +103,13 @@ impl Root {
         Ok(())
     }
 
-    /// Makes it the root of every process inside, and lets go of the host's.
-    pub fn enter(self) -> Result<()> {
+    /// Makes it the root of every process inside. The host's stays attached until [`Self::let_go_of_host`].
+    pub fn enter(&self) -> Result<()> {
         fchdir(&self.frame)?;
-        pivot_root(".", ".")?;
+        Ok(pivot_root(".", ".")?)
+    }
+
+    pub fn let_go_of_host(self) -> Result<()> {
         Ok(umount2(".", MntFlags::MNT_DETACH)?)
     }
 
@@ -140,14 +144,13 @@ impl Root {
                 self.proc.try_clone()?
             }
             Action::Terminals => self.terminals.try_clone()?,
-            Action::File(content) if step.path.starts_with(OWN_FOLDER) && !step.covers => {
-                return self.write(step, content, 0o444, build);
-            }
-            Action::Seed(content) => return self.write(step, content, 0o600, build),
+            Action::Seed(content) => return self.seed(step, content),
             Action::Link { target } => return self.link(step, target),
             Action::File(_) | Action::Empty | Action::Pin { .. } => {
-                if let Action::File(content) = &step.action {
-                    fill(make_file(&self.parts, part, 0o444)?, content, build)?;
+                match &step.action {
+                    Action::File(text @ Content::Text(_)) => write_text(open_part(&self.parts, index)?, text)?,
+                    Action::File(_) => drop(open_part(&self.parts, index)?),
+                    _ => {}
                 }
                 let target = self.target(step, !matches!(step.action, Action::File(_)))?;
                 return Ok(mount::attach(cover(&self.parts, index, &step.action, &target)?, target)?);
@@ -188,11 +191,11 @@ impl Root {
         Ok((make_way(&self.frame, parent)?, name))
     }
 
-    fn write(&self, step: &Step, content: &Content, mode: u32, build: &Build) -> Result<()> {
+    fn seed(&self, step: &Step, content: &Content) -> Result<()> {
         let (parent, name) = self.parent_of(step)?;
-        match make_file(parent, name, mode) {
+        match make_file(parent, name, 0o600) {
             Err(Errno::EEXIST) => Ok(()),
-            made => fill(made?, content, build),
+            made => write_text(made?, content),
         }
     }
 
@@ -216,22 +219,4 @@ fn bind(source: &Path, attributes: u64) -> Result<OwnedFd> {
     let source = open_real(source)?;
     ensure!(kind_of(&source)? != SFlag::S_IFLNK, "it has become a symlink since it was planned");
     Ok(copy_with(source, attributes)?)
-}
-
-fn fill(mut file: File, content: &Content, build: &Build) -> Result<()> {
-    match content {
-        Content::Text(text) => file.write_all(text.0.as_bytes())?,
-        Content::JavaRoots(system) => {
-            let system = system.as_ref().map(std::fs::read_to_string).transpose()?.unwrap_or_default();
-            file.write_all(&super::java_roots::store(&(system + &build.authority))?)?;
-        }
-        Content::Roots(system) => {
-            if let Some(system) = system {
-                std::io::copy(&mut File::open(system)?, &mut file)?;
-                file.write_all(b"\n")?;
-            }
-            file.write_all(build.authority.as_bytes())?;
-        }
-    }
-    Ok(())
 }

@@ -36,8 +36,9 @@ impl Store {
             }
         }
         let having = |word: usize| skills.iter().filter(|(weights, _)| weights[word] > 0.0).count().max(1);
+        // A logarithm would make every launch load libm.
         let rarity: Vec<f64> =
-            (0..wanted.len()).map(|word| (skills.len() as f64 / having(word) as f64).ln_1p()).collect();
+            (0..wanted.len()).map(|word| (skills.len() as f64 / having(word) as f64).sqrt()).collect();
         let score = |weights: Vec<f64>| weights.iter().zip(&rarity).map(|(weight, rarity)| weight * rarity).sum();
         Ok(skills.into_iter().map(|(weights, row)| (score(weights), row)).filter(|(score, _)| *score > 0.0).collect())
     }

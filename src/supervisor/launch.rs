@@ -100,7 +100,6 @@ fn build(
             _ => {}
         }
     }
-    let authority = Authority::new()?;
     let mut steps = plan.steps.clone();
     let skills = Snapshot::take(state, plan.policy.skills.store(), id, &mut steps)?;
     let build = Build {
@@ -108,12 +107,15 @@ fn build(
         tmp_size: plan.policy.filesystem.tmp_size.map(|size| size.0),
         processes: limits.processes,
         scratch: state.scratch_of(id).into(),
-        authority: authority.pem() + &roots::extra_pem(plan.policy.network.upstream_ca.as_deref())?,
-        mapped_steps: Vec::new(),
     };
     let own = (stdin(), stdout(), stderr());
     let streams = detached.and_then(Detached::streams).unwrap_or([own.0.as_fd(), own.1.as_fd(), own.2.as_fd()]);
     sandbox.build(build, streams, &limits.cgroups.doors())?;
+    let authority = Authority::new()?;
+    sandbox.write_roots(
+        &plan.steps,
+        &(authority.pem() + &roots::extra_pem(plan.policy.network.upstream_ca.as_deref())?),
+    )?;
     Ok((authority, skills))
 }
 

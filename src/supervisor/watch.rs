@@ -125,6 +125,7 @@ impl<'a> Watch<'a> {
     fn hear_init(&mut self) -> Result<()> {
         match self.run.sandbox.as_ref().map(|sandbox| sandbox.event()).transpose()?.flatten() {
             None => self.init_is_alive = false,
+            Some(Event::Prepared) => anyhow::bail!("init spoke out of turn"),
             Some(Event::Locked(enforced)) => self.enforced = enforced,
             Some(Event::Failed(failure)) => return Err(failure.into()),
             Some(Event::Restored(path)) => {
