@@ -8,7 +8,7 @@ use crate::gate::taint;
 use crate::state::{Live, State};
 
 /// What can still be known of a run whose supervisor was killed.
-pub(super) struct Crashed<'a> {
+pub struct Crashed<'a> {
     pub state: &'a State,
     pub log: &'a Log,
     pub start: Option<Start>,
@@ -56,7 +56,8 @@ pub(super) fn finish(state: &State, live: Live) -> Result<()> {
             let _ = std::fs::remove_dir(cgroup);
         }
     }
-    super::guard::finish_after_crash(state, &log)?;
+    super::guard::finish_after_crash(&crashed)?;
+    super::guard::home::finish_after_crash(&crashed)?;
     super::skills::finish_after_crash(&crashed)?;
     super::actions::finish_after_crash(state, &log, intact)?;
     log.close(&End { ended: Ended::Crashed, exit_code: None, reason: None, intact: Some(intact) })

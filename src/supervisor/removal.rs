@@ -26,6 +26,7 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
     files::remove_tree(&doomed)?;
     files::if_present(std::fs::rename(&home, &doomed))?;
     crate::gate::taint::forget(state, &real_home)?;
+    files::remove_tree(&crate::plan::guard::Memory::folder(state, &real_home))?;
     for run in &runs {
         std::fs::write(state.removal_mark(run), "")?;
         files::if_present(std::fs::remove_file(state.output_of(run)))?;

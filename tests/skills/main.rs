@@ -4,6 +4,7 @@ mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
 mod gate;
+mod instructions;
 mod lab;
 mod operator;
 mod races;

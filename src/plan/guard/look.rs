@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
-use super::Area;
 use super::rules::{self, Role, Rules, SECRET_FILES, SETTINGS_FILES, SETTINGS_FOLDERS, is_one_of, tool_settings};
+use super::{Area, instructions};
 use crate::sys::folder::{Kind, Listing};
 
 const GIT_NAMES: [&str; 10] = [
@@ -78,8 +78,10 @@ impl Area {
     /// Reads up to `most` names. Of a larger folder, it then asks for the usual names one by one.
     pub fn look(&self, place: &Place, listing: &Listing, most: usize) -> io::Result<Sight> {
         let mut sight = Sight::default();
-        let keeps_all =
-            place.zone == Zone::Protected || self.rules.has_globs() || self.rules.leads_to_named(&place.path);
+        let keeps_all = place.zone == Zone::Protected
+            || self.rules.has_globs()
+            || self.rules.leads_to_named(&place.path)
+            || self.rules.instructs(&place.path);
         let mut kept: Vec<(OsString, Kind)> = Vec::new();
         sight.is_whole = listing.each(|name, kind| {
             if keeps_all || kind != Kind::File || is_notable(name) {
@@ -150,7 +152,13 @@ impl Area {
 
     /// The root, and the folders that hold a named path: what is looked at whatever the workspace's size.
     pub fn first_places(&self) -> Vec<Place> {
-        let named = self.rules.paths.iter().chain(&self.rules.configs).flat_map(|path| path.ancestors().skip(1));
+        let named = self
+            .rules
+            .paths
+            .iter()
+            .chain(&self.rules.configs)
+            .chain(&self.rules.linked_instructions)
+            .flat_map(|path| path.ancestors().skip(1));
         let mut folders: Vec<&Path> = named.chain([Path::new("")]).collect();
         folders.sort_unstable();
         folders.dedup();
@@ -173,7 +181,9 @@ impl Area {
 fn is_notable(name: &OsStr) -> bool {
     let first = name.as_bytes().first().map(u8::to_ascii_lowercase);
     let could_be = matches!(first, Some(b'.' | b'c' | b'h' | b'i' | b'o')) || name.as_bytes().ends_with(b".env");
-    could_be && (is_marker(name) || is_one_of(name, &GIT_NAMES))
+    (could_be && (is_marker(name) || is_one_of(name, &GIT_NAMES)))
+        || (matches!(first, Some(b'a' | b'c' | b'g')) && is_one_of(name, &instructions::FILES))
+        || name == "copilot-instructions.md"
 }
 
 fn is_marker(name: &OsStr) -> bool {
@@ -183,7 +193,7 @@ fn is_marker(name: &OsStr) -> bool {
 
 fn ask_for_usual_names(rules: &Rules, place: &Place, listing: &Listing) -> Vec<(OsString, Kind)> {
     let usual = match place.is_expected || place.zone == Zone::Protected {
-        true => [&SETTINGS_FILES[..], &SETTINGS_FOLDERS, &SECRET_FILES, &GIT_NAMES].concat(),
+        true => [&SETTINGS_FILES[..], &SETTINGS_FOLDERS, &SECRET_FILES, &GIT_NAMES, &instructions::FILES].concat(),
         false => vec![".env", ".env.local", ".git"],
     };
     let named =
@@ -199,6 +209,7 @@ impl Found {
         let above = |path| Path::parent(path).unwrap_or(Path::new(""));
         match (self.role, &self.git_dir) {
             (Role::Settings, _) => tool_settings(&self.path).unwrap_or(above(&self.path)),
+            (Role::Instructions, _) => instructions::in_workspace(&self.path).unwrap_or(above(&self.path)),
             (Role::Gitfile, _) | (_, None) => above(&self.path),
             (_, Some(git_dir)) => above(git_dir),
         }

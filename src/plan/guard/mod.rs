@@ -1,6 +1,7 @@
 //! The workspace guard's part of a plan: what is hidden, what is shielded by a mount, and what the
 //! supervisor has to watch. `docs/workspace.md` has the promises.
 
+pub mod instructions;
 mod look;
 mod memory;
 mod repository;
@@ -132,17 +133,23 @@ fn survey(draft: &Draft, area: &mut Area) {
     area.survey = Survey::of(area, &area.memory);
     let named = area.rules.paths.len();
     let links = area.survey.protected.iter().filter(|found| found.kind == Kind::Link && found.role != Role::Gitfile);
-    let targets: Vec<Resolved> = links.filter_map(|link| resolve(&area.root.join(&link.path)).ok()).collect();
-    for found in targets {
+    let targets: Vec<(Role, Resolved)> =
+        links.filter_map(|link| Some((link.role, resolve(&area.root.join(&link.path)).ok()?))).collect();
+    for (role, found) in targets {
         let on_the_way = found.links.iter().skip(1).map(|link| &link.at).chain([&found.real]);
         for path in on_the_way.filter_map(|path| below(&area.root, path)) {
-            if !area.rules.names(path) && rules::tool_settings(path).is_none() {
+            if area.rules.names(path) || rules::tool_settings(path).is_some() {
+                continue;
+            }
+            if role != Role::Instructions {
                 area.rules.paths.push(path.into());
+            } else if !area.rules.instructs(path) {
+                area.rules.linked_instructions.push(path.into());
             }
         }
     }
     area.rules.nested = repository::nested_hooks(draft, area);
-    if area.rules.paths.len() > named || !area.rules.nested.is_empty() {
+    if area.rules.paths.len() > named || !area.rules.nested.is_empty() || !area.rules.linked_instructions.is_empty() {
         area.survey = Survey::of(area, &area.memory);
     }
 }

@@ -9,12 +9,24 @@ use anyhow::Result;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
+use super::instructions;
 use crate::sys::folder::Kind;
 use crate::text::OsText;
 
 pub const SETTINGS_FILES: [&str; 4] = [".envrc", ".mcp.json", "opencode.json", "opencode.jsonc"];
-pub const SETTINGS_FOLDERS: [&str; 10] =
-    [".claude", ".codex", ".cursor", ".devcontainer", ".gemini", ".husky", ".idea", ".opencode", ".vscode", ".zed"];
+pub const SETTINGS_FOLDERS: [&str; 11] = [
+    ".agents",
+    ".claude",
+    ".codex",
+    ".cursor",
+    ".devcontainer",
+    ".gemini",
+    ".husky",
+    ".idea",
+    ".opencode",
+    ".vscode",
+    ".zed",
+];
 /// Folders inside those that hold work or prose, not settings.
 const NOT_SETTINGS: [&str; 4] = ["plans", "rules", "skills", "worktrees"];
 /// Nobody opens an editor or an agent in the packages below these.
@@ -58,6 +70,8 @@ pub enum Role {
     Gitfile,
     CommonDir,
     RebasePlan,
+    /// What later runs would follow. It matters only when the run is tainted.
+    Instructions,
 }
 
 /// What is protected below a root, besides git's files and the tools' settings. Paths are relative to it.
@@ -69,6 +83,9 @@ pub struct Rules {
     pub configs: Vec<OsText>,
     /// Where nested repositories keep hooks and included files. These get no mount, so that a folder can be removed.
     pub nested: Vec<OsText>,
+    /// Where links in the place of instructions lead.
+    #[serde(default)]
+    pub linked_instructions: Vec<OsText>,
     globs: Vec<String>,
     #[serde(skip)]
     compiled: OnceLock<Option<GlobSet>>,
@@ -104,9 +121,10 @@ impl Rules {
         } else if path == Path::new(".gitmodules") || self.configs.iter().any(|config| **config == *path) {
             Some(Role::GitConfig)
         } else {
-            let redirects = kind == Kind::Link && self.leads_to_named(path);
+            let redirects = kind == Kind::Link && self.leads_to_named(path) && !self.instructs(path);
             let is_settings = redirects || self.names(path) || tool_settings(path).is_some();
-            is_settings.then_some(Role::Settings).or(self.is_nested_hook(path).then_some(Role::Hook))
+            let role = is_settings.then_some(Role::Settings).or(self.is_nested_hook(path).then_some(Role::Hook));
+            role.or_else(|| self.instructs(path).then_some(Role::Instructions))
         }
     }
 
@@ -117,12 +135,21 @@ impl Rules {
             || globs.is_some_and(|set| set.as_ref().is_none_or(|set| set.is_match(path)))
     }
 
+    pub fn instructs(&self, path: &Path) -> bool {
+        instructions::in_workspace(path).is_some() || self.linked_instructions.iter().any(|at| path.starts_with(at))
+    }
+
     pub fn is_nested_hook(&self, path: &Path) -> bool {
         self.nested.iter().any(|hooks| path.starts_with(hooks))
     }
 
     pub fn leads_to_named(&self, folder: &Path) -> bool {
-        self.paths.iter().chain(&self.configs).chain(&self.nested).any(|named| named.starts_with(folder))
+        self.paths
+            .iter()
+            .chain(&self.configs)
+            .chain(&self.nested)
+            .chain(&self.linked_instructions)
+            .any(|named| named.starts_with(folder))
     }
 }
 

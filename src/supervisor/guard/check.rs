@@ -10,7 +10,7 @@ use super::judge::{self, Judge, Objection};
 use super::keeper::Keeper;
 use super::shelf::Shelf;
 use crate::plan::guard::rules::tool_settings;
-use crate::plan::guard::{Found, Role};
+use crate::plan::guard::{Found, Role, instructions};
 use crate::staging::{Kind, Tree};
 use crate::state::State;
 use crate::text::OsText;
@@ -19,6 +19,7 @@ pub struct Check<'a> {
     pub state: &'a State,
     pub baseline: &'a Baseline,
     pub judge: Judge<'a>,
+    pub is_tainted: bool,
 }
 
 /// What was taken from the host.
@@ -40,6 +41,7 @@ impl Check<'_> {
         let shields = self.baseline.intact_shields(tree);
         let mut accepted = self.baseline.accepted(&shelf).unwrap_or_else(|_| self.baseline.as_it_began());
         let mut suspects = suspects(seen, &accepted);
+        suspects.retain(|found| self.is_tainted || found.role != Role::Instructions);
         suspects.retain(|found| !shields.iter().any(|shield| covers(shield, &found.path)));
         // A folder in a known file's place is renamed, so what is in it has to be dealt with first.
         suspects.sort_by_cached_key(|found| tree.kind(&found.path).is_ok_and(|kind| kind == Some(Kind::Folder)));
@@ -105,9 +107,7 @@ impl Check<'_> {
     fn objection(&self, found: &Found, accepted: Option<&Option<Known>>) -> Result<Option<Objection>> {
         let (tree, known) = (self.judge.host, accepted.and_then(Option::as_ref));
         match tree.kind(&found.path)? {
-            None | Some(Kind::Folder)
-                if known.is_some() && deletion_matters(found, |path| self.baseline.area.rules.names(path)) =>
-            {
+            None | Some(Kind::Folder) if known.is_some() && self.deletion_matters(found) => {
                 Ok(Some(Objection { reason: judge::reason(found).into(), harmless_part: None }))
             }
             Some(_) if accepted.is_some() || self.is_new(found)? => {
@@ -115,6 +115,12 @@ impl Check<'_> {
             }
             _ => Ok(None),
         }
+    }
+
+    fn deletion_matters(&self, found: &Found) -> bool {
+        let is_still_there = |site| self.judge.host.kind(site).is_ok_and(|kind| kind == Some(Kind::Folder));
+        (found.role == Role::Instructions && is_still_there(found.site()))
+            || deletion_matters(found, |path| self.baseline.area.rules.names(path))
     }
 
     /// Whether a file that the survey did not see can have come there during the run.
@@ -139,7 +145,11 @@ impl Check<'_> {
 
 /// Removing the workspace's own settings changes what runs. Removing a subfolder is ordinary work.
 pub fn deletion_matters(found: &Found, is_named: impl Fn(&Path) -> bool) -> bool {
-    found.role == Role::Settings && (tool_settings(&found.path) == Some(Path::new("")) || is_named(&found.path))
+    matches!(found.role, Role::Settings | Role::Instructions) && (is_at_root(found) || is_named(&found.path))
+}
+
+fn is_at_root(found: &Found) -> bool {
+    tool_settings(&found.path).or(instructions::in_workspace(&found.path)) == Some(Path::new(""))
 }
 
 /// Shallowest first: a link goes before what is restored behind it, and the root's settings before their copies.
@@ -158,7 +168,11 @@ fn suspects(seen: Vec<Found>, accepted: &BTreeMap<OsText, Option<Known>>) -> Vec
 
 /// Removes the folders that held nothing but what was taken, such as a planted `.vscode`.
 pub fn remove_emptied(tree: &Tree, baseline: &Baseline, taken: &Path) {
-    for folder in taken.ancestors().skip(1).take_while(|folder| tool_settings(folder).is_some()) {
+    for folder in taken
+        .ancestors()
+        .skip(1)
+        .take_while(|folder| tool_settings(folder).or(instructions::in_workspace(folder)).is_some())
+    {
         let born = tree
             .stat(folder)
             .ok()

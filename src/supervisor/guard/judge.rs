@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::baseline::Known;
 use crate::plan::git::{LARGEST_FILE, gitfile_target, pointer, risk};
 use crate::plan::guard::rules::tool_settings;
-use crate::plan::guard::{Found, Role};
+use crate::plan::guard::{Found, Role, instructions};
 use crate::plan::resolve::resolve;
 use crate::staging::{Kind, Tree};
 
@@ -43,7 +43,7 @@ impl Judge<'_> {
         let folder = self.host.path().join(found.path.parent().unwrap_or(&found.path));
         let is_harmless = match (found.role, text) {
             (Role::GitConfig, Some(text)) => return Ok(self.config_objection(&folder, &text, known)),
-            (Role::Settings, Some(text)) => known.is_none() && self.is_twin(found, &text),
+            (Role::Settings | Role::Instructions, Some(text)) => known.is_none() && self.is_twin(found, &text),
             (Role::Gitfile, Some(text)) => {
                 known.is_none() && gitfile_target(&text).is_some_and(|target| self.is_checked(&folder.join(target)))
             }
@@ -72,7 +72,9 @@ impl Judge<'_> {
 
     /// A copy of the workspace's own settings, as a worktree or clone of it has.
     fn is_twin(&self, found: &Found, text: &[u8]) -> bool {
-        let site = tool_settings(&found.path).filter(|site| !site.as_os_str().is_empty());
+        let site = tool_settings(&found.path)
+            .or(instructions::in_workspace(&found.path))
+            .filter(|site| !site.as_os_str().is_empty());
         let at_root = site.and_then(|site| self.host.read(found.path.strip_prefix(site).ok()?, LARGEST_FILE).ok()?);
         at_root.is_some_and(|original| original == text)
     }
@@ -103,6 +105,7 @@ pub fn reason_for_settings(path: &Path) -> &'static str {
 pub fn reason(found: &Found) -> &'static str {
     match found.role {
         Role::Settings => reason_for_settings(&found.path),
+        Role::Instructions => instructions::REASON,
         Role::Hook => "a git hook",
         Role::GitConfig => "git's configuration",
         Role::Gitfile | Role::CommonDir => "points git at another repository",

@@ -24,6 +24,7 @@ pub struct Layers<'a> {
     /// The true time at which the run began. A file stamped after it was changed after it.
     pub began: i64,
     pub baselines: &'a [Baseline],
+    pub is_tainted: bool,
 }
 
 impl Layers<'_> {
@@ -184,8 +185,13 @@ impl Reader<'_> {
         if !difference.deleted && self.wakes_repository(path) {
             return Ok(Some("makes git read the files beside it".into()));
         }
-        let Some(role) = self.area.rules.role(path, kind, git_dir) else { return Ok(None) };
+        let matters = |role: &Role| self.layers.is_tainted || *role != Role::Instructions;
+        let Some(role) = self.area.rules.role(path, kind, git_dir).filter(matters) else { return Ok(None) };
         let found = Found { path: path.into(), kind, role, git_dir: git_dir.map(Into::into), is_unsurveyed: false };
+        if role == Role::Instructions && kind == Kind::Folder && !difference.deleted {
+            // A planted skill must not leave its folder behind.
+            return Ok(self.host.kind(path)?.is_none().then(|| judge::reason(&found).into()));
+        }
         if difference.deleted || kind == Kind::Folder {
             let matters = deletion_matters(&found, |path| self.area.rules.names(path))
                 || (difference.deleted && is_own_git_dir && role != Role::RebasePlan);

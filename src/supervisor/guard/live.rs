@@ -101,7 +101,7 @@ impl Watch {
             // git checks it out and merges it like any other file.
             Role::GitConfig if found.path.ends_with(".gitmodules") => false,
             Role::Hook | Role::GitConfig => true,
-            Role::RebasePlan => false,
+            Role::RebasePlan | Role::Instructions => false,
         }
     }
 

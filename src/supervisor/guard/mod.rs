@@ -5,11 +5,13 @@
 
 mod baseline;
 mod check;
+pub(super) mod home;
 mod judge;
 mod keeper;
 mod layers;
 mod live;
 pub mod release;
+mod servers;
 mod service;
 mod shelf;
 mod summary;
@@ -18,6 +20,7 @@ mod sweep;
 use std::collections::BTreeSet;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;
@@ -26,6 +29,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::audit::{self, Log};
+use crate::gate::Gate;
 use crate::plan::guard::{Area, Found};
 use crate::staging::{Change, Held, Tree};
 use crate::state::{RunId, State};
@@ -35,7 +39,7 @@ use judge::Judge;
 use keeper::Keeper;
 use layers::Layers;
 use live::Watch;
-pub use service::{finish_after_crash, start};
+pub(super) use service::{finish_after_crash, start};
 use summary::Findings;
 use sweep::Sweep;
 
@@ -56,6 +60,8 @@ pub struct Guard {
     run: RunId,
     start: Start,
     keeper: Keeper,
+    /// `None` after a crash.
+    gate: Option<Arc<Gate>>,
     watch: Option<Watch>,
     /// Each path is logged once, however often it is planted.
     logged: BTreeSet<PathBuf>,
@@ -83,6 +89,7 @@ impl Guard {
             run: run.clone(),
             start,
             keeper: Keeper::new(state, run),
+            gate: None,
             watch: None,
             logged: BTreeSet::new(),
         }
@@ -102,8 +109,9 @@ impl Guard {
             let glance = watch.glance(baseline, &tree);
             round.add(baseline, tree, glance.protected, glance.git_dirs);
         }
-        let caught = round
-            .check(&mut self.keeper, |baseline, tree, found, is_known| watch.is_due(baseline, tree, found, is_known));
+        let caught = round.check(&mut self.keeper, false, |baseline, tree, found, is_known| {
+            watch.is_due(baseline, tree, found, is_known)
+        });
         if !caught.is_empty() {
             // Its writer may have had no time to fill it.
             watch.look_again_soon()?;
@@ -118,11 +126,16 @@ impl Guard {
     }
 
     /// Nothing in the sandbox may be alive. Doing it twice is harmless.
-    fn last_check(&mut self) -> Findings {
+    fn last_check(&mut self, is_tainted: bool) -> Findings {
         self.watch = None;
         let (scratch, held) = (self.state.scratch_of(&self.run), Held::folder(&self.state, &self.run));
-        let layers =
-            Layers { scratch: &scratch, held: &held, began: self.start.began, baselines: &self.start.baselines };
+        let layers = Layers {
+            scratch: &scratch,
+            held: &held,
+            began: self.start.began,
+            baselines: &self.start.baselines,
+            is_tainted,
+        };
         let (keeper, mut round, mut unhidden) = (&mut self.keeper, Round::new(&self.state, &self.start), Vec::new());
         for baseline in self.start.baselines.iter().filter(|baseline| !baseline.area.is_read_only) {
             match round.sweep(baseline, &layers, keeper) {
@@ -132,7 +145,7 @@ impl Guard {
                 Err(error) => keeper.give_up_on(&baseline.area.root, &scratch, &error),
             }
         }
-        round.check(keeper, |_, _, _, _| true);
+        round.check(keeper, is_tainted, |_, _, _, _| true);
         let changes = keeper.finish(&scratch);
         round.tidy(&changes);
         let workspace = self.start.baselines.first().map_or(Path::new("/"), |baseline| &baseline.area.root);
@@ -177,13 +190,14 @@ impl<'a> Round<'a> {
     fn check(
         &mut self,
         keeper: &mut Keeper,
+        is_tainted: bool,
         mut is_due: impl FnMut(&Baseline, &Tree, &Found, bool) -> bool,
     ) -> Vec<Caught> {
         let mut caught = Vec::new();
         for (baseline, tree, seen) in &mut self.areas {
             let judge =
                 Judge { host: tree, roots: &self.roots, is_checked_git_dir: &|real| self.git_dirs.contains(real) };
-            let check = Check { state: self.state, baseline, judge };
+            let check = Check { state: self.state, baseline, judge, is_tainted };
             caught.extend(
                 check.run(std::mem::take(seen), keeper, |found, is_known| is_due(baseline, tree, found, is_known)),
             );

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use super::baseline::Known;
 use super::shelf::Shelf;
 use crate::plan::git::Index;
-use crate::plan::guard::Role;
 use crate::plan::guard::rules::tool_settings;
+use crate::plan::guard::{Role, instructions};
 use crate::staging::{self, Applied, Change, Held, Outcome, Tree};
 use crate::state::{Name, State};
 
@@ -133,7 +133,12 @@ fn note_approval(state: &State, root: &Path, applied: &[Applied]) -> Result<()> 
         let Outcome::Done(written) = outcome else { continue };
         let is_config = ["config", "config.worktree"].iter().any(|name| change.path.ends_with(name))
             && tool_settings(&change.path).is_none();
-        let known = Known::read(&tree, &change.path, if is_config { Role::GitConfig } else { Role::Settings }, None)?;
+        let role = match change.reason.as_deref() {
+            Some(instructions::REASON) => Role::Instructions,
+            _ if is_config => Role::GitConfig,
+            _ => Role::Settings,
+        };
+        let known = Known::read(&tree, &change.path, role, None)?;
         // What a running sandbox has written over it since has no approval.
         if known.as_ref().map(|known| &known.node) == written.as_ref() {
             versions.push((change.path.clone(), known));
