@@ -12,7 +12,7 @@ use crate::text;
 /// The lower folders that a plan names, in its store's folder. Neither exists: the supervisor puts
 /// the store's present view, or an empty folder, in their place.
 pub const ACTIVE: &str = "(active)";
-pub const NOTHING: &str = "(nothing)";
+const NOTHING: &str = "(nothing)";
 
 pub fn add(draft: &mut Draft) -> Result<()> {
     let skills = &draft.policy.skills;

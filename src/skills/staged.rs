@@ -1,5 +1,6 @@
-//! What a run writes in its skills folders: an overlay's upper layer for each, under `staged/RUN`.
+//! What a run writes in its skills folders: a layer for each, under `staged/RUN`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -12,10 +13,11 @@ use super::decided::Decided;
 use super::ledger::Ledger;
 use super::store::Store;
 use super::view::View;
-use crate::plan::skills::{ACTIVE, NOTHING};
-use crate::plan::step::{self, Action, Step};
+use crate::plan::guard::can_hold_overlay;
+use crate::plan::skills::ACTIVE;
+use crate::plan::step::{self, Access, Action, Owner, Step};
 use crate::rails::MemoryRail;
-use crate::staging::Tree;
+use crate::staging::{Limits, Tree};
 use crate::state::{RunId, State, files};
 
 /// What one run may propose, so that it can neither fill the store nor keep it locked.
@@ -28,8 +30,17 @@ pub struct Staged {
     pub store: String,
     /// The length of the store's journal when the run began.
     pub began_at: u64,
-    /// For each folder, whether it showed the store.
-    layers: Vec<bool>,
+    layers: Vec<Layer>,
+}
+
+/// What one skills folder is made of.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Layer {
+    Overlay,
+    /// The whole store, copied, where the state's file system can hold no overlay: NFS, or a container's root.
+    Copy,
+    Empty,
 }
 
 /// Keeps the skills that a run sees from changing, until it is dropped.
@@ -42,23 +53,42 @@ impl Snapshot {
     /// Points the plan's skills folders at the store as it is now. `None` if the plan has none.
     pub fn take(state: &State, store: &str, run: &RunId, steps: &mut [Step]) -> Result<Option<Self>> {
         let store = Store::named(state, store);
-        let mut overlays = steps.iter_mut().filter_map(|step| match &mut step.action {
-            Action::Overlay { lower, store: upper } if lower.starts_with(&store.root) => Some((lower, upper)),
-            _ => None,
-        });
-        let Some(first) = overlays.next() else { return Ok(None) };
+        let is_ours = |action: &&mut Action| action.source().is_some_and(|lower| lower.starts_with(&store.root));
+        let actions: Vec<&mut Action> = steps.iter_mut().map(|step| &mut step.action).filter(is_ours).collect();
+        if actions.is_empty() {
+            return Ok(None);
+        }
         let (view, mut layers) = (store.view()?, Vec::new());
-        for (lower, upper) in [first].into_iter().chain(overlays) {
-            let shows_store = lower.ends_with(ACTIVE);
-            let folder = if shows_store { view.folder.clone() } else { store.root.join("empty") };
-            if lower.ends_with(NOTHING) {
-                files::make_private_folder(&folder)?;
-            }
-            *lower = folder.canonicalize()?.into();
-            *upper = step::Store::Once(staging_of(&store, run).join(layers.len().to_string()).into());
-            layers.push(shows_store);
+        for action in actions {
+            let shows_store = action.source().is_some_and(|lower| lower.ends_with(ACTIVE));
+            let staging = staging_of(&store, run).join(layers.len().to_string());
+            let layer = match shows_store {
+                false => Layer::Empty,
+                true if can_hold_overlay(&store.root) => Layer::Overlay,
+                true => Layer::Copy,
+            };
+            *action = layer.prepare(&view.folder, &staging)?;
+            layers.push(layer);
         }
         Ok(Some(Self { staged: Staged { store: store.name, began_at: view.shows, layers }, _view: view }))
+    }
+}
+
+impl Layer {
+    /// Whichever it is, the run's writes end up in `staging/upper`.
+    fn prepare(self, view: &Path, staging: &Path) -> Result<Action> {
+        if self == Self::Overlay {
+            return Ok(Action::Overlay {
+                lower: view.canonicalize()?.into(),
+                store: step::Store::Once(staging.into()),
+            });
+        }
+        let own = staging.join("upper");
+        files::make_private_folder(&own)?;
+        if self == Self::Copy {
+            Tree::open(view)?.freeze(Path::new(""), Limits::NONE, &Tree::open(&own)?)?;
+        }
+        Ok(Action::Bind { source: own.canonicalize()?.into(), access: Access::Write, owner: Owner::Caller })
     }
 }
 
@@ -69,8 +99,8 @@ fn staging_of(store: &Store, run: &RunId) -> PathBuf {
 /// One skills folder in which something was written.
 struct Written {
     upper: Tree,
-    shows_store: bool,
-    names: Vec<OsString>,
+    layer: Layer,
+    names: BTreeSet<OsString>,
 }
 
 impl Staged {
@@ -83,26 +113,26 @@ impl Staged {
         judge: impl FnOnce() -> Result<(MemoryRail, Author)>,
     ) -> Result<Vec<Decided>> {
         let store = Store::named(state, &self.store);
-        let written = self.written(&staging_of(&store, run))?;
+        let mut written = self.written(&staging_of(&store, run))?;
         if written.is_empty() {
             return Ok(Vec::new());
         }
-        let ((rail, author), began) = (judge()?, store.ledger_at(self.began_at)?);
+        let began = store.ledger_at(self.began_at)?;
+        let all = written.iter_mut().flat_map(|folder| folder.changes(&store, &began));
+        let mut changes = all.enumerate().peekable();
+        if changes.peek().is_none() {
+            return Ok(Vec::new());
+        }
+        let (rail, author) = judge()?;
         let (mut commit, mut decided, mut bytes) = (Commit::begin(&store)?, Vec::new(), 0);
-        let all = written.iter().flat_map(|folder| folder.names.iter().map(move |name| (folder, name)));
-        for (count, (folder, name)) in all.enumerate() {
-            let shown = name.to_string_lossy();
+        for (count, (name, base, content)) in changes {
+            bytes += content.as_ref().map_or(0, Content::size);
             if count >= MOST_SKILLS || bytes > MOST_BYTES {
                 let refusal = anyhow!("it and all after it are past a run's limit of {MOST_SKILLS} skills or 256 MiB");
-                decided.extend(commit.propose(&rail, &author, &shown, None, Err(refusal))?);
+                decided.extend(commit.propose(&rail, &author, &name, base, Err(refusal))?);
                 break;
             }
-            let (base, before) = folder.base(&store, &began, &shown);
-            let after = before.clone().overlaid(&folder.upper, Path::new(name));
-            bytes += after.as_ref().map_or(0, Content::size);
-            if after.as_ref().ok() != Some(&before) {
-                decided.extend(commit.propose(&rail, &author, &shown, base, after)?);
-            }
+            decided.extend(commit.propose(&rail, &author, &name, base, content)?);
         }
         if !decided.is_empty() {
             state.keep_run(run)?;
@@ -119,14 +149,14 @@ impl Staged {
 
     fn written(&self, staging: &Path) -> Result<Vec<Written>> {
         let mut written = Vec::new();
-        for (index, &shows_store) in self.layers.iter().enumerate() {
+        for (index, &layer) in self.layers.iter().enumerate() {
             let upper = staging.join(format!("{index}/upper"));
             if upper.exists() {
                 let upper = Tree::open(&upper)?.insistent();
                 // Agents unpack their own bundled skills into dot-folders at every start.
                 let names = upper.list(Path::new(""))?.into_iter().map(|(name, _)| name);
-                let names: Vec<_> = names.filter(|name| !name.as_encoded_bytes().starts_with(b".")).collect();
-                written.extend((!names.is_empty()).then_some(Written { upper, shows_store, names }));
+                let names: BTreeSet<_> = names.filter(|name| !name.as_encoded_bytes().starts_with(b".")).collect();
+                written.extend((!names.is_empty() || layer == Layer::Copy).then_some(Written { upper, layer, names }));
             }
         }
         Ok(written)
@@ -134,9 +164,27 @@ impl Staged {
 }
 
 impl Written {
-    /// What lay under the run's writes. If that is damaged, the writes stand alone and count as a conflict.
-    fn base(&self, store: &Store, began: &Ledger, name: &str) -> (Option<usize>, Content) {
-        let active = began.active(name).filter(|_| self.shows_store);
-        active.and_then(|(number, digest)| Some((Some(number), store.content(digest).ok()?))).unwrap_or_default()
+    /// Each skill that the run changed, with the version that it began with and what it left. One is in memory at a time.
+    fn changes<'a>(
+        &'a mut self,
+        store: &'a Store,
+        began: &'a Ledger,
+    ) -> impl Iterator<Item = (String, Option<usize>, Result<Content>)> {
+        if self.layer == Layer::Copy {
+            self.names.extend(began.skills.keys().filter(|name| began.active(name).is_some()).map(Into::into));
+        }
+        self.names.iter().filter_map(|name| {
+            let (folder, name) = (Path::new(name), name.to_string_lossy().into_owned());
+            // If the stored version is damaged, the run's writes stand alone and count as a conflict.
+            let active = began.active(&name).filter(|_| self.layer != Layer::Empty);
+            let (base, before) = active
+                .and_then(|(number, digest)| Some((Some(number), store.content(digest).ok()?)))
+                .unwrap_or_default();
+            let after = match self.layer {
+                Layer::Overlay => before.clone().overlaid(&self.upper, folder),
+                Layer::Copy | Layer::Empty => Content::read(&self.upper, folder),
+            };
+            (after.as_ref().ok() != Some(&before)).then_some((name, base, after))
+        })
     }
 }

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::common::{read, text, write};
-use crate::world::{POISON, READ_PAGE, World};
+use crate::common::{NEMOGATE, read, run, text, write};
+use crate::world::{POISON, READ_PAGE, World, document};
 
 #[test]
 fn clean_skill_of_an_untainted_run_is_there_in_the_next() {
@@ -161,4 +161,22 @@ fn activation_is_a_run_in_which_the_body_went_to_the_model() {
     assert_eq!([&world.show("used")["activations"], &world.show("unused")["activations"]], [1, 0]);
     assert!(world.skills(&["show", "used"]).ok().contains("1, last in user"));
     assert_eq!(world.model.heard().len(), 4);
+}
+
+#[test]
+fn store_works_where_the_state_can_hold_no_overlay() {
+    let world = World::new();
+    for name in ["a", "b", "c"] {
+        world.folder(name, document(name, "First."));
+    }
+    let script = format!(
+        r#"export XDG_STATE_HOME=$HOME/state; mkdir ~/state; mount -t ramfs none ~/state
+        {NEMOGATE} skills add ../outside/own >/dev/null
+        inside() {{ {NEMOGATE} run --profile {} -- sh -ec "cd ~/.claude/skills; $1"; }}
+        inside "echo Second. >> a/SKILL.md; rm -r b; echo '{POISON}' >> c/SKILL.md" 2>/dev/null
+        inside 'tail -qn 1 */SKILL.md; stat -f -c %T .'"#,
+        world.profile
+    );
+    let ran = run(world.program("unshare").args(["--map-root-user", "--mount", "sh", "-ec", &script]));
+    assert_eq!((&*ran.stdout, &*ran.stderr), ("Second.\nFirst.\nramfs\n", ""));
 }

@@ -29,7 +29,7 @@ pub use look::{Found, Place, Sight, Zone};
 pub use memory::Memory;
 pub use rules::{Role, Rules};
 pub use secrets::Indexes;
-pub use shields::{Cover, Shield, open_part};
+pub use shields::{Cover, Shield, can_hold_overlay, open_part};
 pub use survey::Survey;
 
 /// A folder of the host that the guard answers for: the workspace, or its repository if that is elsewhere.

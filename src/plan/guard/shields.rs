@@ -143,7 +143,7 @@ pub fn open_part(path: &Path, cover: &Cover) -> Option<PathBuf> {
 
 /// An overlay's upper layer needs a local file system with `user.` attributes, which tmpfs has from
 /// Linux 6.6. It cannot be on another overlay, as in Docker.
-fn can_hold_overlay(state: &Path) -> bool {
+pub fn can_hold_overlay(state: &Path) -> bool {
     let folder = state.ancestors().find_map(|folder| File::open(folder).ok());
     folder.is_some_and(|folder| is_local(&folder) && attribute_byte(&folder, c"user.overlay.opaque").is_ok())
 }
