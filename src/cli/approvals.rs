@@ -32,11 +32,11 @@ impl Approvals {
             return self.watch(state);
         }
         let waiting = Queues::default().look(state)?;
-        match (self.json, waiting.is_empty()) {
-            (true, _) => print_json(&waiting),
-            (false, true) => print("nothing is waiting"),
-            (false, false) => print(waiting.iter().map(with_commands).collect::<Vec<_>>().join("\n")),
+        if self.json {
+            return print_json(&waiting);
         }
+        let shown: Vec<String> = waiting.iter().map(with_commands).chain(super::skills::held(state)?).collect();
+        if shown.is_empty() { print("nothing is waiting") } else { print(shown.join("\n")) }
     }
 
     fn watch(&self, state: &State) -> Result<()> {

@@ -9,14 +9,14 @@ use super::output::{print, print_json, print_table};
 use crate::blueprint;
 use crate::digest::Digest;
 use crate::policy::skills::DEFAULT_STORE;
-use crate::skills::ledger::{Change, Entry, Event, Ruling};
-use crate::skills::listing::Row;
+use crate::skills::ledger::{Change, Entry, Event, Ruling, Status};
+use crate::skills::listing::{self, Row};
 use crate::skills::rulings::{Choice, Terms, unknown};
 use crate::skills::{Decided, Store, rail_of};
 use crate::state::{Name, State};
 use crate::text;
 
-const MOST_FOUND: usize = 20;
+const MOST_NAMED: usize = 10;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -98,16 +98,13 @@ impl Skills {
         let named = self.store.map(|name| Store::named(state, name.as_str()));
         let stores = named.clone().map_or_else(|| Store::all(state), |store| Ok(vec![store]))?;
         match self.verb {
-            Verb::List { all, json } => {
-                let rows = stores.iter().map(|store| store.rows(all)).collect::<Result<Vec<_>>>()?.concat();
-                print_rows(&rows, json, "no skills yet; an agent can write one, or `nemogate skills add DIR`")
-            }
+            Verb::List { all, json } => print_rows(
+                &listing::rows(&stores, all)?,
+                json,
+                "no skills yet; an agent can write one, or `nemogate skills add DIR`",
+            ),
             Verb::Search { task, json } => {
-                let task = task.join(" ");
-                let mut found = stores.iter().map(|store| store.search(&task)).collect::<Result<Vec<_>>>()?.concat();
-                found.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-                let rows: Vec<Row> = found.into_iter().take(MOST_FOUND).map(|(_, row)| row).collect();
-                print_rows(&rows, json, "no active skill shares a word with that")
+                print_rows(&listing::search(&stores, &task.join(" "))?, json, "no active skill shares a word with that")
             }
             Verb::Show(Shown { skill, json }) => {
                 let details = holder(&stores, &skill)?.details(&skill)?;
@@ -125,6 +122,17 @@ impl Skills {
             Verb::Rollback(chosen) => chosen.rule(&stores, Ruling::Restored, false),
         }
     }
+}
+
+/// A line on the skills that wait for a person, if any do.
+pub fn held(state: &State) -> Result<Option<String>> {
+    let rows = listing::rows(&Store::all(state)?, false)?;
+    let mut held: Vec<String> = rows.iter().filter(|row| row.status == Status::Held).map(Row::label).collect();
+    if held.len() > MOST_NAMED {
+        held.splice(MOST_NAMED.., ["...".into()]);
+    }
+    let commands = "nemogate skills show NAME, then skills approve NAME or skills reject NAME";
+    Ok((!held.is_empty()).then(|| format!("skills that are held: {}\n  {commands}", held.join(", "))))
 }
 
 /// The one store that knows a skill.

@@ -7,6 +7,7 @@ mod queue;
 mod receipts;
 mod sandboxes;
 mod server;
+mod skills;
 
 use anyhow::{Result, bail};
 use serde_json::Value;
@@ -35,6 +36,7 @@ fn panels() -> Vec<Box<dyn Panel>> {
         Box::<queue::Queue>::default(),
         Box::<activity::Activity>::default(),
         Box::<sandboxes::Sandboxes>::default(),
+        Box::<skills::Skills>::default(),
         Box::<receipts::Receipts>::default(),
     ]
 }

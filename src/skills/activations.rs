@@ -33,7 +33,7 @@ pub struct Spotter {
 }
 
 impl Store {
-    fn activation_journal(&self) -> Journal {
+    pub(super) fn activation_journal(&self) -> Journal {
         Journal { path: self.root.join("activations.jsonl"), version: FORMAT_VERSION }
     }
 

@@ -1,7 +1,6 @@
 //! A store as a person or a script reads it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -15,6 +14,8 @@ use crate::digest::Digest;
 use crate::staging::{Tree, diff};
 use crate::state::RunId;
 use crate::text;
+
+const MOST_FOUND: usize = 20;
 
 /// One version of a skill.
 #[derive(Clone, Serialize)]
@@ -67,7 +68,24 @@ impl Row {
     }
 }
 
+/// The rows of several stores.
+pub fn rows(stores: &[Store], all: bool) -> Result<Vec<Row>> {
+    Ok(stores.iter().map(|store| store.rows(all)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The active skills that best suit a task, best first.
+pub fn search(stores: &[Store], task: &str) -> Result<Vec<Row>> {
+    let mut found = stores.iter().map(|store| store.search(task)).collect::<Result<Vec<_>>>()?.concat();
+    found.sort_by(|(one, _), (other, _)| other.total_cmp(one));
+    Ok(found.into_iter().take(MOST_FOUND).map(|(_, row)| row).collect())
+}
+
 impl Store {
+    /// These change whenever its rows do.
+    pub fn lengths(&self) -> Result<[u64; 2]> {
+        Ok([self.journal().length()?, self.activation_journal().length()?])
+    }
+
     /// Each skill's active, held and latest versions, or with `all` every version.
     pub fn rows(&self, all: bool) -> Result<Vec<Row>> {
         let (activations, mut counts) = (self.activations()?, HashMap::new());
@@ -154,13 +172,14 @@ impl Store {
     }
 }
 
-impl std::fmt::Display for Details {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+impl Details {
+    /// Each topic with one safe line.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
         let row = &self.row;
         let runs: Vec<String> = self.activated_in.iter().rev().take(10).map(|seen| seen.run.name.to_string()).collect();
         let mut activations = row.activations.to_string();
         if !runs.is_empty() {
-            write!(activations, ", last in {}", runs.join(", "))?;
+            activations += &format!(", last in {}", runs.join(", "));
         }
         let facts = [
             ("skill", Some(format!("{} in the store {}", row.label(), row.store))),
@@ -179,10 +198,14 @@ impl std::fmt::Display for Details {
             ("digest", row.digest.map(String::from)),
             ("activations", Some(activations)),
         ];
-        for (topic, fact) in facts {
-            fact.filter(|fact| !fact.is_empty())
-                .map_or(Ok(()), |fact| writeln!(f, "{topic:<14}{}", text::line(&fact)))?;
-        }
+        let known = facts.into_iter().filter_map(|(topic, fact)| Some((topic, fact.filter(|fact| !fact.is_empty())?)));
+        known.map(|(topic, fact)| (topic, text::line(&fact).into())).collect()
+    }
+}
+
+impl std::fmt::Display for Details {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.facts().iter().try_for_each(|(topic, fact)| writeln!(f, "{topic:<14}{fact}"))?;
         write!(f, "\n{}", self.diff)
     }
 }

@@ -26,7 +26,7 @@ fn stems(text: &str) -> BTreeSet<String> {
 
 impl Store {
     /// The active skills that share a word with `task`, each with a score. A rare word counts for more.
-    pub fn search(&self, task: &str) -> Result<Vec<(f64, Row)>> {
+    pub(super) fn search(&self, task: &str) -> Result<Vec<(f64, Row)>> {
         let (wanted, mut skills) = (stems(task), Vec::new());
         for row in self.rows(false)? {
             if let Some(digest) = row.digest.filter(|_| row.status == super::ledger::Status::Active) {

@@ -1,8 +1,11 @@
 //! The `skills` commands.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 
-use crate::common::{text, write, write_script};
+use serde_json::{Value, json};
+
+use crate::common::{Running, run, text, write, write_script};
 use crate::world::{POISON, READ_PAGE, World, document};
 
 #[test]
@@ -89,4 +92,30 @@ fn what_an_agent_wrote_cannot_act_on_the_terminal() {
     let ran = world.agent(r#"mkdir $S/odd; cp SKILL.md $S/odd; touch "$S/$(printf 'a\033[2J')""#);
     let shown = [&["list"][..], &["show", "odd"], &["history", "odd"]].map(|verb| world.skills(verb).ok()).concat();
     assert!(shown.contains(r"\u{1b}]0;title") && !(shown + &ran.stderr).contains('\x1b'));
+}
+
+#[test]
+fn console_shows_a_held_skill_and_approves_those_bytes() {
+    let world = World::new();
+    world.agent(&format!("{READ_PAGE}; skill notes 'What was read.'"));
+    assert!(world.nemogate(&["approvals"]).ok().contains("notes@1"));
+    let mut console = Running::spawn(&mut world.command(&["console"]));
+    let url = BufReader::new(console.child().stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let (origin, token) = url.split_once("/?").unwrap();
+    let fetch = |path: &str, more: &[&str]| {
+        let mut curl = world.program("curl");
+        run(curl.args(["-s", "-H", &format!("Origin: {origin}"), &format!("{origin}/{path}{token}")]).args(more)).json()
+    };
+    let act = |request: Value| fetch("act?panel=skills&", &["-d", &request.to_string()]);
+    let mut id = fetch("view?", &[])["skills"]["view"]["rows"][0]["id"].take();
+    assert!(act(json!({ "version": id }))["diff"].as_str().unwrap().contains("+What was read."));
+
+    id["ruling"] = "approved".into();
+    let mut other = id.clone();
+    other["digest"] = format!("sha256:{}", "0".repeat(64)).into();
+    assert!(act(json!({ "version": other }))["error"].is_string() && world.seen().is_empty());
+    assert_eq!(act(json!({ "version": id }))["row"]["status"], "active");
+    assert_eq!(world.seen(), "notes");
+    assert_eq!(fetch("view?", &[])["skills"]["view"]["held"], 0);
+    assert_eq!(act(json!({ "search": "reading" }))[0]["label"], "notes@1");
 }
