@@ -3,6 +3,7 @@
 use std::io::{stderr, stdin, stdout};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
@@ -68,11 +69,16 @@ impl Prepared {
 }
 
 fn claim_name(state: &State, chosen: Option<&Name>) -> Result<(Name, Live)> {
+    let patience = Instant::now() + Duration::from_secs(5);
     loop {
         let name = chosen.cloned().map_or_else(Name::random, Ok)?;
         match state.claim(&name)? {
             Some(live) if !live.read_marker()?.is_empty() => recovery::finish(state, live)?,
             Some(live) => return Ok((name, live)),
+            // With no control socket, its holder is ending, or is another command that cleans up after a crash.
+            None if chosen.is_some() && state.connect(&name).is_err() && Instant::now() < patience => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
             None if chosen.is_some() => {
                 bail!(
                     "the name {name} is in use: that sandbox is running\n  run a command in it:  nemogate exec {name} -- CMD\n  or end it:            nemogate stop {name}"

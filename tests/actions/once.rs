@@ -108,7 +108,6 @@ fn sigkill_at_each_step_causes_no_second_effect_and_loses_no_receipt() {
         });
         sandbox.child().kill().unwrap();
         sandbox.finish();
-        publisher.host.nemogate(&["status"]).ok();
         wait_until("the action dies with its supervisor", || !is_stopped(&publisher));
         write(publisher.releases.join("stop"), "");
 
@@ -136,7 +135,6 @@ fn sigkill_at_any_moment_acts_at_most_once() {
         std::thread::sleep(std::time::Duration::from_millis(random.u64(..200)));
         sandbox.child().kill().unwrap();
         sandbox.finish();
-        publisher.host.nemogate(&["status"]).ok();
         let sandbox = publisher.start();
         let receipt = publisher.agent(&["execute", &publisher.propose("allow", &request)]);
         let acted = publisher.effects().len() - before;
