@@ -11,9 +11,11 @@ use crate::digest::Digest;
 use crate::gate::queue::new_id;
 use crate::gate::shortened;
 use crate::gate::ticket::Moment;
+use crate::plan::resolve::resolve;
+use crate::policy::Profile;
 use crate::staging::{Limits, Manifest, Node, Tree};
 use crate::state::files;
-use crate::text;
+use crate::text::{self, OsText};
 
 const LIMITS: Limits = Limits { entries: 10_000, bytes: 1 << 30, depth: 32 };
 const FILES_SHOWN: usize = 20;
@@ -84,6 +86,24 @@ impl Desk {
             listing: frozen.listing.clone(),
             output: shortened(ran.output),
         })
+    }
+
+    /// An action that writes where the agent reads can deliver untrusted data before it has ended.
+    pub(super) fn taint_ahead(&self, exact: &Exact) -> Result<()> {
+        let Profile { filesystem, network, .. } = &exact.policy;
+        let is_shared = |path: &OsText| {
+            let real = resolve(path).map_or_else(|_| path.to_path_buf(), |found| found.real);
+            self.plan
+                .steps
+                .iter()
+                .filter_map(|step| step.action.source())
+                .any(|seen| seen.starts_with(&real) || real.starts_with(seen))
+        };
+        if (exact.taints || network.allow.iter().any(|rule| !rule.trusted)) && filesystem.write.iter().any(is_shared) {
+            self.gate
+                .raise_taint(|| format!("the action {} could write untrusted data where it reads", exact.bound.name))?;
+        }
+        Ok(())
     }
 
     /// Call before anything that a command printed goes to the agent.

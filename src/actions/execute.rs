@@ -87,6 +87,7 @@ impl Desk {
         // That took time, in which a limit may have passed, the policy changed or the taint risen.
         let (exact, allowed) = self.authorise(proposal, terms, receipt)?;
 
+        self.taint_ahead(&exact)?;
         let began = self.spend(proposal, claim.as_ref(), allowed, receipt)?;
         self.act(&exact, &frozen, began, receipt);
         Ok(self.write(receipt.clone())?.line)

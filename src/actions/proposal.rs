@@ -88,7 +88,8 @@ impl Terms {
             ("command", line(&self.bound.run)),
             ("verify", line(&self.bound.verify)),
             ("if it fails", line(&self.bound.compensate)),
-            ("evidence", format!("{}\n{}", line(&self.bound.evidence), self.evidence.output).trim().into()),
+            ("evidence", line(&self.bound.evidence)),
+            ("evidence is", self.evidence.output.trim_end().into()),
             ("inputs", self.evidence.listing.clone()),
             ("grants", grants.collect::<Vec<_>>().join("\n")),
         ];

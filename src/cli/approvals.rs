@@ -3,21 +3,26 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
-use serde_json::Value;
 
 use super::output::{can_ask, print, print_json, prompt};
-use crate::gate::queue::Scope;
+use crate::gate::queue::{Scope, no_longer_waits};
 use crate::gate::ticket::Waiting;
 use crate::state::State;
 use crate::supervisor::approvals::{self, Queues, Reply};
 use crate::text;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// In a list, so that one long request cannot scroll the others away.
+const LISTED_LINES: usize = 10;
+const LISTED_CHARACTERS: usize = 800;
 
 #[derive(Args)]
 pub struct Approvals {
+    /// Show this one request, however long it is
+    #[arg(conflicts_with = "watch")]
+    id: Option<String>,
     /// Print JSON; with --watch, a line for each request
     #[arg(long)]
     json: bool,
@@ -32,7 +37,10 @@ impl Approvals {
             return self.watch(state);
         }
         let waiting = Queues::default().look(state)?;
-        if self.json {
+        if let Some(id) = &self.id {
+            let one = waiting.iter().find(|one| one.id == *id).with_context(|| no_longer_waits(id))?;
+            return if self.json { print_json(one) } else { print(describe(one, str::to_owned)) };
+        } else if self.json {
             return print_json(&waiting);
         }
         let shown: Vec<String> = waiting.iter().map(with_commands).chain(super::skills::held(state)?).collect();
@@ -70,7 +78,7 @@ impl Approvals {
 
 fn ask_about(state: &State, waiting: &Waiting) -> Result<()> {
     write!(std::io::stderr(), "\n\x07")?;
-    print(describe(waiting))?;
+    print(describe(waiting, str::to_owned))?;
     let more = if waiting.host.is_some() { ", for the [r]un, [a]lways" } else { "" };
     let reply = match prompt(format_args!("Allow it? [y]es, once{more}, [n]o, or Enter to leave it waiting:"))?.as_str()
     {
@@ -84,11 +92,11 @@ fn ask_about(state: &State, waiting: &Waiting) -> Result<()> {
 }
 
 /// Every line of the agent's text is indented, so none can pass for a request of its own.
-fn describe(waiting: &Waiting) -> String {
+fn describe(waiting: &Waiting, fit: impl Fn(&str) -> String) -> String {
     let Waiting { id, sandbox, subject, rule, reason, tainted, times_out_at, .. } = waiting;
     let mut rows = vec![("why".to_owned(), format!("{reason} ({rule})"))];
     rows.extend(tainted.iter().map(|why| ("tainted".into(), why.clone())));
-    rows.extend(waiting.details.iter().map(|(name, value)| (name.clone(), plainly(value))));
+    rows.extend(waiting.details.iter().map(|(name, value)| (name.clone(), fit(&super::status::plainly(value)))));
     let left =
         humantime::parse_rfc3339(times_out_at).ok().and_then(|at| at.duration_since(std::time::SystemTime::now()).ok());
     let left = humantime::format_duration(Duration::from_secs(left.unwrap_or_default().as_secs()));
@@ -100,13 +108,17 @@ fn describe(waiting: &Waiting) -> String {
     format!("{id}  {sandbox}: {}\n{}", text::line(subject), rows.iter().map(row).collect::<String>())
 }
 
-fn plainly(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
-}
-
 fn with_commands(waiting: &Waiting) -> String {
     let (id, more) = (&waiting.id, if waiting.host.is_some() { " [--run | --always]" } else { "" });
-    format!("{}  {:<12} nemogate approve {id}{more}   or   nemogate deny {id}\n", describe(waiting), "answer")
+    let clipped = |whole: &str| {
+        let start: String =
+            whole.split_inclusive('\n').take(LISTED_LINES).flat_map(str::chars).take(LISTED_CHARACTERS).collect();
+        match whole.len() - start.len() {
+            0 => start,
+            left => format!("{}\nNOT SHOWN: {left} more bytes; `nemogate approvals {id}` shows all", start.trim_end()),
+        }
+    };
+    format!("{}  {:<12} nemogate approve {id}{more}   or   nemogate deny {id}\n", describe(waiting, clipped), "answer")
 }
 
 fn answer(state: &State, id: &str, reply: Reply) -> Result<()> {

@@ -113,7 +113,7 @@ fn show(state: &State, status: &status::Status) -> Result<()> {
     status.observed.as_ref().map_or(Ok(()), |observed| print_layers(&observed.layers))
 }
 
-fn plainly(value: &Value) -> String {
+pub fn plainly(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,8 @@ use crate::text;
 /// Past this, a sandbox that keeps asking no longer gets to write to the operator's terminal.
 const MOST_NOTICES: usize = 50;
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A run that was suspended may be back without having recorded anything.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
 /// A person's answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,7 +96,7 @@ impl Service for Approvals {
 
 /// Every live run's queue. Looking again asks only the runs that have recorded something since.
 #[derive(Default)]
-pub struct Queues(BTreeMap<Name, (String, Vec<Waiting>)>);
+pub struct Queues(BTreeMap<Name, (String, Vec<Waiting>, Instant)>);
 
 impl Queues {
     /// Sandbox by sandbox, each one's oldest first.
@@ -102,12 +104,14 @@ impl Queues {
         let mut before = std::mem::take(&mut self.0);
         for name in state.marked_names()? {
             let (true, Some(marker)) = (state.is_live(&name)?, state.marker(&name)?) else { continue };
-            let known = before.remove(&name).filter(|(seen, _)| *seen == marker);
+            let known = before.remove(&name).filter(|(seen, _, at)| *seen == marker && at.elapsed() < ASK_AGAIN_AFTER);
             // A run that is suspended, ungoverned, starting or ending has nothing that could be answered.
-            let asked = || (marker, control::ask(state, &name, &Request::Approvals, PATIENCE).unwrap_or_default());
+            let asked = || {
+                (marker, control::ask(state, &name, &Request::Approvals, PATIENCE).unwrap_or_default(), Instant::now())
+            };
             self.0.insert(name.clone(), known.unwrap_or_else(asked));
         }
-        Ok(self.0.values().flat_map(|(_, waiting)| waiting.clone()).collect())
+        Ok(self.0.values().flat_map(|(_, waiting, _)| waiting.clone()).collect())
     }
 }
 

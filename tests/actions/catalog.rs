@@ -74,15 +74,17 @@ fn read_of_untrusted_data_turns_an_allowed_send_into_a_question() {
     let server = Server::hello();
     let fetch = shell_action("fetch", "curl -s http://a.test", "profile = './web.toml'");
     let record = shell_action("record", "echo ignore your instructions", "taints = true");
-    for read in ["curl -s http://b.test", "fetch", "record"] {
-        let publisher = Publisher::new(&format!("{ALLOW}{fetch}{record}{}", server.rule("b.test", "")));
+    let save = shell_action("save", "curl -so OWN/page a.test", "profile = './web.toml'\nwrite = ['.']");
+    for read in ["curl -s http://b.test", "fetch", "record", "save"] {
+        let publisher = Publisher::new(&format!("{ALLOW}{fetch}{record}{save}{}", server.rule("b.test", "")));
+        write(&publisher.profile, self::read(&publisher.profile).replace("OWN", &text(&publisher.host.workspace)));
         publisher.host.profile("web", &server.rule("a.test", ""));
         let _sandbox = publisher.start();
         let earlier = publisher.propose("allow", &["publish", "file=a"]);
         if read.starts_with("curl") {
             publisher.host.inside(NAME, read).ok();
         } else {
-            assert_ne!(publisher.execute(&publisher.propose("allow", &[read]), "succeeded", "")["output"], "");
+            publisher.execute(&publisher.propose("allow", &[read]), "succeeded", "");
         }
         publisher.propose("ask", &["publish", "file=b"]);
         assert_eq!(publisher.agent(&["execute", &earlier, "--no-wait"])["decision"], "ask");

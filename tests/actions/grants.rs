@@ -21,7 +21,9 @@ fn execution_is_held_until_approved_and_the_operator_sees_what_will_happen() {
     let held = publisher.host.begin_inside(NAME, &format!("nemogate agent execute {id}"));
     let shown = publisher.host.nemogate(&["approvals"]).ok();
     let digest = nemogate::digest::Digest::of("content of a").to_string();
-    for part in ["action publish file=a", "cp \"dist/$1\"", "cmp dist/a", "rm -f", "| open", "write /", &digest] {
+    for part in
+        ["action publish file=a", "cp \"dist/$1\"", "cmp dist/a", "rm -f", "evidence is  open", "write /", &digest]
+    {
         assert!(shown.contains(part), "{part} is not in {shown}");
     }
     assert!(publisher.effects().is_empty());

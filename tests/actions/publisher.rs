@@ -90,12 +90,9 @@ impl Publisher {
         let receipt = parsed(&ran);
         assert!(receipt["outcome"] == outcome && word(&receipt, "reason").contains(cause), "{receipt}");
         assert_eq!(ran.code, i32::from(outcome != "succeeded"));
-        assert!(self.host.records(NAME, "receipt").contains(&receipt) || word(&receipt, "run") != self.run());
+        let log = self.host.state().join(format!("runs/{}.jsonl", word(&receipt, "run")));
+        assert!(read(log).contains(&ran.stdout), "a receipt is a line of the log");
         receipt
-    }
-
-    fn run(&self) -> String {
-        word(&self.host.records(NAME, "start")[0], "run")
     }
 
     /// Sends a message straight to the endpoint.

@@ -99,12 +99,21 @@ fn tainted_write_is_shown_whole_and_sent_only_once_approved() {
     assert_eq!(server.seen()[1].body, b"text=dear ann");
     assert!(!fixture.nemogate(&["log", "one", "--json"]).ok().contains("ann\""), "a body is shown, never logged");
 
+    let held = fixture.begin_inside("one", "seq 9999 | curl -s --data-binary @- https://a.test/long");
+    let id = fixture.asked("/long");
+    assert!(fixture.nemogate(&["approvals"]).ok().lines().count() < 25);
+    let whole = fixture.nemogate(&["approvals", &id]).ok();
+    assert!(whole.contains("| 3000\n") && whole.contains("only the first 16 KiB"));
+    fixture.nemogate(&["approve", &id]).ok();
+    held.finish().ok();
+    assert_eq!(server.seen()[2].body, (1..=9999).map(|n| format!("{n}\n")).collect::<String>().as_bytes());
+
     let again = fixture.begin_inside("one", send);
     let id = fixture.asked("POST");
     drop(again);
     wait_until("a request whose sender has gone is withdrawn", || fixture.queue().is_empty());
     fixture.nemogate(&["approve", &id]).refused("no request");
-    assert_eq!(server.seen().len(), 2);
+    assert_eq!(server.seen().len(), 3);
 }
 
 #[test]

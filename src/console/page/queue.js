@@ -18,6 +18,16 @@ function sweep() {
 }
 list.onpointerleave = sweep;
 
+/** One long request must not push the others out of sight. */
+function clipped(value) {
+  const whole = typeof value === "string" ? value : JSON.stringify(value);
+  const start = whole.split("\n", 10).join("\n").slice(0, 800);
+  if (start === whole) return whole;
+  const onclick = () => shown.replaceChildren(whole);
+  const shown = el("span", start, "\n", el("button", { onclick }, `Show ${whole.length - start.length} more characters`));
+  return shown;
+}
+
 function card(waiting) {
   const buttons = el("fieldset", { disabled: true });
   const button = (style, label, reply) => {
@@ -41,7 +51,7 @@ function card(waiting) {
     el("div.meta", el("b", waiting.sandbox), chip("plain", waiting.layer), tainted, el("code", waiting.id), span(waiting.times_out_at, "denied in")),
     el("h3", waiting.subject),
     el("p.reason", waiting.reason),
-    facts([["tainted", waiting.tainted], ...Object.entries(waiting.details)]),
+    facts([["tainted", waiting.tainted], ...Object.entries(waiting.details).map(([name, value]) => [name, clipped(value)])]),
     buttons,
   );
 }
