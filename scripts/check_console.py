@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Tries the console in Chromium, and saves screenshots in the folder given (default: target/console).
 
-Needs Chromium and `pip install playwright`. docs/console.png is its light.png.
+Needs Chromium and `pip install playwright`. docs/console.png is its light.png, cut to 256 colours.
 """
 
 import http.server
@@ -119,7 +119,7 @@ def main(shots: Path) -> None:
         assert console.stdout
         url = console.stdout.readline().strip()
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 860})
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
         expect.set_options(timeout=30_000)
         faults: list[str] = []
         own = (url.split("?")[0], "data:", "blob:")
