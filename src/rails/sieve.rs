@@ -56,13 +56,17 @@ impl Reading<'_> {
             let parts: [&[u8]; LANES] = std::array::from_fn(|lane| &text[lane * length..][..length]);
             let starts =
                 [state, self.start(text, length)?, self.start(text, 2 * length)?, self.start(text, 3 * length)?];
-            let [mut a, mut b, mut c, mut d] = starts;
-            for (((&w, &x), &y), &z) in parts[0].iter().zip(parts[1]).zip(parts[2]).zip(parts[3]) {
-                (a, b, c, d) = (self.step(a, w)?, self.step(b, x)?, self.step(c, y)?, self.step(d, z)?);
+            let (mut states, mut at) = (starts, 0);
+            while at < length {
+                (states, at) = self.glide(states, parts, at);
+                for (state, part) in states.iter_mut().zip(parts).filter(|_| at < length) {
+                    *state = self.step(*state, part[at])?;
+                }
+                at += 1;
             }
-            state = a;
-            for (lane, end) in [(1, b), (2, c), (3, d)] {
-                state = self.join(state, starts[lane], end, parts[lane])?;
+            state = states[0];
+            for lane in 1..LANES {
+                state = self.join(state, starts[lane], states[lane], parts[lane])?;
             }
         }
         for &byte in &text[LANES * length..] {
@@ -71,6 +75,28 @@ impl Reading<'_> {
         let last = self.dfa.next_eoi_state(self.cache, state).ok()?;
         self.note(last);
         Some(())
+    }
+
+    /// Goes on for as long as every step is known already and none is a match. Gives where it stopped.
+    fn glide(
+        &self,
+        mut states: [LazyStateID; LANES],
+        parts: [&[u8]; LANES],
+        mut at: usize,
+    ) -> ([LazyStateID; LANES], usize) {
+        if states.iter().any(LazyStateID::is_tagged) {
+            return (states, at);
+        }
+        let [first, second, third, fourth] = parts.map(|part| &part[at..]);
+        let step = |state, &byte| self.dfa.next_state_untagged(self.cache, state, byte);
+        for (((w, x), y), z) in first.iter().zip(second).zip(third).zip(fourth) {
+            let [a, b, c, d] = [step(states[0], w), step(states[1], x), step(states[2], y), step(states[3], z)];
+            if a.max(b).max(c.max(d)).is_tagged() {
+                break;
+            }
+            (states, at) = ([a, b, c, d], at + 1);
+        }
+        (states, at)
     }
 
     /// A match may run on from the part before. This follows it until the lane that began at
@@ -95,7 +121,6 @@ impl Reading<'_> {
         self.dfa.start_state_forward(self.cache, &Input::new(text).range(at..)).ok()
     }
 
-    #[inline(always)]
     fn step(&mut self, state: LazyStateID, byte: u8) -> Option<LazyStateID> {
         let next = self.dfa.next_state(self.cache, state, byte).ok()?;
         if next.is_match() {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::sse::{Event, Splitter};
+use super::sse::{COMMENT, Event, Splitter};
 use super::{Format, Judge, MAX_BODY_BYTES, anthropic, chat, gemini, responses};
 
 /// The body to send instead, if the judge refused anything.
@@ -83,7 +83,7 @@ impl Stream {
     /// An event that says nothing, and keeps this API's clients waiting while a call is held.
     pub fn keep_alive(&self) -> String {
         match &self.state {
-            State::Messages(_) | State::Chat(_) => ": waiting\n\n".into(),
+            State::Messages(_) | State::Chat(_) => COMMENT.into(),
             State::Responses(stream) => stream.keep_alive(),
             State::Gemini { wrapped } => gemini::keep_alive(*wrapped),
         }

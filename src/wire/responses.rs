@@ -228,8 +228,11 @@ impl Stream {
         self.released.push(message(id, &text));
     }
 
-    /// Codex takes no notice of comments.
+    /// Codex takes no notice of comments, but SDKs refuse progress on a response that has not begun.
     pub fn keep_alive(&self) -> String {
+        if self.response.is_null() {
+            return sse::COMMENT.into();
+        }
         let response = json!({"id": self.response["id"], "object": "response", "status": "in_progress", "output": []});
         let mut out = String::new();
         sse::write(

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+pub const COMMENT: &str = ": waiting\n\n";
+
 pub struct Event {
     pub raw: String,
     pub name: String,
