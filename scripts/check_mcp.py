@@ -24,7 +24,7 @@ async def check(host: Operator, mode: Literal["auto", "legacy"]) -> None:
         async def text(tool: str, is_error: bool = False, **arguments: object) -> str:
             result = await client.call_tool(tool, arguments)
             assert result.is_error == is_error and isinstance(result.content[0], TextContent), result
-            return result.content[0].text
+            return str(result.content[0].text)
 
         async def call(tool: str, is_error: bool = False, **arguments: object) -> Any:
             return json.loads(await text(tool, is_error, **arguments))
