@@ -19,6 +19,7 @@ from pathlib import Path
 NEMOGATE = str(Path(os.environ.get("NEMOGATE", Path(__file__).parent.parent / "target/release/nemogate")).resolve())
 RUN = [NEMOGATE, "run", "--profile", "strict"]
 TRUE = ["--", "/bin/true"]
+TOOLCHAINS = [".cargo/bin", ".cargo/registry", ".rustup", ".pyenv", ".local/bin"]
 INSPECTED_HOST = '[[network.allow]]\nhost = "api.example.com"\nrequests = ["GET /**"]\n'
 
 
@@ -144,7 +145,7 @@ def many(folder: Path) -> bool:
         return subprocess.run(command, cwd=folder, check=False, stdout=subprocess.DEVNULL).returncode
 
     def traces() -> list[str]:
-        live = Path(os.environ["XDG_STATE_HOME"], "nemogate/live")
+        live = Path.home() / ".local/state/nemogate/live"
         files = [str(path) for path in [*live.glob("*"), *folder.iterdir()]]
         return [*files, *own_processes(folder), *Path("/proc/self/mounts").read_text().splitlines()]
 
@@ -164,8 +165,10 @@ def main() -> int:
     results = []
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
-            os.environ.update(XDG_STATE_HOME=f"{scratch}/state", XDG_CONFIG_HOME=f"{scratch}/config")
-            Path(scratch, "workspace").mkdir()
+            for folder in ["workspace", *(f"home/{toolchain}" for toolchain in TOOLCHAINS)]:
+                Path(scratch, folder).mkdir(parents=True)
+            os.environ.clear()
+            os.environ.update(HOME=f"{scratch}/home", PATH="/usr/local/bin:/usr/bin:/bin")
             results.append(parts[name](Path(scratch, "workspace")))
     return 0 if all(results) else 1
 
