@@ -13,7 +13,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::Mode;
 
 use crate::state::files;
 use crate::sys::folder::{Kind, Listing};
@@ -21,6 +22,7 @@ use crate::text;
 
 /// Paths may be longer than the kernel's limit, so that depth hides nothing, but not without end.
 const LONGEST_PATH: usize = 32 << 10;
+const FOLDER: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY);
 
 /// A folder, and relative paths below it. The empty path is the folder itself.
 pub struct Tree {
@@ -44,12 +46,14 @@ pub fn changed_at(metadata: &Metadata) -> i64 {
 impl Tree {
     /// Opens a folder of ours or of the operator's choosing. Links in `path` itself are followed.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::open_with(path, ResolveFlag::empty())
+        let flags = FOLDER | OFlag::O_CLOEXEC;
+        Self::opened(path, openat(AT_FDCWD, path, flags, Mode::empty()).map(File::from).map_err(io::Error::from))
     }
 
     /// Opens a folder whose path was resolved earlier, and refuses if a link has appeared in it since.
     pub fn open_resolved(path: &Path) -> Result<Self> {
-        Self::open_with(path, ResolveFlag::RESOLVE_NO_SYMLINKS)
+        let below_top = path.strip_prefix("/").context("a resolved path is absolute")?.as_os_str().as_bytes();
+        Self::opened(path, Self::open(Path::new("/")).map(|top| open_below(top.root.as_fd(), below_top, FOLDER))?)
     }
 
     /// A folder that is open already. `path` is only what messages call it.
@@ -57,11 +61,9 @@ impl Tree {
         Self { path: path.into(), root: root.into(), loosened: None }
     }
 
-    fn open_with(path: &Path, resolve: ResolveFlag) -> Result<Self> {
-        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC).resolve(resolve);
-        let root = openat2(AT_FDCWD, path, how).map_err(io::Error::from);
+    fn opened(path: &Path, root: io::Result<File>) -> Result<Self> {
         let root = root.with_context(|| format!("cannot open the folder {}", text::path(path)))?;
-        Ok(Self { path: path.into(), root: root.into(), loosened: None })
+        Ok(Self { path: path.into(), root, loosened: None })
     }
 
     /// Lets the tree get past modes such as 000 on what the user owns, which a sandbox can set to
@@ -203,14 +205,29 @@ fn open_below(folder: BorrowedFd, path: &[u8], flags: OFlag) -> io::Result<File>
     if path.len() > ONE_CALL {
         let cut = memchr::memrchr(b'/', &path[..ONE_CALL]).filter(|_| path.len() <= LONGEST_PATH);
         let cut = cut.ok_or(Errno::ENAMETOOLONG)?;
-        let nearer = open_below(folder, &path[..cut], OFlag::O_PATH | OFlag::O_DIRECTORY)?;
+        let nearer = open_below(folder, &path[..cut], FOLDER)?;
         return open_below(nearer.as_fd(), &path[cut + 1..], flags);
     }
     if path.is_empty() && flags.contains(OFlag::O_PATH) {
         return Ok(folder.try_clone_to_owned()?.into());
     }
-    let how = OpenHow::new()
-        .flags(flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC)
-        .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
-    Ok(openat2(folder, if path.is_empty() { &b"."[..] } else { path }, how)?.into())
+    let (path, flags) = (if path.is_empty() { &b"."[..] } else { path }, flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC);
+    let how = OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
+    match openat2(folder, path, how) {
+        // A sandbox that root started has no `openat2`, and this project is worked on in one too.
+        Err(Errno::ENOSYS) => open_name_by_name(folder, path, flags),
+        opened => Ok(opened?.into()),
+    }
+}
+
+fn open_name_by_name(folder: BorrowedFd, path: &[u8], flags: OFlag) -> io::Result<File> {
+    let (mut here, mut names) = (folder.try_clone_to_owned()?, path.split(|&byte| byte == b'/').peekable());
+    while let Some(name) = names.next() {
+        if matches!(name, b"" | b"..") {
+            return Err(Errno::EXDEV.into());
+        }
+        let flags = if names.peek().is_some() { FOLDER | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC } else { flags };
+        here = openat(&here, name, flags, Mode::empty())?;
+    }
+    Ok(here.into())
 }
