@@ -152,7 +152,19 @@ fn dispatch(command: Command) -> Result<u8> {
         other => other,
     };
     let state = State::locate()?;
-    recovery::finish_crashed_runs(&state)?;
+    match (recovery::finish_crashed_runs(&state), &command) {
+        // These are how the operator finds the cause, such as a full disk, and removes it.
+        (
+            Err(error),
+            Command::Status(_)
+            | Command::Log(_)
+            | Command::Doctor(_)
+            | Command::Stop(_)
+            | Command::Rm(_)
+            | Command::Changes(_),
+        ) => crate::text::say(format_args!("{error:#}")),
+        (finished, _) => finished?,
+    }
     match command {
         Command::Run(run) => return run.run(state),
         Command::Apply(apply) => return apply.run(state),

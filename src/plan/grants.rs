@@ -133,6 +133,12 @@ fn find_required(draft: &Draft, path: &Path) -> Result<Resolved> {
 fn add_path(draft: &mut Draft, path: &OsText, access: Access, key: &str) -> Result<()> {
     let found = find_required(draft, path)?;
     refuse_kernel_paths(&found.real, access)?;
+    // Even within its own folder, a link could select a file that the guard keeps read-only.
+    ensure!(
+        access == Access::Read || !found.links.iter().any(|link| draft.view.is_writable(&link.at)),
+        "it is behind a symlink in a folder that a sandbox can write, and leads to {}; name that path itself if you mean it",
+        text::path(&found.real)
+    );
     let why = format!("{key} = {path}");
     match draft.view.nearest(&found.real) {
         // Under --review nothing in the workspace may change on the host.

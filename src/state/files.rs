@@ -111,26 +111,42 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
         .with_context(context)
 }
 
-/// Removes a folder that nothing is using, also where a sandbox left read-only folders in it.
+/// Removes a folder that nothing is using, however deep or closed a sandbox has made the folders in it.
 pub fn remove_tree(path: &Path) -> Result<()> {
-    let removed = match fs::remove_dir_all(path) {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            make_folders_writable(path).and_then(|()| fs::remove_dir_all(path))
-        }
-        other => other,
-    };
+    let removed = path
+        .symlink_metadata()
+        .and_then(|found| if found.is_dir() { remove_folders(path) } else { fs::remove_file(path) });
     if_present(removed).map(drop).with_context(|| format!("cannot remove {}", text::path(path)))
 }
 
-fn make_folders_writable(root: &Path) -> io::Result<()> {
+/// `fs::remove_dir_all` takes a descriptor and a stack frame for each level, and runs out of them.
+fn remove_folders(root: &Path) -> io::Result<()> {
+    const LONGEST_BELOW: usize = 1024;
+    // If this fails, what needed it reports the denial.
+    let open_up = |folder: &Path| drop(fs::set_permissions(folder, fs::Permissions::from_mode(0o700)));
+    open_up(root);
     let mut pending = vec![root.to_owned()];
-    while let Some(folder) = pending.pop() {
-        fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))?;
-        for entry in fs::read_dir(folder)? {
+    while let Some(folder) = pending.last().cloned() {
+        let waiting = pending.len();
+        for entry in if_present(fs::read_dir(&folder))?.into_iter().flatten() {
             let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                pending.push(entry.path());
+            let path = entry.path();
+            if !entry.file_type()?.is_dir() {
+                if_present(fs::remove_file(path))?;
+                continue;
             }
+            open_up(&path);
+            if path.as_os_str().len() < root.as_os_str().len() + LONGEST_BELOW {
+                pending.push(path);
+            } else {
+                let nearer = scratch_beside(&root.join("any")).map_err(io::Error::other)?;
+                fs::rename(path, &nearer)?;
+                pending.insert(1, nearer);
+            }
+        }
+        if pending.len() == waiting {
+            if_present(fs::remove_dir(folder))?;
+            pending.pop();
         }
     }
     Ok(())

@@ -169,7 +169,8 @@ fn account_for(error: anyhow::Error, sandbox: Option<&Sandbox>) -> anyhow::Error
 
 fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: End) -> Result<u8> {
     // After a normal end everything inside is dead, and init takes its mounts down meanwhile.
-    if !matches!(end.ended, Ended::Exited | Ended::Signalled) {
+    // A signal may have killed init instead, whose channel closes before the others die.
+    if end.ended != Ended::Exited {
         run.sandbox = None;
     }
     let mut outcome = Outcome { summary: end.reason.iter().cloned().collect(), end };

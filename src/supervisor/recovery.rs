@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::record::{End, Ended, START, Start};
 use crate::audit::{self, Log, Record};
 use crate::gate::taint;
-use crate::state::{Live, State};
+use crate::state::{Live, Name, State};
 
 /// What can still be known of a run whose supervisor was killed.
 pub struct Crashed<'a> {
@@ -36,15 +36,18 @@ impl Crashed<'_> {
     }
 }
 
+/// One that cannot be finished does not keep the others waiting.
 pub fn finish_crashed_runs(state: &State) -> Result<()> {
-    for name in state.marked_names()? {
+    let finish_if_crashed = |name: &Name| {
         // An empty marker belongs to a run that is about to lock it, or that never began.
-        let has_crashed = !state.is_live(&name)? && state.marker(&name)?.is_some_and(|marker| !marker.is_empty());
-        if has_crashed && let Some(live) = state.claim(&name)? {
+        let has_crashed = !state.is_live(name)? && state.marker(name)?.is_some_and(|marker| !marker.is_empty());
+        if has_crashed && let Some(live) = state.claim(name)? {
             finish(state, live).with_context(|| format!("cannot clean up after {name}, which crashed"))?;
         }
-    }
-    Ok(())
+        Ok(())
+    };
+    let results: Vec<Result<()>> = state.marked_names()?.iter().map(finish_if_crashed).collect();
+    results.into_iter().collect()
 }
 
 pub(super) fn finish(state: &State, live: Live) -> Result<()> {

@@ -4,27 +4,43 @@ use anyhow::{Context, Result, ensure};
 
 use super::status::Status;
 use crate::staging::Held;
-use crate::state::{Name, State, files};
+use crate::state::{Name, RunId, State, files};
 
 pub fn remove(state: &State, name: &Name) -> Result<()> {
     let live = state.claim(name)?.with_context(|| format!("{name} is running; `nemogate stop {name}` ends it"))?;
+    if !live.read_marker()?.is_empty() {
+        // Its last run could not be finished, as when it filled the disk. This needs no free space.
+        let outputs = removable_runs(state, name)?.into_iter().map(|run| state.output_of(&run));
+        for output in outputs {
+            files::if_present(std::fs::remove_file(output))?;
+        }
+        files::remove_tree(&state.home_of(name)).and(files::remove_tree(&state.caches_of(name)))?;
+        return super::recovery::finish(state, live).and_then(|()| remove(state, name));
+    }
     let removed = remove_claimed(state, name);
     live.release().and(removed)
 }
 
-fn remove_claimed(state: &State, name: &Name) -> Result<()> {
+fn removable_runs(state: &State, name: &Name) -> Result<Vec<RunId>> {
     let runs: Vec<_> =
         state.runs()?.into_iter().filter(|run| run.name == *name && !state.removal_mark(run).exists()).collect();
     let home = state.home_of(name);
     ensure!(!runs.is_empty() || home.exists(), "no sandbox is named {name}; `nemogate status` lists them");
     let is_holding = runs.iter().any(|run| Held::folder(state, run).exists());
     ensure!(!is_holding, "{name} has changes that are held for you; deal with them first: nemogate changes {name}");
-    refuse_shared_home(state, name)?;
+    refuse_shared_home(state, name).map(|()| runs)
+}
+
+fn remove_claimed(state: &State, name: &Name) -> Result<()> {
+    let (runs, home) = (removable_runs(state, name)?, state.home_of(name));
     let real_home = crate::plan::resolve::resolve(&home)?.real;
     // Renamed first, so that an interruption leaves the home whole or gone.
-    let doomed = state.folder("trash")?.join(name.as_str());
+    let doomed = state.root.join("trash").join(name.as_str());
     files::remove_tree(&doomed)?;
-    files::if_present(std::fs::rename(&home, &doomed))?;
+    if state.folder("trash").is_err() || std::fs::rename(&home, &doomed).is_err() {
+        // On a full disk there may be no room for its new name.
+        files::remove_tree(&home)?;
+    }
     crate::gate::taint::forget(state, &real_home)?;
     files::remove_tree(&crate::plan::guard::Memory::folder(state, &real_home))?;
     for run in &runs {

@@ -3,11 +3,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod disguises;
 mod git;
 mod held;
 mod large;
 mod live;
 mod project;
+mod recovery;
 mod review;
 mod secrets;
 mod snapshots;

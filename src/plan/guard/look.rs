@@ -101,7 +101,8 @@ impl Area {
             kept.iter()
                 .any(|(name, kind)| name.eq_ignore_ascii_case(wanted) && (wanted != "HEAD" || *kind != Kind::Folder))
         };
-        sight.is_git_dir = self.is_git_dir(&place.path, has);
+        sight.is_git_dir =
+            self.is_git_dir(&place.path, has) && !rules::is_run_by(place.git_dir.as_deref(), &place.path);
         sight.is_site = sight.is_git_dir;
         let git_dir = if sight.is_git_dir { Some(place.path.as_path()) } else { place.git_dir.as_deref() };
         for (name, kind) in kept {

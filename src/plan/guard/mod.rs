@@ -11,11 +11,12 @@ mod shields;
 mod survey;
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
 use super::Draft;
@@ -117,8 +118,7 @@ pub fn grant_repository(draft: &mut Draft) -> Result<(Option<Repository>, Option
         return Ok((None, None));
     };
     // Its configuration says where the hooks are, so a sandbox must not be able to keep it from us.
-    let is_closed =
-        found.common.join("config").metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+    let is_closed = access(&found.common, AccessFlags::R_OK | AccessFlags::X_OK) == Err(Errno::EACCES);
     ensure!(
         !is_closed,
         "git's folder cannot be entered, so it cannot be guarded; run: chmod u+rwx {}",

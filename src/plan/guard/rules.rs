@@ -168,9 +168,23 @@ fn role_in_git_dir(inside: &Path, kind: Kind) -> Option<Role> {
         (b"config" | b"config.worktree", _) => Some(Role::GitConfig),
         (b"commondir", _) => Some(Role::CommonDir),
         (b"rebase-merge/git-rebase-todo", _) => Some(Role::RebasePlan),
+        // It would make a repository of a folder that is never judged as one.
+        (b"rebase-merge/head", _) => Some(Role::Hook),
         (_, b"hooks") if !inside.ends_with(b".sample") => Some(Role::Hook),
         (_, b"modules" | b"worktrees" | b"rebase-merge") if kind == Kind::Link => Some(Role::Hook),
         _ => None,
+    }
+}
+
+/// Whether the repository above runs what is in this folder. That stays so if it looks like a repository itself.
+pub fn is_run_by(git_dir: Option<&Path>, folder: &Path) -> bool {
+    let names: Vec<&OsStr> =
+        git_dir.and_then(|git_dir| folder.strip_prefix(git_dir).ok()).into_iter().flatten().collect();
+    match names[..] {
+        [] => false,
+        [.., last] if last.eq_ignore_ascii_case(".git") => false,
+        [only] => is_one_of(only, &["hooks", "rebase-merge"]),
+        [first, ..] => first.eq_ignore_ascii_case("hooks"),
     }
 }
 

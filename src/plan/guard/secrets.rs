@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use std::path::{Path, PathBuf};
 
-use super::Area;
+use super::{Area, rules};
 use crate::plan::git::{self, Index, Repository};
 use crate::plan::resolve::resolve;
 use crate::plan::{Draft, hidden};
@@ -36,6 +36,10 @@ pub fn hide(draft: &mut Draft, area: &Area) -> BTreeSet<OsText> {
         secrets.insert(path.into());
         if !revealed.iter().any(|revealed| real.starts_with(revealed)) {
             draft.view.hide(&real, format!("an untracked secret; --reveal {} shows it", text::shell_word(path)));
+            // Only its name would tell that it is a secret once its folder had moved.
+            if !path.file_name().is_some_and(rules::is_secret) {
+                draft.view.pin_folders_above(&real, "it holds a secret that a link leads to");
+            }
         }
     }
     secrets

@@ -136,10 +136,14 @@ impl Check<'_> {
                 return Ok(true);
             }
         }
-        // Adding HEAD turns an old folder into a repository.
-        let head =
-            found.git_dir.as_ref().filter(|git_dir| !git_dir.ends_with(".git")).map(|git_dir| git_dir.join("HEAD"));
-        Ok(is_fresh(&found.path)? || head.map_or(Ok(false), |head| is_fresh(&head))?)
+        // Adding HEAD or objects turns an old folder into a repository.
+        if let Some(git_dir) = found.git_dir.as_ref().filter(|git_dir| !git_dir.ends_with(".git")) {
+            let has_fresh = |name| is_fresh(&git_dir.join(name));
+            if has_fresh("HEAD")? || (is_fresh(git_dir)? && (has_fresh("objects")? || has_fresh("commondir")?)) {
+                return Ok(true);
+            }
+        }
+        is_fresh(&found.path)
     }
 }
 

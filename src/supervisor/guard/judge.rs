@@ -12,6 +12,9 @@ use crate::plan::guard::{Found, Role, instructions};
 use crate::plan::resolve::resolve;
 use crate::staging::{Kind, Tree};
 
+/// A sandbox chooses the keys, and must not be able to make a record too long for the log.
+const LONGEST_KEY: usize = 100;
+
 pub struct Objection {
     pub reason: String,
     /// What may stay of a configuration.
@@ -65,7 +68,7 @@ impl Judge<'_> {
         let accepted: HashSet<_> = known.iter().flat_map(|known| &known.risks).collect();
         let mut risks = risk::risks(text, |work_tree| self.is_plain_folder(&git_dir.join(work_tree)));
         risks.retain(|risk| !accepted.contains(&risk.digest));
-        let keys: Vec<&str> = risks.iter().take(3).map(|risk| risk.key.as_str()).collect();
+        let keys: Vec<String> = risks.iter().take(3).map(|risk| risk.key.chars().take(LONGEST_KEY).collect()).collect();
         let reason = format!("sets {}{}", keys.join(", "), if risks.len() > keys.len() { " and more" } else { "" });
         (!risks.is_empty()).then(|| Objection { reason, harmless_part: Some(risk::without(text, &risks)) })
     }

@@ -20,6 +20,8 @@ use crate::text::{self, OsText};
 
 /// A larger file is renamed where it lies, not copied.
 const LARGEST_HELD: u64 = 256 << 20;
+/// For one run. Sparse files cost a sandbox nothing, and their copies would fill the disk.
+const MOST_HELD: u64 = 1 << 30;
 const MOST_OPEN: usize = 128;
 /// A flood of plants must not keep the check waiting for the disk.
 const MOST_FLUSHED: usize = 64;
@@ -29,6 +31,7 @@ pub struct Keeper {
     run: RunId,
     held: Option<Held>,
     stored: usize,
+    copied_bytes: u64,
     /// Files that were taken while their writer may still have them open.
     open: VecDeque<Taken>,
     /// What went wrong, by path, for the summary.
@@ -50,6 +53,7 @@ impl Keeper {
             run: run.clone(),
             held: None,
             stored: 0,
+            copied_bytes: 0,
             open: VecDeque::new(),
             problems: BTreeMap::new(),
             needs_scratch: false,
@@ -144,7 +148,11 @@ impl Keeper {
     }
 
     fn store(&mut self, tree: &Tree, mut change: Change) -> Result<()> {
-        let kind = tree.kind(&change.path)?;
+        let found = tree.stat(&change.path)?;
+        let kind = found.as_ref().map(Kind::of);
+        let size = found.map(|found| found.len()).filter(|size| *size <= LARGEST_HELD).unwrap_or_default();
+        ensure!(self.copied_bytes + size <= MOST_HELD, "this run holds {} MiB already", self.copied_bytes >> 20);
+        self.copied_bytes += size;
         self.stored += 1;
         let is_flushed = self.stored <= MOST_FLUSHED;
         let held = self.held()?;

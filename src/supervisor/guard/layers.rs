@@ -12,6 +12,7 @@ use super::check::deletion_matters;
 use super::judge::{self, Judge};
 use super::keeper::Keeper;
 use crate::plan::git::Index;
+use crate::plan::guard::rules::{is_one_of, is_run_by};
 use crate::plan::guard::{Area, Cover, Found, Role};
 use crate::staging::upper::{self, Difference};
 use crate::staging::{self, Change, Kind, Limits, Outcome, Tree};
@@ -176,8 +177,7 @@ impl Reader<'_> {
 
     fn reason_to_hold_back(&self, path: &Path, difference: &Difference) -> Result<Option<String>> {
         let kind = if difference.deleted { self.host.kind(path)? } else { self.upper.kind(&difference.path)? };
-        let (kind, git_dir) =
-            (kind.unwrap_or(Kind::File), path.ancestors().skip(1).find(|folder| self.is_git_dir(folder)));
+        let (kind, git_dir) = (kind.unwrap_or(Kind::File), self.git_dir_above(path));
         let is_own_git_dir = path.starts_with(".git") || self.area.is_git_dir;
         if difference.deleted && is_own_git_dir && path.iter().take(2).any(|name| name == "worktrees") {
             return Ok(Some("another worktree's record".into()));
@@ -205,10 +205,15 @@ impl Reader<'_> {
 
     /// Whether this path makes a repository of a folder in which the host already has git's risky names.
     fn wakes_repository(&self, path: &Path) -> bool {
-        let is_telling = ["HEAD", "objects"].iter().any(|name| path.ends_with(name));
+        let is_telling = path.file_name().is_some_and(|name| is_one_of(name, &["HEAD", "objects", "commondir"]));
         let Some(folder) = path.parent().filter(|folder| is_telling && self.is_git_dir(folder)) else { return false };
         let has = |name: &str| self.host.stat(&folder.join(name)).is_ok_and(|found| found.is_some());
         !self.area.is_git_dir(folder, has) && ["config", "hooks", "commondir"].into_iter().any(has)
+    }
+
+    fn git_dir_above<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        let candidates: Vec<&Path> = path.ancestors().skip(1).filter(|folder| self.is_git_dir(folder)).collect();
+        candidates.into_iter().rfold(None, |above, folder| if is_run_by(above, folder) { above } else { Some(folder) })
     }
 
     fn is_git_dir(&self, folder: &Path) -> bool {
