@@ -42,6 +42,8 @@ def check(name: str) -> bool:
         address = model.url.removeprefix("http://")
         page = user.write("page.toml", f'[[network.allow]]\nhost = "page.test"\nconnect_to = "{address}"\n')
         options = ["--profile", name, "--profile", str(page), "--route", f"{agent.api}={model.url}"]
+        # opencode would ask before it writes outside the repository.
+        options += ["--env", 'OPENCODE_PERMISSION={"external_directory": "allow"}']
 
         def run(*calls: Say) -> str:
             """What the model was told in a run with a new repository and home, so only the store carries over."""
@@ -51,23 +53,24 @@ def check(name: str) -> bool:
             return json.dumps(model.heard)
 
         def skills(*arguments: str) -> str:
-            return subprocess.run([NEMOGATE, "skills", *arguments], env=user.env, capture_output=True, text=True).stdout
+            return subprocess.check_output([NEMOGATE, "skills", *arguments], env=user.env, text=True)
 
         run(write("tide-tables", "Reads the tides at Skerry"))
         second = run(load or shell("cat ~/.agents/skills/tide-tables/SKILL.md"))
         run(shell("curl -s http://page.test/"), write("buoy-list", "Lists the buoys off Skerry"))
         before = run()
         rows = {row["name"]: row for row in json.loads(skills("list", "--json"))}
-        skills("approve", "buoy-list")
+        if "buoy-list" in rows:
+            skills("approve", "buoy-list")
         after = run()
         own, held = rows.get("tide-tables", {}), rows.get("buoy-list", {})
         checks = {
-            "the agent lists its skill in the next run": "Reads the tides" in second,
+            "the agent lists its skill in later runs": "tide-tables" in before,
             "the body reaches the model": f"{BODY} (tide-tables)" in second,
             "that is its one activation": (own.get("provenance"), own.get("activations")) == ("model", 1),
             "a skill written after the page is held": (held.get("provenance"), held.get("status")) == ("external", "held"),
-            "it is absent before approval": "Reads the tides" in before and "Lists the buoys" not in before,
-            "it is there after approval": "Lists the buoys" in after,
+            "it is absent before approval": "buoy-list" not in before,
+            "it is there after approval": "buoy-list" in after,
             "the agent's own files are no proposals": len(rows) == 2,
             "nothing else is held": not any("holding" in output for output in outputs),
             "every run exits 0": all(output.endswith("\nexit 0") for output in outputs),

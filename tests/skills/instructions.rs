@@ -81,6 +81,15 @@ fn home_instructions_of_a_tainted_run_are_held() {
 }
 
 #[test]
+fn what_agents_write_at_every_start_is_not_held() {
+    let world = World::new();
+    let bare = r#"echo '{ "$schema": "https://opencode.ai/config.json" }' > .config/opencode/opencode.jsonc"#;
+    let script =
+        format!("cd; {READ_PAGE}; {}; {bare}", write_all(".claude/plugins/store/a.json .config/opencode/log", "x"));
+    assert_eq!(world.agent_with(&["--name", "dev"], &script).stderr, "");
+}
+
+#[test]
 fn link_in_place_of_an_agents_folder_is_held() {
     let world = World::new();
     let in_home = |script: &str| world.agent_with(&["--name", "dev"], &format!("cd; {script}"));

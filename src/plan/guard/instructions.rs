@@ -57,6 +57,8 @@ pub fn in_home(path: &Path) -> InHome {
     };
     match inside.iter().collect::<Vec<_>>()[..] {
         [] => InHome::OnTheWay,
+        // Claude Code's own plugins keep their state there, in every run.
+        [first, second, ..] if first == "plugins" && second == "store" => InHome::Other,
         [first, ..] if is_markdown(first) || LOADED.split(' ').any(|loaded| first == loaded) => InHome::Loaded,
         [first, ..] if !is_one_of(first, &BY_PROJECT) => InHome::Other,
         [_] | [_, _] => InHome::OnTheWay,

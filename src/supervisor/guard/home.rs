@@ -204,13 +204,18 @@ fn stamp(tree: &Tree, path: &Path) -> Result<Option<(u64, u64, i64)>> {
 fn is_as_noted(tree: &Tree, path: &Path, noted: Option<&Noted>) -> Result<bool> {
     let found = tree.stat(path)?.context("it has gone")?;
     Ok(match noted {
-        // An empty file says nothing, and is what a granted file is mounted on.
-        None => found.is_file() && found.len() == 0,
+        None => found.len() <= 1024 && tree.read(path, 1024)?.is_some_and(|bytes| says_nothing(&bytes)),
         Some(Noted { stamp: then, known: None }) => stamp(tree, path)? == Some(*then),
         Some(Noted { stamp: (_, length, _), known: Some(known) }) => {
             found.len() == *length && tree.node(path)?.as_ref() == Some(&known.node)
         }
     })
+}
+
+/// An empty file is what a granted one is mounted on, and opencode starts its settings with their schema alone.
+fn says_nothing(bytes: &[u8]) -> bool {
+    let bare = serde_json::json!({ "$schema": "https://opencode.ai/config.json" });
+    bytes.is_empty() || serde_json::from_slice(bytes).is_ok_and(|settings: serde_json::Value| settings == bare)
 }
 
 /// The files and links that an agent would load, in order.
