@@ -5,8 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::guard::instructions::{self, InHome};
 use super::profiles::Source;
-use super::resolve::{Resolved, resolve};
+use super::resolve::{Link, Resolved, resolve};
 use super::step::{Access, Action, Owner, Store};
 use super::{Draft, system, workspace};
 use crate::policy::locked::{HomeMode, WorkspaceMode};
@@ -31,7 +32,7 @@ pub fn add(draft: &mut Draft, home: Option<&Name>) -> Result<()> {
     add_home(draft, home)?;
     let filesystem = &draft.policy.filesystem;
     for path in &filesystem.read_if_present {
-        if let Some(found) = find_optional(draft, path) {
+        if let Some(found) = find_optional(draft, path).map(|found| past_agents_folder(draft, path, found)) {
             add_toolchain(draft, &found, &format!("read_if_present = {}", path));
         }
     }
@@ -59,6 +60,21 @@ pub fn add(draft: &mut Draft, home: Option<&Name>) -> Result<()> {
         add_device(draft, path).with_context(|| format!("cannot grant the device {path}"))?;
     }
     Ok(())
+}
+
+/// An agent's folder is often a link into the user's dotfiles. Inside it must be the home's own
+/// folder, where settings are put and instructions are guarded, so only the path itself is linked.
+fn past_agents_folder(draft: &Draft, path: &Path, mut found: Resolved) -> Resolved {
+    let is_agents = |link: &Link| {
+        let Ok(inside) = link.at.strip_prefix(&draft.host.home.real) else { return false };
+        instructions::in_home(inside) == InHome::OnTheWay
+    };
+    if found.links.first().is_some_and(is_agents)
+        && let Some(at) = draft.host.expand(path, draft.base())
+    {
+        found.links = vec![Link { at, target: found.real.clone() }];
+    }
+    found
 }
 
 fn add_home(draft: &mut Draft, persistent: Option<&Name>) -> Result<()> {

@@ -33,7 +33,9 @@ fn place(draft: &mut Draft, path: &Path) -> Result<Option<PathBuf>> {
     ensure!(!at.iter().any(|name| name == ".."), "name the folder without `..`");
     // Dotfiles are often links, and a grant of one puts the link inside too.
     if draft.view.shows_host(&at) || matches!(draft.view.nearest(&at), Some((_, Action::Link { .. }))) {
-        at = draft.view.resolve(&at)?.real;
+        let found = draft.view.resolve(&at)?;
+        draft.view.add_links(&found, "leads to the skills");
+        at = found.real;
     }
     let holds_a_grant = draft.view.sources().any(|(inner, source)| inner == source && inner.starts_with(&at));
     let is_writable = match draft.view.nearest(&at) {

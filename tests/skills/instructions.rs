@@ -90,6 +90,22 @@ fn what_agents_write_at_every_start_is_not_held() {
 }
 
 #[test]
+fn agents_folder_that_is_a_link_into_dotfiles_is_guarded_too() {
+    let world = World::new();
+    world.host_sh(
+        "cd; mkdir -p dots/skills; ln -s dots .claude; echo own > dots/CLAUDE.md; echo {} > dots/settings.json",
+    );
+    let flags = ["--profile", "claude"];
+    let ran = world.agent_with(
+        &flags,
+        &format!("cat ~/.claude/CLAUDE.md; {READ_PAGE}; skill a A.; echo x > ~/.claude/settings.json"),
+    );
+    assert!(ran.stdout == "own\n" && ran.stderr.contains("holding 1 change"), "{ran:?}");
+    assert_eq!(world.fate("a"), "held external skills.provenance");
+    assert_eq!(world.agent_with(&flags, "ls $S; head -c 1 ~/.claude/settings.json").ok(), "{");
+}
+
+#[test]
 fn link_in_place_of_an_agents_folder_is_held() {
     let world = World::new();
     let in_home = |script: &str| world.agent_with(&["--name", "dev"], &format!("cd; {script}"));
