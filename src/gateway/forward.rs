@@ -191,7 +191,10 @@ async fn writes(head: &Parts, line: &RequestLine, body: &mut Body) -> Result<boo
 }
 
 pub(super) fn overriding(head: &Parts) -> Option<&'static str> {
-    let header = head.headers.keys().find_map(|name| OVERRIDES.into_iter().find(|odd| name == odd));
+    // Behind CGI and its heirs, `_` and `-` in a header's name are the same.
+    let dashed = |byte| if byte == b'_' { b'-' } else { byte };
+    let spells = |name: &str, odd: &str| name.bytes().map(dashed).eq(odd.bytes());
+    let header = head.headers.keys().find_map(|name| OVERRIDES.into_iter().find(|odd| spells(name.as_str(), odd)));
     header.or_else(|| inject::parameters(head).any(|(name, _)| name == "_method").then_some("_method"))
 }
 

@@ -83,7 +83,8 @@ fn swap(value: &str, placeholder: &str, secret: &str) -> Option<String> {
 
 /// With no secret, this only removes what was offered.
 pub fn replace_credentials(head: &mut Parts, secret: Option<&Secret>) -> Result<()> {
-    let placed = replace_in_headers(head, secret)? | replace_in_uri(head, secret)?;
+    let in_header = replace_in_headers(head, secret)?;
+    let placed = replace_in_uri(head, secret, in_header)?;
     let Some(secret) = secret else { return Ok(()) };
     if !placed {
         let (name, value) = match (&secret.source.header, &secret.source.user) {
@@ -127,7 +128,9 @@ fn replace_in_headers(head: &mut Parts, secret: Option<&Secret>) -> Result<bool>
     Ok(placed)
 }
 
-fn replace_in_uri(head: &mut Parts, secret: Option<&Secret>) -> Result<bool> {
+/// To some servers `key` or `password` is data to store. So a parameter gets the secret only as the
+/// request's one credential, and a request that would store it has nothing to log in with.
+fn replace_in_uri(head: &mut Parts, secret: Option<&Secret>, in_header: bool) -> Result<bool> {
     let path = secret.and_then(|secret| {
         let prefix = secret.source.path_prefix.as_ref()?;
         Some(format!(
@@ -136,9 +139,9 @@ fn replace_in_uri(head: &mut Parts, secret: Option<&Secret>) -> Result<bool> {
             head.uri.path().strip_prefix(prefix)?.strip_prefix(&secret.placeholder)?
         ))
     });
-    let mut placed = path.is_some();
-    if !placed && !parameters(head).any(|(name, _)| is_credential_parameter(&name)) {
-        return Ok(false);
+    let mut placed = in_header || path.is_some();
+    if path.is_none() && !parameters(head).any(|(name, _)| is_credential_parameter(&name)) {
+        return Ok(placed);
     }
     let mut kept = Vec::new();
     for (name, pair) in parameters(head) {
@@ -147,6 +150,7 @@ fn replace_in_uri(head: &mut Parts, secret: Option<&Secret>) -> Result<bool> {
         } else if let Some((secret, (name, value))) = secret.zip(pair.split_once('='))
             && value == secret.placeholder
             && secret.source.header.is_none()
+            && !placed
         {
             kept.push(format!("{name}={}", secret.in_url()));
             placed = true;

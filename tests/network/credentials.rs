@@ -24,6 +24,14 @@ fn placeholder_becomes_the_key_for_its_host_only() {
 }
 
 #[test]
+fn key_cannot_both_log_in_and_be_stored_as_a_parameter() {
+    let server = Server::hello();
+    Net::new(&server.rule("a.test", HELD)).sh(r#"curl -s "https://a.test/?private_token=$KEY&key=$KEY"
+        curl -s -H "Private-Token: $KEY" "https://a.test/?key=$KEY&value=1""#);
+    assert_eq!(server.lines(), [format!("GET /?private_token={KEY}"), "GET /?value=1".into()]);
+}
+
+#[test]
 fn any_other_credential_is_dropped() {
     let server = Server::hello();
     Net::new(&server.rule("a.test", HELD)).sh(r#"curl -s -H 'Authorization: Bearer theirs' -H 'X-Api-Key: theirs' \

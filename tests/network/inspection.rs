@@ -12,8 +12,9 @@ fn every_request_on_a_connection_is_judged_as_it_is_forwarded() {
     let server = Server::hello();
     let ran = Net::new(&server.rule("a.test", RULES)).sh("c='curl -s --path-as-is -w =%{http_code}'; u=https://a.test
          $c $u/pub/a $u/pub/keys $u/pub/../x/y $u/pub/%2e%2e/x/y $u/pub/..%2fx $u/pub//KEYS/1 $u/x/../pub/b?q=1 $u/@s%2Fp
-         $c -X DELETE $u/pub/a; $c -H 'X-HTTP-Method-Override: DELETE' $u/pub/a; $c -H 'Host: b.test' $u/pub/a");
-    assert_eq!(ran.stdout.matches("=403").count(), 8, "{ran:?}");
+         $c -X DELETE $u/pub/a; $c -H 'X-HTTP-Method-Override: DELETE' $u/pub/a; $c -H 'Host: b.test' $u/pub/a
+         $c -H 'X_HTTP_Method_Override: DELETE' $u/pub/a");
+    assert_eq!(ran.stdout.matches("=403").count(), 9, "{ran:?}");
     assert_eq!(server.lines(), ["GET /pub/a", "GET /pub/b?q=1", "GET /@s%2Fp"]);
 }
 
