@@ -2,6 +2,7 @@
 //! unless it is known to be something else, so a new kind of block is screened from its first day.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -89,8 +90,35 @@ const FREE_FORM: [&str; 10] = [
     "responsejsonschema",
 ];
 
+/// An object, with what its members say of each other. Each is found once, since a key may repeat.
+struct Parent<'a> {
+    node: Node<'a>,
+    is_signed: OnceCell<bool>,
+    is_text: OnceCell<bool>,
+    is_text_file: OnceCell<bool>,
+}
+
+impl<'a> Parent<'a> {
+    fn new(node: Node<'a>) -> Self {
+        Self { node, is_signed: OnceCell::new(), is_text: OnceCell::new(), is_text_file: OnceCell::new() }
+    }
+
+    fn is_signed(&self) -> bool {
+        *self.is_signed.get_or_init(|| self.node.has("signature", |signature| !signature.is_empty()))
+    }
+
+    fn is_text(&self) -> bool {
+        *self.is_text.get_or_init(|| self.node.has("type", |kind| kind == "text"))
+    }
+
+    fn is_text_file(&self) -> bool {
+        *self.is_text_file.get_or_init(|| self.node.has("mediatype", is_text) || self.node.has("mimetype", is_text))
+    }
+}
+
 impl Walk<'_> {
     fn top(&mut self, request: Node) {
+        let parent = Parent::new(request);
         for (key, value) in request.members() {
             let name = key.name();
             if let ("model", Some(model)) = (&*name, self.review.model) {
@@ -104,7 +132,7 @@ impl Walk<'_> {
                 _ if value.is_array() => {
                     value.children().for_each(|item| self.once(&name, item, |walk| walk.structure(item)));
                 }
-                _ => self.once(&name, value, |walk| walk.member(request, &name, value)),
+                _ => self.once(&name, value, |walk| walk.member(&parent, &name, value)),
             }
         }
     }
@@ -129,25 +157,25 @@ impl Walk<'_> {
         if !node.is_object() {
             return self.string(node);
         }
+        let parent = Parent::new(node);
         for (key, value) in node.members() {
             let name = key.name();
             self.note_ways_out(&name, value, false);
-            self.member(node, &name, value);
+            self.member(&parent, &name, value);
         }
     }
 
-    fn member(&mut self, parent: Node, name: &str, value: Node) {
+    fn member(&mut self, parent: &Parent, name: &str, value: Node) {
         let is_string = value.raw().starts_with('"');
         let one_word = || is_string && !value.raw().contains(' ');
-        let media = |test: fn(&str) -> bool| parent.has("mediatype", test) || parent.has("mimetype", test);
         match name {
             // The provider signed it, and refuses it if it changes.
-            "thinking" if is_string && parent.has("signature", |signature| !signature.is_empty()) => {}
+            "thinking" if is_string && parent.is_signed() => {}
             "signature" | "thoughtsignature" | "encryptedcontent" | "encryptedindex" if one_word() => {}
             "type" | "role" | "id" | "callid" | "tooluseid" | "toolcallid" | "name" | "model" if one_word() => {}
             "url" | "imageurl" | "filedata" if value.raw().starts_with("\"data:") => self.data_url(value),
-            "data" if parent.has("type", |kind| kind == "text") => self.structure(value),
-            "data" if one_word() && media(is_text) => self.base64(value, ""),
+            "data" if parent.is_text() => self.structure(value),
+            "data" if one_word() && parent.is_text_file() => self.base64(value, ""),
             "data" if one_word() => {}
             _ if FREE_FORM.contains(&name) => self.free_form(value),
             _ => self.structure(value),
@@ -194,7 +222,8 @@ impl Walk<'_> {
     }
 
     fn data_url(&mut self, node: Node) {
-        if let Some(url) = node.raw().starts_with("\"data:text").then(|| node.text()).flatten() {
+        let media_type = node.raw()["\"data:".len()..].split([';', ',']).next().unwrap_or_default();
+        if let Some(url) = is_text(media_type).then(|| node.text()).flatten() {
             match url.find(";base64,") {
                 Some(at) => self.base64(node, &url[..at + ";base64,".len()]),
                 None => self.string(node),
@@ -249,5 +278,7 @@ impl Walk<'_> {
 }
 
 fn is_text(media_type: &str) -> bool {
-    media_type.starts_with("text/") || media_type.ends_with("json")
+    const ENDINGS: [&str; 8] = ["json", "xml", "yaml", "toml", "script", "-sh", "sql", "csv"];
+    let media_type = media_type.split(';').next().unwrap_or_default().to_ascii_lowercase();
+    media_type.starts_with("text") || ENDINGS.iter().any(|ending| media_type.ends_with(ending))
 }

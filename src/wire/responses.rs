@@ -32,6 +32,11 @@ fn written_arguments(item: &Value) -> &str {
     item["arguments"].as_str().unwrap_or(string(&item["input"]))
 }
 
+/// A model that declines says so in a field of another name.
+fn text_in(part: &Value) -> &str {
+    part["text"].as_str().unwrap_or(string(&part["refusal"]))
+}
+
 fn text_part(text: &str) -> Value {
     json!({"type": "output_text", "text": text, "annotations": []})
 }
@@ -101,7 +106,7 @@ impl Stream {
 
     async fn judge_message(&mut self, item: &Value, judge: &mut impl Judge) -> Option<String> {
         let parts = items(&item["content"]).iter().filter(|_| item["type"] == "message" && item["role"] != "user");
-        self.judge_whole(&parts.map(|part| string(&part["text"])).collect::<String>(), judge).await
+        self.judge_whole(&parts.map(text_in).collect::<String>(), judge).await
     }
 
     async fn judge_whole(&mut self, text: &str, judge: &mut impl Judge) -> Option<String> {
@@ -139,9 +144,9 @@ impl Stream {
             return Flow::Going;
         }
         let refusal = match kind {
-            "response.output_text.delta" => judge.text(0, string(&data["delta"])).await,
-            "response.output_text.done" => self.judge_whole(string(&data["text"]), judge).await,
-            "response.content_part.done" => self.judge_whole(string(&data["part"]["text"]), judge).await,
+            "response.output_text.delta" | "response.refusal.delta" => judge.text(0, string(&data["delta"])).await,
+            "response.output_text.done" | "response.refusal.done" => self.judge_whole(text_in(data), judge).await,
+            "response.content_part.done" => self.judge_whole(text_in(&data["part"]), judge).await,
             _ => self.judge_message(item, judge).await,
         };
         if let Some(refusal) = refusal {

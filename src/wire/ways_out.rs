@@ -52,6 +52,8 @@ pub fn of_member(name: &str, value: Node, at_top: bool) -> Option<WayOut> {
     let searches = |model: &str| ["-search", "deep-research", ":online"].iter().any(|mark| model.contains(mark));
     let feature = match name {
         "imageurl" | "fileurl" | "videourl" | "audiourl" | "fileuri" if by_url() => "url_content",
+        // Some providers take a URL where others take a file's bytes or id.
+        "filedata" | "fileid" if value.text().is_some_and(|text| remote(&text) && text.contains(':')) => "url_content",
         "source" if value.has("type", |kind| kind == "url") => "url_content",
         "mcpservers" => "mcp",
         "websearchoptions" | "searchparameters" | "plugins" if at_top => "web_search",
