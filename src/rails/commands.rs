@@ -160,7 +160,8 @@ fn wrapped<'a>(mut words: &'a [String], with_value: &str, mut operands: usize) -
 }
 
 fn shell<'a>(line: &Line<'a>) -> Vec<Does<'a>> {
-    let has_script = line.options.iter().any(|(letters, _)| letters.len() < 4 && letters.contains('c'));
+    let has_script =
+        line.options.iter().any(|(letters, _)| letters.contains('c') && !among("norc rcfile restricted", letters));
     match line.operands.first() {
         Some(script) if has_script => vec![Does::Script((*script).into())],
         None => vec![Does::ScriptFromInput],

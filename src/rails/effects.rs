@@ -32,6 +32,10 @@ pub struct Effects {
 }
 
 const MAX_SCRIPTS_WITHIN: usize = 8;
+/// Scripts within scripts multiply, so one call has one budget, in bytes of scripts, words and paths.
+const MAX_READ: usize = 8 << 20;
+/// A short script can expand to far more than its own length.
+const LEAST_SCRIPT_COST: usize = 8 << 10;
 const COMMAND_KEYS: [&str; 6] = ["command", "cmd", "commands", "script", "shellcommand", "commandline"];
 const FOLDER_KEYS: [&str; 5] = ["cwd", "workdir", "dirpath", "directory", "workingdirectory"];
 const PATH_KEYS: [&str; 9] =
@@ -42,8 +46,9 @@ const WRITING_TOOLS: [&str; 12] =
     ["write", "edit", "create", "replace", "patch", "delete", "remove", "move", "rename", "append", "save", "mkdir"];
 
 pub fn of(tool: &str, arguments: &Value, workspace: &Path, home: &Path) -> Result<Effects> {
-    let mut reader = Reader { effects: Effects::default(), home, folder: Some(workspace.into()), depth: 0 };
+    let mut reader = Reader { effects: Effects::default(), home, folder: Some(workspace.into()), depth: 0, read: 0 };
     reader.call(&tool.to_lowercase(), arguments)?;
+    reader.spend(0)?;
     Ok(reader.effects)
 }
 
@@ -53,9 +58,16 @@ struct Reader<'a> {
     /// `None` after a change to a folder that is known only when the script runs.
     folder: Option<PathBuf>,
     depth: usize,
+    read: usize,
 }
 
 impl Reader<'_> {
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.read += bytes;
+        ensure!(self.read <= MAX_READ, "it expands to more than {} MiB", MAX_READ >> 20);
+        Ok(())
+    }
+
     fn call(&mut self, tool: &str, arguments: &Value) -> Result<()> {
         let is_shell = tool.split(['_', '-', '.']).any(|word| SHELL_TOOLS.contains(&word));
         let members: Vec<(String, &Value)> = match arguments {
@@ -135,6 +147,7 @@ impl Reader<'_> {
 
     fn script(&mut self, script: &str) -> Result<()> {
         ensure!(self.depth < MAX_SCRIPTS_WITHIN, "it has shells more than {MAX_SCRIPTS_WITHIN} deep");
+        self.spend(script.len().max(LEAST_SCRIPT_COST))?;
         let variables = HashMap::from([("HOME".into(), self.home.to_string_lossy().into())]);
         let steps = shell::steps(script, variables)?;
         let mut outer = vec![self.folder.clone()];
@@ -160,6 +173,7 @@ impl Reader<'_> {
         let mut pending = vec![words];
         for _ in 0..MAX_SCRIPTS_WITHIN {
             let Some((program, arguments)) = pending.pop().and_then(<[String]>::split_first) else { return Ok(()) };
+            self.spend(program.len() + arguments.iter().map(String::len).sum::<usize>())?;
             let program = program.rsplit('/').next().unwrap_or(program);
             self.effects
                 .commands
@@ -186,7 +200,10 @@ impl Reader<'_> {
         let socket = ["/dev/tcp/", "/dev/udp/"].iter().find_map(|prefix| path.strip_prefix(prefix)?.split_once('/'));
         match socket {
             Some((host, port)) => self.reach(host, port.parse().unwrap_or(80)),
-            None => self.effects.paths.extend(self.resolve(path).map(|path| (how, path))),
+            None => {
+                let path = self.resolve(path).filter(|path| self.spend(path.as_os_str().len()).is_ok());
+                self.effects.paths.extend(path.map(|path| (how, path)));
+            }
         }
     }
 
