@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use hyper::body::Body as _;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::receipt::{self, Outcome, Receipt};
 use super::{Call, Desk, HOST};
@@ -20,6 +22,9 @@ use crate::policy::host::{Host, Target};
 
 /// Room for the largest receipt, quoted.
 pub(super) const LARGEST_MESSAGE: usize = 1 << 20;
+const SMALL_MESSAGE: u64 = 16 << 10;
+/// Without it, each of thousands of connections could keep a large message in memory.
+static ROOM_FOR_LARGE: Semaphore = Semaphore::const_new(16);
 
 impl Handler for Desk {
     fn serves(&self, _: &Policy, target: &Target) -> bool {
@@ -42,6 +47,9 @@ impl Handler for Desk {
 
 impl Desk {
     async fn hear(self: &Arc<Self>, mut body: Body) -> Result<String> {
+        let is_large = body.size_hint().upper().is_none_or(|size| size > SMALL_MESSAGE);
+        let room = is_large.then(|| ROOM_FOR_LARGE.try_acquire()).transpose();
+        let _room = room.ok().context("too many large messages are in flight; try again")?;
         let call = match serde_json::from_slice(&read_whole(&mut body, LARGEST_MESSAGE).await?) {
             Ok(call) => call,
             Err(error) => return self.refuse_malformed(error).await,
