@@ -26,10 +26,10 @@ const VARIABLES: [&str; 13] = [
     "RUSTUP_DIST_SERVER",
 ];
 
-type Filter = fn(&str) -> Option<String>;
+pub type Filter = fn(&str) -> Option<String>;
 
 /// Each file, under the home, with what picks the settings out of it.
-const FILES: [(&str, Filter); 6] = [
+pub const FILES: [(&str, Filter); 6] = [
     (".npmrc", |text| settings(text, |key| key == "registry" || (key.starts_with('@') && key.ends_with(":registry")))),
     (".config/pip/pip.conf", pip),
     (".pip/pip.conf", pip),

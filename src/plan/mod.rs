@@ -10,7 +10,7 @@ pub mod guard;
 mod hidden;
 pub mod host;
 pub mod inference;
-mod mirrors;
+pub mod mirrors;
 pub mod network;
 pub mod profiles;
 pub mod reach;

@@ -3,9 +3,9 @@
 pub mod activations;
 mod check;
 mod commit;
-mod content;
+pub mod content;
 mod decided;
-mod header;
+pub mod header;
 pub mod ledger;
 pub mod listing;
 pub mod rulings;
