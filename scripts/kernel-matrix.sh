@@ -4,7 +4,7 @@
 #   scripts/kernel-matrix.sh [6.1|6.12]...    the binary is $NEMOGATE, or else a debug build
 #   scripts/kernel-matrix.sh --fetch          only unpack the kernels into target/kernels; needs Debian 12's apt sources
 #
-# PARTS=sandbox or PARTS=containers runs that half alone.
+# ONLY='lab|containers' runs just the checks whose FILE:NAME matches that regular expression.
 # shellcheck source-path=SCRIPTDIR
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -42,19 +42,18 @@ boot() {
   xz --decompress --stdout --force "$kernels/$version"/overlay.ko* >"$work/root/usr/lib/overlay.ko"
   rm -f "$disk"
   mke2fs -q -t ext4 -d "$work/root" "$disk" 2G >/dev/null
-  timeout --foreground 1200 qemu-system-x86_64 -accel tcg -cpu max -m 1536 -nodefaults -nic none -display none -serial stdio -no-reboot \
+  timeout --foreground 3600 qemu-system-x86_64 -accel tcg -cpu max -m 1536 -nodefaults -nic none -display none -serial stdio -no-reboot \
     -drive "file=$disk,if=none,id=root,format=raw,cache=unsafe" -device nvme,drive=root,serial=root \
     -kernel "$kernels/$version/vmlinuz" \
-    -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off root=/dev/nvme0n1 rootwait rw init=/usr/lib/checks/init.sh -- ${landlock_abi[$version]} ${PARTS:-sandbox,containers}" \
+    -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off root=/dev/nvme0n1 rootwait rw init=/usr/lib/checks/init.sh -- ${landlock_abi[$version]} ${ONLY:-.}" \
     </dev/null | sed -u 's/\r$//' | tee "$log"
-  grep -qx 'every check passed' "$log"
+  grep -qx 'every check passed' "$log" && grep -q '^  ok ' "$log"
 }
 
 if [[ ${1:-} == --fetch ]]; then
   for version in "${!package[@]}"; do fetch "$version"; done
   exit
 fi
-[[ ${PARTS:-sandbox} =~ ^(sandbox|containers)$ ]] || fail "PARTS is sandbox or containers"
 (($#)) || set -- 6.1 6.12
 for version; do
   [[ ${package[$version]:-} ]] || fail "no such kernel: $version (choose from ${!package[*]})"

@@ -3,9 +3,10 @@
 
 failures=0
 
-# check FUNCTION [ARGUMENT...]: runs it in a new folder under $HOME.
+# check FUNCTION [ARGUMENT...]: runs it in a new folder under $HOME, unless $ONLY chooses others.
 check() {
   local folder status
+  [[ ${0##*/}:$1 =~ ${ONLY:-.} ]] || return 0
   folder=$(mktemp -d "$HOME/check.XXXXXX")
   (
     set -eux -o pipefail

@@ -4,7 +4,8 @@ set -eu
 [[ $$ == 1 ]] || { echo "$0 runs only as a virtual machine's first process" >&2; exit 1; }
 trap 'reboot -f' EXIT
 export PATH=/usr/local/bin:/usr/bin
-abi=$1 parts=$2
+abi=$1
+export ONLY=$2
 
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
@@ -35,16 +36,12 @@ cd /
 run_as() (
   echo "Linux $(uname -r), uid $1, in $3"
   echo 0 >"/sys/fs/cgroup/$3/cgroup.procs"
-  exec setpriv --reuid "$1" --regid "$1" --clear-groups env -i PATH="$PATH" HOME="$2" /usr/lib/checks/kernel.sh "$abi" "${@:4}"
+  exec setpriv --reuid "$1" --regid "$1" --clear-groups env -i PATH="$PATH" HOME="$2" ONLY="$ONLY" /usr/lib/checks/kernel.sh "$abi" "${@:4}"
 )
 
 verdict='every check passed'
-if [[ $parts == *sandbox* ]]; then
-  run_as 0 /root system.slice/job.service || verdict=failed
-  run_as 1000 /home/user $manager/app.slice/shell.scope || verdict=failed
-  run_as 1000 /home/user user.slice/session.scope undelegated || verdict=failed
-fi
-if [[ $parts == *containers* ]]; then
-  HOME=/tmp /usr/lib/checks/containers.sh /image || verdict=failed
-fi
+run_as 0 /root system.slice/job.service || verdict=failed
+run_as 1000 /home/user $manager/app.slice/shell.scope || verdict=failed
+run_as 1000 /home/user user.slice/session.scope undelegated || verdict=failed
+HOME=/tmp /usr/lib/checks/containers.sh /image || verdict=failed
 echo "$verdict"
