@@ -9,7 +9,7 @@ import subprocess
 from functools import partial
 from typing import Any
 
-from agent_rig import NEMOGATE, Say, main, new_user, report, scripted_model
+from agent_rig import INSTALLED, NEMOGATE, Say, main, new_user, report, scripted_model
 from real_agents import AGENTS, KEY, KEYS
 
 # Where each agent keeps skills, and its own tool for loading one.
@@ -44,6 +44,8 @@ def check(name: str) -> bool:
         options = ["--profile", name, "--profile", str(page), "--route", f"{agent.api}={model.url}"]
         # opencode would ask before it writes outside the repository.
         options += ["--env", 'OPENCODE_PERMISSION={"external_directory": "allow"}']
+        # Its skill tool needs ripgrep, which it cannot download here. Codex's package has one.
+        user.env["PATH"] += f":{next(INSTALLED.glob('node_modules/@openai/**/rg')).parent}"
 
         def run(*calls: Say) -> str:
             """What the model was told in a run with a new repository and home, so only the store carries over."""
