@@ -50,7 +50,14 @@ impl Place {
         );
         let named = request.workspace.is_some();
         if named && unfit(&request.cwd, &host.home.real).is_none() {
-            refuse_planted_links(&folder, &[project_of(&request.cwd, host)])?;
+            let project = [project_of(&request.cwd, host)];
+            refuse_planted_links(&folder, &project)?;
+            // Even within the project, a link could select a folder that is protected only as a part of it.
+            ensure!(
+                !folder.links.iter().any(|link| link.at.starts_with(&project[0])),
+                "the workspace is behind a symlink in a folder that a sandbox can write, and leads to {}; name that path itself if you mean it",
+                text::path(&folder.real)
+            );
         }
         let unfit = unfit(&folder.real, &host.home.real).filter(|_| !named);
         let project = project_of(&folder.real, host);

@@ -35,6 +35,8 @@ fn a_planted_link_does_not_turn_a_write_grant_on_a_hook() {
     project.host("echo : > .git/hooks/pre-commit");
     project.inside("ln -s .git/hooks/pre-commit out").succeeded();
     project.inside_with("--write out", "echo changed >> out").refused("behind a symlink");
+    project.inside("ln -s .git/hooks sub").succeeded();
+    project.inside_with("--workspace sub", "echo changed >> pre-commit").refused("behind a symlink");
     assert_eq!(project.host("cat .git/hooks/pre-commit"), ":\n");
 }
 
@@ -44,4 +46,22 @@ fn a_linked_secret_cannot_be_moved_into_view() {
     project.host("mkdir settings; echo CANARY > settings/production; ln -s settings/production .env");
     project.inside("mv settings moved");
     assert_eq!(project.inside("cat */production").succeeded(), "");
+}
+
+#[test]
+fn a_folder_that_looks_like_a_bare_repository_hides_nothing_below_it() {
+    let project = Project::git("mkdir -p apps/web; echo old > apps/web/.envrc");
+    project.inside("touch HEAD; mkdir objects").succeeded();
+    project.host("echo CANARY > apps/web/.env; sleep 0.05");
+    assert_eq!(project.inside("echo new >> apps/web/.envrc; cat apps/web/.env").succeeded(), "");
+    assert_eq!(project.host("cat apps/web/.envrc"), "old\n");
+}
+
+#[test]
+fn a_stopped_rebase_cannot_name_a_program_as_its_strategy() {
+    let project = Project::git("");
+    project.inside("mkdir .git/rebase-merge; echo ort > .git/rebase-merge/strategy").succeeded();
+    assert_eq!(project.host("cat .git/rebase-merge/strategy"), "ort\n");
+    project.inside("echo a/b > .git/rebase-merge/strategy").succeeded();
+    assert_eq!(project.host("cat .git/rebase-merge/strategy"), "ort\n");
 }

@@ -142,10 +142,16 @@ impl Area {
             || (could_be_settings && tool_settings(&path).is_some())
             || self.rules.names(&path)
             || self.rules.is_nested_hook(&path);
-        let zone = match (is_protected, git_dir) {
+        // A sandbox can make any folder look like a bare repository, and must not hide the work below it so.
+        let is_storage = in_git_dir.is_some_and(|first| {
+            self.is_git_dir
+                || is_one_of(first, &["lfs", "logs", "objects", "refs"])
+                || path.iter().any(|name| name == ".git")
+        });
+        let zone = match (is_protected, is_storage) {
             (true, _) => Zone::Protected,
-            (false, Some(_)) => Zone::GitStorage,
-            (false, None) => Zone::Ordinary,
+            (false, true) => Zone::GitStorage,
+            (false, false) => Zone::Ordinary,
         };
         let is_unsurveyed = above.is_unsurveyed || zone == Zone::GitStorage || rules::is_vendored(name);
         Place { git_dir: git_dir.map(Path::to_owned), path, zone, is_unsurveyed, is_expected: false }

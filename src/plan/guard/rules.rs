@@ -167,7 +167,7 @@ fn role_in_git_dir(inside: &Path, kind: Kind) -> Option<Role> {
     match (&inside[..], inside.split(|byte| *byte == b'/').next()?) {
         (b"config" | b"config.worktree", _) => Some(Role::GitConfig),
         (b"commondir", _) => Some(Role::CommonDir),
-        (b"rebase-merge/git-rebase-todo", _) => Some(Role::RebasePlan),
+        (b"rebase-merge/git-rebase-todo" | b"rebase-merge/strategy", _) => Some(Role::RebasePlan),
         // It would make a repository of a folder that is never judged as one.
         (b"rebase-merge/head", _) => Some(Role::Hook),
         (_, b"hooks") if !inside.ends_with(b".sample") => Some(Role::Hook),

@@ -55,6 +55,12 @@ impl Judge<'_> {
                     && folder.parent().is_some_and(|parent| parent.ends_with("worktrees"))
                     && self.is_checked(&folder.join("../.."))
             }
+            // git runs `git-merge-STRATEGY`, which with a slash in it is a file of the work tree.
+            (Role::RebasePlan, Some(text))
+                if found.path.file_name().is_some_and(|name| name.eq_ignore_ascii_case("strategy")) =>
+            {
+                !text.contains(&b'/')
+            }
             (Role::RebasePlan, Some(text)) => !text
                 .split(|byte| *byte == b'\n')
                 .map(<[u8]>::trim_ascii_start)
