@@ -65,3 +65,13 @@ fn a_stopped_rebase_cannot_name_a_program_as_its_strategy() {
     project.inside("echo a/b > .git/rebase-merge/strategy").succeeded();
     assert_eq!(project.host("cat .git/rebase-merge/strategy"), "ort\n");
 }
+
+#[test]
+fn a_stopped_cherry_pick_stays_unless_it_names_a_program() {
+    let project = Project::git("echo 0 > a");
+    project.host("git switch -qc b; for n in 1 2; do echo $n > a; git commit -qam $n; done; git switch -q main");
+    let ran = project.inside("echo x > a; git commit -qam x; git cherry-pick --strategy ort ..b >/dev/null 2>&1; true");
+    assert_eq!((ran.stderr.as_str(), project.path(".git/sequencer/opts").exists()), ("", true));
+    project.inside("git config -f .git/sequencer/opts options.strategy a/b").succeeded();
+    assert_eq!(project.host("git config -f .git/sequencer/opts options.strategy"), "ort\n");
+}

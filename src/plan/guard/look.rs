@@ -138,7 +138,8 @@ impl Area {
         let in_git_dir = git_dir.and_then(|git_dir| path.strip_prefix(git_dir).ok()?.iter().next());
         let could_be_settings = above.zone == Zone::Protected || is_one_of(name, &SETTINGS_FOLDERS);
         let is_protected = name.eq_ignore_ascii_case(".git")
-            || in_git_dir.is_some_and(|first| is_one_of(first, &["hooks", "modules", "rebase-merge", "worktrees"]))
+            || in_git_dir
+                .is_some_and(|first| is_one_of(first, &["hooks", "modules", "rebase-merge", "sequencer", "worktrees"]))
             || (could_be_settings && tool_settings(&path).is_some())
             || self.rules.names(&path)
             || self.rules.is_nested_hook(&path);

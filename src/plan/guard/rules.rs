@@ -167,7 +167,10 @@ fn role_in_git_dir(inside: &Path, kind: Kind) -> Option<Role> {
     match (&inside[..], inside.split(|byte| *byte == b'/').next()?) {
         (b"config" | b"config.worktree", _) => Some(Role::GitConfig),
         (b"commondir", _) => Some(Role::CommonDir),
-        (b"rebase-merge/git-rebase-todo" | b"rebase-merge/strategy", _) => Some(Role::RebasePlan),
+        (b"rebase-merge/git-rebase-todo" | b"rebase-merge/strategy" | b"sequencer/opts", _) => Some(Role::RebasePlan),
+        (b"sequencer/abort-safety" | b"sequencer/head" | b"sequencer/todo", _) => None,
+        // Nothing else belongs there, and it is never judged as a repository.
+        (_, b"sequencer") if kind != Kind::Folder => Some(Role::Hook),
         // It would make a repository of a folder that is never judged as one.
         (b"rebase-merge/head", _) => Some(Role::Hook),
         (_, b"hooks") if !inside.ends_with(b".sample") => Some(Role::Hook),
@@ -183,7 +186,7 @@ pub fn is_run_by(git_dir: Option<&Path>, folder: &Path) -> bool {
     match names[..] {
         [] => false,
         [.., last] if last.eq_ignore_ascii_case(".git") => false,
-        [only] => is_one_of(only, &["hooks", "rebase-merge"]),
+        [only] => is_one_of(only, &["hooks", "rebase-merge", "sequencer"]),
         [first, ..] => first.eq_ignore_ascii_case("hooks"),
     }
 }

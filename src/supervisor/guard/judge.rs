@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::baseline::Known;
 use crate::plan::git::{LARGEST_FILE, gitfile_target, pointer, risk};
-use crate::plan::guard::rules::tool_settings;
+use crate::plan::guard::rules::{is_one_of, tool_settings};
 use crate::plan::guard::{Found, Role, instructions};
 use crate::plan::resolve::resolve;
 use crate::staging::{Kind, Tree};
@@ -57,7 +57,7 @@ impl Judge<'_> {
             }
             // git runs `git-merge-STRATEGY`, which with a slash in it is a file of the work tree.
             (Role::RebasePlan, Some(text))
-                if found.path.file_name().is_some_and(|name| name.eq_ignore_ascii_case("strategy")) =>
+                if found.path.file_name().is_some_and(|name| is_one_of(name, &["opts", "strategy"])) =>
             {
                 !text.contains(&b'/')
             }
