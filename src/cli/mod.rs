@@ -32,7 +32,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::exit;
 use crate::state::State;
-use crate::supervisor::recovery;
+use crate::supervisor::{self, Prepared, recovery};
 
 /// A Linux sandbox launcher for AI agents
 #[derive(Parser)]
@@ -127,6 +127,9 @@ pub fn main() -> u8 {
     // These exit with their command's status, so their own failures need a status apart.
     let stands_for_a_command =
         std::env::args_os().nth(1).is_some_and(|verb| ["run", "apply", "exec"].iter().any(|own| verb == *own));
+    // Started before the arguments are parsed, the kernel's work overlaps with that too, and init's
+    // memory stays small. If it fails, `run` tries again and says why.
+    let prepared = run::is_plain().then(|| supervisor::prepare(&Default::default()).ok()).flatten();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -134,7 +137,7 @@ pub fn main() -> u8 {
             return if error.use_stderr() && stands_for_a_command { exit::REFUSED } else { error.exit_code() as u8 };
         }
     };
-    dispatch(cli.command).unwrap_or_else(|error| {
+    dispatch(cli.command, prepared).unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) { exit::REFUSED } else { exit::NotStarted::of(error).report() }
     })
 }
@@ -144,7 +147,7 @@ fn documented() -> clap::Command {
     examples::add(Cli::command())
 }
 
-fn dispatch(command: Command) -> Result<u8> {
+fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
     // One has no state folder, and the other works for a run that is alive.
     let command = match command {
         Command::Agent(agent) => return agent.run(),
@@ -166,7 +169,7 @@ fn dispatch(command: Command) -> Result<u8> {
         (finished, _) => finished?,
     }
     match command {
-        Command::Run(run) => return run.run(state),
+        Command::Run(run) => return run.run(state, prepared),
         Command::Apply(apply) => return apply.run(state),
         Command::Exec(exec) => return exec.run(&state),
         Command::Policy(policy) => policy.run(&state),

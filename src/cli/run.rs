@@ -10,7 +10,7 @@ use super::options::{Options, asking_for_trust};
 use crate::digest::Digest;
 use crate::plan::saved::Saved;
 use crate::state::State;
-use crate::supervisor;
+use crate::supervisor::{self, Prepared};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -26,10 +26,16 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
+/// Whether this is a `run` that surely has neither of the flags that change how it is prepared.
+pub fn is_plain() -> bool {
+    let mut words = std::env::args_os().skip(1).take_while(|word| word != "--");
+    words.next().is_some_and(|verb| verb == "run") && !words.any(|word| word == "--detach" || word == "--unsandboxed")
+}
+
 impl Run {
-    pub fn run(self, state: State) -> Result<u8> {
+    pub fn run(self, state: State, prepared: Option<Prepared>) -> Result<u8> {
         let request = self.options.into_request(self.command)?;
-        let prepared = supervisor::prepare(&request)?;
+        let prepared = prepared.map_or_else(|| supervisor::prepare(&request), Ok)?;
         let (plan, blueprint) = asking_for_trust(&state, || request.plan(&state))?;
         prepared.run(state, plan, blueprint)
     }

@@ -74,6 +74,8 @@ fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -
     let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
     let parts = root.as_ref().map(Root::parts_for_writing).transpose()?;
     supervisor.send(&Event::Prepared, parts.as_ref().map(AsFd::as_fd).as_slice())?;
+    // Whoever closes it last waits for its unmount, and the supervisor has the time.
+    drop(parts);
 
     let Some((Order::Build(build), for_starter)) = supervisor.receive()? else { return Ok(None) };
     let mut mapped = Mapped::new(supervisor);
