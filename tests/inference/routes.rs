@@ -52,6 +52,16 @@ fn without_a_key_the_agent_s_own_login_passes_through() {
 }
 
 #[test]
+fn with_a_held_key_no_other_login_passes() {
+    let fixture = Fixture::new();
+    let route = "[[inference.routes]]\napi = 'openai'\nkey = { env = 'KEY' }\nconnect_to = '127.0.0.1:1'";
+    let script = "curl -s -d '{}' -H 'Authorization: Bearer own' https://chatgpt.com/backend-api/codex/responses";
+    let mut command = fixture.sh_command(&["--profile", &fixture.profile("held", route)], script);
+    let answer = crate::common::run(command.env("KEY", "made-up-key-1234")).ok();
+    assert!(answer.contains("no other login passes"), "{answer}");
+}
+
+#[test]
 fn with_no_route_a_call_is_told_which_profile_to_use() {
     let script = "curl -s -d '{}' https://api.anthropic.com/v1/messages";
     let ran = Fixture::new().sh(&["--allow-host", "api.anthropic.com", "--fail-on-block"], script);

@@ -46,6 +46,14 @@ impl<'a> Choice<'a> {
     pub fn permitted(&self, head: &Parts) -> Result<&'a Route, Decision> {
         let api = self.api;
         let route = self.route.ok_or_else(|| api.no_route())?;
+        // The key is no good there, so the call would go to whichever account the agent chose.
+        if let Some(key) = route.key.as_ref().filter(|_| self.subscription.is_some()) {
+            return Err(Decision::deny(
+                "inference.login",
+                format!("the {api} route holds a key, so no other login passes"),
+            )
+            .with_remedy(format!("to use a subscription, run without the key ({key})")));
+        }
         if let Some(name) = overriding(head) {
             return Err(Decision::deny("inference.override", format!("its {name} could make it another request")));
         }
@@ -59,9 +67,8 @@ impl<'a> Choice<'a> {
         Ok(route)
     }
 
-    /// A key is for the public API alone.
     pub fn key(&self) -> Option<&'a Credential> {
-        self.route?.key.as_ref().filter(|_| self.subscription.is_none())
+        self.route?.key.as_ref()
     }
 
     pub fn destination(&self, route: &Route) -> Destination {
