@@ -14,6 +14,8 @@ pub const TIMED_OUT: u8 = 124;
 pub const REFUSED: u8 = 125;
 pub const CANNOT_RUN: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
+/// What a shell reports for any other program whose reader has gone.
+pub const CLOSED_PIPE: u8 = 128 + nix::sys::signal::Signal::SIGPIPE as u8;
 
 pub fn of_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).map_or(REFUSED, |code| code as u8)

@@ -19,7 +19,7 @@ impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let text = str::from_utf8(bytes).context("its MANIFEST is not UTF-8 text")?.trim_start_matches('\u{feff}');
         ensure!(
-            text.lines().next() == Some(render::FIRST_LINE),
+            text.lines().next().map(str::trim_end) == Some(render::FIRST_LINE),
             "its MANIFEST does not start with {:?}",
             render::FIRST_LINE
         );

@@ -138,7 +138,7 @@ pub fn main() -> u8 {
         }
     };
     dispatch(cli.command, prepared).unwrap_or_else(|error| {
-        if output::is_closed_pipe(&error) { exit::REFUSED } else { exit::NotStarted::of(error).report() }
+        if output::is_closed_pipe(&error) { exit::CLOSED_PIPE } else { exit::NotStarted::of(error).report() }
     })
 }
 

@@ -111,7 +111,12 @@ impl Request {
     pub fn preview(&self, state: &State) -> Result<Profile> {
         let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?.verify(&self.digests)?;
         let host = Host::observe(state)?;
-        Ok(profiles::merge(state, &host, &blueprint, self, &workspace::Place::of(self, &host)?)?.0)
+        let policy = profiles::merge(state, &host, &blueprint, self, &workspace::Place::of(self, &host)?)?.0;
+        policy.network.check()?;
+        policy.inference.check()?;
+        policy.rails.check()?;
+        crate::policy::actions::check(&policy.actions)?;
+        Ok(policy)
     }
 }
 

@@ -212,11 +212,14 @@ impl<'a> Loader<'a> {
         } else if let Some(bytes) = self.blueprint.file(&format!("profiles/{text}.toml")) {
             return Ok((choice.into(), bytes.to_vec(), None));
         } else {
-            let own = Some(self.state.config.join(format!("profiles/{text}.toml")))
-                .filter(|own| base.is_some() && own.exists());
+            let own = self.state.config.join(format!("profiles/{text}.toml"));
             let known = || names(self.state, self.blueprint).unwrap_or_default().join(", ");
-            own.with_context(|| {
-                format!("no profile is named {text:?}; there is {}, and a file is given as ./{text}", known())
+            (base.is_some() && own.exists()).then(|| own.clone()).with_context(|| {
+                format!(
+                    "no profile is named {text:?}; there is {}\n  add your own as {}, or give a file as ./{text}",
+                    known(),
+                    crate::text::path(&own)
+                )
             })?
         };
         let file = OperatorFile::read(&path)?;

@@ -110,3 +110,11 @@ fn an_installed_blueprint_is_verified_at_every_run() {
     fixture.sh(&["--blueprint", "team"], "true").refused("not one that was installed");
     fixture.nemogate(&["blueprint", "install", &text(&folder)]).refused("already installed with other content");
 }
+
+#[test]
+fn a_manifest_with_spaces_at_its_line_ends_seals_to_the_same_digest() {
+    let fixture = Fixture::new();
+    let (folder, digest) = sealed(&fixture, "1.0.0");
+    edit(&folder.join("MANIFEST"), "\n", " \r\n");
+    assert_eq!(seal(&fixture, &folder), digest);
+}

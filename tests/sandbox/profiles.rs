@@ -34,6 +34,7 @@ fn a_bad_profile_is_refused_with_its_cause() {
         ("[process]\ntimeout = \"soon\"", "bad.toml:2: \"soon\" is not a time"),
         ("extends = [\"bad.toml\"]", "extends itself"),
         ("extends = [\"strcit\"]", "no profile is named \"strcit\""),
+        ("extends = [\"mine\"]", "nemogate/profiles/mine.toml"),
         (&"#".repeat(2 << 20), "larger than the limit"),
         (&format!("a = {}", "[".repeat(100_000)), "bad.toml:1"),
     ] {
@@ -96,4 +97,26 @@ fn only_harmless_and_named_variables_pass() {
         run(command.envs([("WANTED", "yes"), ("LC_TIME", "C"), ("API_TOKEN", "canary"), ("LD_PRELOAD", "")])).ok();
     assert!(environment.contains("WANTED=yes") && environment.contains("LC_TIME=C"), "{environment}");
     assert!(!environment.contains("canary") && !environment.contains("LD_PRELOAD"), "{environment}");
+}
+
+#[test]
+fn show_refuses_the_rules_that_a_run_would_refuse() {
+    let fixture = Fixture::new();
+    for (toml, cause) in [
+        ("[[rails.rules]]\nrail = 'action'\npattern = '('", "is not a regular expression"),
+        ("[[actions]]\nname = 'a'\nrun = []", "`run` needs a program"),
+    ] {
+        fixture.nemogate(&["profile", "show", &fixture.profile("bad", toml)]).refused(cause);
+    }
+    for line in fixture.nemogate(&["profile", "list"]).ok().lines() {
+        fixture.nemogate(&["profile", "show", line.split(' ').next().unwrap()]).ok();
+    }
+}
+
+#[test]
+fn a_reader_that_has_gone_is_not_reported_as_a_refusal() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let ended = Fixture::new().command(&["profile", "show"]).stdout(writer).status().unwrap();
+    assert_eq!(ended.code(), Some(141));
 }
