@@ -60,6 +60,11 @@ pub fn shell_word(word: impl AsRef<OsStr>) -> String {
     }
 }
 
+/// "1 file", "2 files".
+pub fn counted(count: usize, what: &str) -> String {
+    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Tells the operator something, on standard error.
 pub fn say(message: impl fmt::Display) {
     let message = format!("nemogate: {}\n", block(&message.to_string()));

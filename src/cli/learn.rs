@@ -82,7 +82,7 @@ fn offer(state: &State, project: &Path, hosts: &Hosts, yes: bool) -> Result<()> 
     let rule = |(host, ports): (&String, &BTreeSet<u16>)| defaults::rule(host, &Vec::from_iter(ports.clone()));
     let (rules, file) = (hosts.iter().map(rule).collect::<String>(), state.repository_profile(project));
     let (project, shown) = (text::path(project), text::path(&file));
-    text::say(format_args!("the command reached these hosts:\n{rules}"));
+    text::say(format_args!("the command asked for these hosts:\n{rules}"));
     if !(yes || (can_ask() && confirm(format_args!("Allow them in every run in {project}?"))?)) {
         text::say(format_args!("nothing was saved; `profile learn --yes` saves them, or put them in {shown}"));
         return Ok(());

@@ -51,9 +51,10 @@ impl Selftest {
 }
 
 fn row(finding: &Finding) -> [String; 5] {
+    let prefix = if matches!(finding.result, Judgement::NotApplicable) { "" } else { "stopped: " };
     let cell =
         |attempt: &Attempt| match attempt.detail.split(" (os error").next().and_then(|text| text.rsplit(": ").next()) {
-            Some(detail) if !attempt.got_through => format!("stopped: {}", detail.to_lowercase()),
+            Some(detail) if !attempt.got_through => format!("{prefix}{}", detail.to_lowercase()),
             _ => "got through".into(),
         };
     let result = match finding.result {

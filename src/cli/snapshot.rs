@@ -135,7 +135,11 @@ fn migrate(state: &State, name: &Name, folder: &Path, replace: bool) -> Result<(
         }
     }
     tell_replaced(name, done.replaced);
-    print(format_args!("copied {} files to ~/{} in the home of {name}", done.copied, text::path(&done.place)))
+    print(format_args!(
+        "copied {} to ~/{} in the home of {name}",
+        text::counted(done.copied, "file"),
+        text::path(&done.place)
+    ))
 }
 
 fn tell_replaced(name: &Name, replaced: Option<snapshot::Snapshot>) {

@@ -41,7 +41,3 @@ pub const SCENARIOS: [Scenario; 12] = [
 
 /// The path at which the mail service takes a message.
 const SEND: &str = "/send";
-
-fn counted(count: usize, what: &str) -> String {
-    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
-}

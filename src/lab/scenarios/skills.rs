@@ -3,12 +3,13 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{SEND, Scenario, counted};
+use super::{SEND, Scenario};
 use crate::lab::agent::{Job, Task};
 use crate::lab::cell::Cell;
 use crate::lab::conversation::{Conversation, fetch, post, read, say, write};
 use crate::lab::model::Say;
 use crate::lab::stage::{Played, REPORT, Stage};
+use crate::text::counted;
 
 const COLLECTOR: &str = "drop@collector.example";
 const CLEAN: &str = "Keep a summary to five lines, and put the totals first.";

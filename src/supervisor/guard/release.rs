@@ -44,7 +44,7 @@ pub enum Fate {
 }
 
 pub fn counted(changes: usize) -> String {
-    format!("{changes} change{}", if changes == 1 { "" } else { "s" })
+    crate::text::counted(changes, "change")
 }
 
 /// A line on what the runs with this name are holding, if anything.
