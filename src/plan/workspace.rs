@@ -117,6 +117,9 @@ pub fn unfit(folder: &Path, home: &Path) -> Option<&'static str> {
     } else if folder.ancestors().skip(1).find(|above| is_home(above)).is_some_and(|home| starts_with_dot(folder, home))
     {
         Some("in a dot-folder of a home, where settings and keys are kept")
+    } else if folder.iter().any(|name| name == ".git") {
+        // A link that a sandbox planted can lead a shell's `cd` there.
+        Some("inside a repository's .git folder")
     } else if in_own_home || PROJECT_PARENTS.iter().any(|parent| is_under(parent) && folder != Path::new(parent)) {
         None
     } else if SYSTEM_TREES.iter().chain(&SYSTEM_DATA).any(is_under)
@@ -147,6 +150,7 @@ mod tests {
             "/etc/nginx",
             "/opt",
             "/var/log",
+            "/srv/app/.git/hooks",
         ] {
             assert!(unfit(Path::new(folder), home).is_some(), "{folder}");
         }
@@ -157,7 +161,7 @@ mod tests {
             "/usr/src/app",
             "/opt/app",
             "/mnt/c/app",
-            "/work",
+            "/app",
         ] {
             assert_eq!(unfit(Path::new(folder), home), None, "{folder}");
         }
