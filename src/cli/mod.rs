@@ -48,7 +48,6 @@ const EXAMPLES: &str = "Examples:
   nemogate plan --why ~/.ssh                is this path reachable, and by which rule?
   nemogate doctor                           can this machine make a sandbox?";
 
-// A launch builds only its own options.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
@@ -130,16 +129,24 @@ pub fn main() -> u8 {
     // Started before the arguments are parsed, the kernel's work overlaps with that too, and init's
     // memory stays small. If it fails, `run` tries again and says why.
     let prepared = run::is_plain().then(|| supervisor::prepare(&Default::default()).ok()).flatten();
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let command = match parse() {
+        Ok(command) => command,
         Err(error) => {
             let _ = documented().try_get_matches().err().as_ref().unwrap_or(&error).print();
             return if error.use_stderr() && stands_for_a_command { exit::REFUSED } else { error.exit_code() as u8 };
         }
     };
-    dispatch(cli.command, prepared).unwrap_or_else(|error| {
+    dispatch(command, prepared).unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) { exit::CLOSED_PIPE } else { exit::NotStarted::of(error).report() }
     })
+}
+
+/// Describing every verb to the parser takes a tenth of a launch, so `run` is parsed by itself.
+fn parse() -> Result<Command, clap::Error> {
+    match std::env::args_os().nth(1) {
+        Some(verb) if verb == "run" => run::Run::try_parse_from(std::env::args_os().skip(1)).map(Command::Run),
+        _ => Cli::try_parse().map(|cli| cli.command),
+    }
 }
 
 /// The command line with all its examples, which a launch does not need.

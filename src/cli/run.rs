@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::Args;
+use clap::{Args, Parser};
 
 use super::options::{Options, asking_for_trust};
 use crate::digest::Digest;
@@ -12,7 +12,7 @@ use crate::plan::saved::Saved;
 use crate::state::State;
 use crate::supervisor::{self, Prepared};
 
-#[derive(Args)]
+#[derive(Parser)]
 #[command(after_help = "Examples:
   nemogate run -- cargo test
   nemogate run --name dev --detach -- npm run dev

@@ -72,10 +72,7 @@ fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -
     prctl::set_dumpable(false)?;
     umask(Mode::empty());
     let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
-    let parts = root.as_ref().map(Root::parts_for_writing).transpose()?;
-    supervisor.send(&Event::Prepared, parts.as_ref().map(AsFd::as_fd).as_slice())?;
-    // Whoever closes it last waits for its unmount, and the supervisor has the time.
-    drop(parts);
+    supervisor.send(&Event::Prepared, root.as_ref().map(|root| root.parts().as_fd()).as_slice())?;
 
     let Some((Order::Build(build), for_starter)) = supervisor.receive()? else { return Ok(None) };
     let mut mapped = Mapped::new(supervisor);
@@ -87,10 +84,16 @@ fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -
     let unmapped = mapped.missing;
     let lock = Lock { rules: landlock::rules_for(&build.steps, &unmapped), processes: build.processes };
     starter.begin_lock(&lock, &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>());
-    let left = root.map(|root| Stage::Pivot.run(|| root.let_go_of_host())).transpose()?;
-    let covers = left.map(|()| Stage::Watch.run(|| Covers::watch(build.steps))).transpose()?.unwrap_or_default();
+    let mut covers = Covers::default();
+    if let Some(root) = &root {
+        Stage::Pivot.run(|| root.let_go_of_host())?;
+        covers = Stage::Watch.run(|| Covers::watch(build.steps))?;
+    }
     let netlink = starter.network()?;
     Stage::Network.run(|| network::join(&netlink))?;
+    // Mounts that no step has asked for may come first.
+    while !matches!(supervisor.expect()?, (Order::Seal, _)) {}
+    root.map_or(Ok(()), |root| Stage::Mounts.run(|| root.seal()))?;
     supervisor.send(&Event::Locked(Enforced { landlock_abi: starter.finish_lock()?, unmapped }), &[])?;
     Ok(Some(Init { supervisor, network, netlink, starter, covers, jobs: Vec::new(), is_frozen: false }))
 }
@@ -132,9 +135,7 @@ impl Init<'_> {
     fn obey(&mut self) -> Result<bool> {
         match self.supervisor.receive()? {
             None => return Ok(false),
-            Some((Order::Build(_), _)) => bail!("the sandbox is built already"),
-            // With the root left out, as only a test can, nothing has asked for these.
-            Some((Order::Mapped(_), _)) => {}
+            Some((Order::Build(_) | Order::Mapped(_) | Order::Seal, _)) => bail!("the sandbox is built already"),
             Some((Order::Terminate, _)) => {
                 let _ = kill(EVERYONE_ELSE, Signal::SIGTERM).and(kill(EVERYONE_ELSE, Signal::SIGCONT));
             }

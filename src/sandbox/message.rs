@@ -16,6 +16,8 @@ pub enum Order {
     Build(Box<Build>),
     /// Follows `Build` if any step changes whose permissions apply: the steps whose mounts come with it.
     Mapped(Vec<usize>),
+    /// The generated files are complete.
+    Seal,
     Spawn(Spawn),
     Terminate,
 }

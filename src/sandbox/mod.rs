@@ -75,7 +75,10 @@ impl Sandbox {
     /// Completes the build with the roots that the sandbox trusts: the system's, and `added` (PEM).
     pub fn write_roots(&self, steps: &[Step], added: &str) -> Result<()> {
         match self.channel.expect()? {
-            (Event::Prepared, parts) => parts.iter().try_for_each(|parts| contents::write_roots(parts, steps, added)),
+            (Event::Prepared, parts) => {
+                parts.iter().try_for_each(|parts| contents::write_roots(parts, steps, added))?;
+                self.channel.send(&Order::Seal, &[])
+            }
             (Event::Failed(failure), _) => Err(failure.into()),
             _ => anyhow::bail!("init spoke out of turn"),
         }

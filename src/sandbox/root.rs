@@ -80,9 +80,9 @@ impl Root {
         &self.proc
     }
 
-    /// The folder of parts, on a mount of its own that stays writable.
-    pub fn parts_for_writing(&self) -> Result<OwnedFd> {
-        Ok(mount::copy(&self.parts)?)
+    /// Writable until [`Self::seal`].
+    pub fn parts(&self) -> &OwnedFd {
+        &self.parts
     }
 
     /// Carries out every step.
@@ -97,10 +97,16 @@ impl Root {
             let ready = mapped.take(index, step)?;
             self.apply(index, step, ready, build).with_context(|| format!("at {}", step.path))?;
         }
-        for frame in self.scaffolds.iter().chain([&self.frame]) {
-            mount::restrict(frame, READ_ONLY, false, None)?;
-        }
         Ok(())
+    }
+
+    /// Makes read-only whatever was writable only to be built.
+    pub fn seal(self) -> Result<()> {
+        Ok(self
+            .scaffolds
+            .iter()
+            .chain([&self.frame])
+            .try_for_each(|frame| mount::restrict(frame, READ_ONLY, false, None))?)
     }
 
     /// Makes it the root of every process inside. The host's stays attached until [`Self::let_go_of_host`].
@@ -109,7 +115,7 @@ impl Root {
         Ok(pivot_root(".", ".")?)
     }
 
-    pub fn let_go_of_host(self) -> Result<()> {
+    pub fn let_go_of_host(&self) -> Result<()> {
         Ok(umount2(".", MntFlags::MNT_DETACH)?)
     }
 

@@ -3,6 +3,8 @@
 //! Installing a filter costs time for each instruction, so it is laid out here with one for each
 //! denied call, where seccompiler's own layout takes five and has only one kind of refusal.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long};
 use seccompiler::sock_filter;
@@ -83,6 +85,12 @@ enum Op {
     Jump(u32, u32, To, To),
 }
 
+enum Rule {
+    Answer(To),
+    /// Looks at the arguments, and always ends in an answer.
+    Check(Vec<Op>),
+}
+
 /// Loads the low half of an argument, which is all that the kernel reads of those checked here.
 fn argument(index: u32) -> Op {
     Op::Load(16 + 8 * index)
@@ -101,11 +109,8 @@ pub fn install(for_root: bool) -> Result<()> {
 }
 
 fn rules(for_root: bool) -> Vec<Op> {
-    let mut ops = vec![Op::Load(4), if_equal(ARCHITECTURE, NEXT, NotImplemented), Op::Load(0)];
-    let mut on = |call: c_long, checks: &[Op]| {
-        ops.push(if_equal(call, NEXT, Skip(checks.len())));
-        ops.extend(checks);
-    };
+    let mut calls = BTreeMap::new();
+    let mut on = |call: c_long, checks: &[Op]| drop(calls.insert(call, Rule::Check(checks.to_vec())));
     if for_root {
         // Root's setuid file would give root to whoever runs it on the host.
         const CREATES: i32 = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
@@ -137,10 +142,34 @@ fn rules(for_root: bool) -> Vec<Op> {
         ],
     );
     // A filter cannot read the structs that these take. Callers fall back to `clone` and `openat`.
-    ops.push(if_equal(libc::SYS_clone3, NotImplemented, NEXT));
-    ops.extend(for_root.then_some(if_equal(libc::SYS_openat2, NotImplemented, NEXT)));
-    ops.extend(DENIED.iter().map(|&call| if_equal(call, Deny, NEXT)));
-    ops.push(Op::Jump(BPF_JGT, LAST_REVIEWED, NotImplemented, Allow));
+    calls.insert(libc::SYS_clone3, Rule::Answer(NotImplemented));
+    calls.extend(for_root.then_some((libc::SYS_openat2, Rule::Answer(NotImplemented))));
+    calls.extend(DENIED.iter().map(|&call| (call, Rule::Answer(Deny))));
+    let head = [
+        Op::Load(4),
+        if_equal(ARCHITECTURE, NEXT, NotImplemented),
+        Op::Load(0),
+        Op::Jump(BPF_JGT, LAST_REVIEWED, NotImplemented, NEXT),
+    ];
+    [&head, &*search(&calls.into_iter().collect::<Vec<_>>())].concat()
+}
+
+/// Finds a call's rule by halving, and allows a call that has none. The kernel runs a new filter
+/// once for every call, so short paths make it quicker to install too.
+fn search(calls: &[(c_long, Rule)]) -> Vec<Op> {
+    if calls.len() > 8 {
+        let (low, high) = calls.split_at(calls.len() / 2);
+        let below = search(low);
+        return [vec![Op::Jump(BPF_JGT, high[0].0 as u32 - 1, Skip(below.len()), NEXT)], below, search(high)].concat();
+    }
+    let mut ops = Vec::new();
+    for (position, (call, rule)) in calls.iter().enumerate() {
+        let otherwise = |skipped| if position + 1 == calls.len() { Allow } else { Skip(skipped) };
+        match rule {
+            Rule::Answer(answer) => ops.push(if_equal(*call, *answer, otherwise(0))),
+            Rule::Check(checks) => ops.extend([if_equal(*call, NEXT, otherwise(checks.len()))].iter().chain(checks)),
+        }
+    }
     ops
 }
 
@@ -176,7 +205,37 @@ mod tests {
     use nix::errno::Errno;
     use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
+    use super::*;
     use crate::sys::probe::Invalid;
+
+    /// What the rules answer to a call whose arguments are all zero.
+    fn answer(ops: &[Op], call: u32) -> To {
+        let (mut at, mut loaded) = (0, 0);
+        loop {
+            at += 1;
+            match ops[at - 1] {
+                Op::Load(offset) => loaded = [call, ARCHITECTURE].get(offset as usize / 4).copied().unwrap_or(0),
+                Op::Jump(test, k, then, otherwise) => {
+                    let holds = [(BPF_JEQ, loaded == k), (BPF_JGT, loaded > k), (BPF_JSET, loaded & k != 0)]
+                        .contains(&(test, true));
+                    match if holds { then } else { otherwise } {
+                        Skip(steps) => at += steps,
+                        answer => return answer,
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn exactly_the_listed_calls_are_denied() {
+        for ops in [rules(false), rules(true)] {
+            for call in 0..1000 {
+                assert_eq!(matches!(answer(&ops, call), Deny), DENIED.contains(&call.into()), "call {call}");
+                assert!(call <= LAST_REVIEWED || matches!(answer(&ops, call), NotImplemented), "call {call}");
+            }
+        }
+    }
 
     /// A kernel without x32 says ENOSYS too, so an earlier filter gives another answer, which ours must replace.
     #[test]
@@ -187,7 +246,7 @@ mod tests {
             let earlier =
                 SeccompFilter::new(rules, SeccompAction::Allow, other, std::env::consts::ARCH.try_into().unwrap());
             seccompiler::apply_filter(&BpfProgram::try_from(earlier.unwrap()).unwrap()).unwrap();
-            super::install(false).unwrap();
+            install(false).unwrap();
             Invalid::X32.make()
         });
         assert_eq!(in_own_thread.join().unwrap(), Err(Errno::ENOSYS));

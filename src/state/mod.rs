@@ -15,7 +15,7 @@ pub use journal::Journal;
 pub use live::Live;
 pub use name::Name;
 pub use places::key_for;
-pub use runs::{KEPT_RUNS, RunId};
+pub use runs::RunId;
 
 /// The user's state and configuration folders. Nothing is created until something is stored.
 #[derive(Clone, Debug)]

@@ -1,6 +1,7 @@
 //! The logs of past and present runs: `runs/ID.jsonl`.
 
 use std::fmt;
+use std::io::{Seek, Write};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::SystemTime;
@@ -11,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::{Name, State, files};
 
 /// How many logs are kept, besides those of live runs and those marked with [`State::keep_run`].
-pub const KEPT_RUNS: usize = 1000;
+const KEPT_RUNS: usize = 1000;
+const PRUNED_EVERY: u64 = 50;
 
 /// `20270102T140426.123456Z-calm-otter`: sorts by the time at which the run started.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,8 +73,16 @@ impl State {
         files::create_once(&self.root.join(format!("kept/{run}")), b"")
     }
 
+    /// Counts a run, and prunes for every [`PRUNED_EVERY`]th: listing the logs takes a twentieth of a launch.
+    pub fn count_run(&self) -> Result<()> {
+        // Appending is atomic, so the length of this file is a counter that needs no lock.
+        let mut counter = files::private().append(true).create(true).open(self.root.join("run-count"))?;
+        counter.write_all(b".")?;
+        if counter.stream_position()?.is_multiple_of(PRUNED_EVERY) { self.prune_runs() } else { Ok(()) }
+    }
+
     /// Deletes the oldest logs beyond [`KEPT_RUNS`].
-    pub fn prune_runs(&self) -> Result<()> {
+    fn prune_runs(&self) -> Result<()> {
         let mut logs = files::names_in(&self.root.join("runs"))?;
         if logs.len() <= KEPT_RUNS {
             return Ok(());
@@ -113,7 +123,9 @@ mod tests {
         let live = state.claim(&runs[1].name).unwrap().unwrap();
         live.write_marker(&runs[1].to_string()).unwrap();
 
-        state.prune_runs().unwrap();
+        (1..PRUNED_EVERY).for_each(|_| state.count_run().unwrap());
+        assert_eq!(state.runs().unwrap(), runs);
+        state.count_run().unwrap();
 
         assert_eq!(state.runs().unwrap(), [&runs[..2], &runs[4..]].concat());
     }

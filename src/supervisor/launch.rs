@@ -158,7 +158,7 @@ fn supervise(
     }
     let command = Command::start(run, detached.as_ref().and_then(Detached::streams))?;
     // The supervisor has nothing else to do while the command starts.
-    run.state.prune_runs()?;
+    run.state.count_run()?;
     Watch::new(run, limits, services, control, command, detached).until_the_end()
 }
 

@@ -85,5 +85,5 @@ fn runs_at_once_all_succeed_and_leave_only_their_logs() {
     let runs: Vec<Running> = (0..32).map(|_| Running::spawn(&mut fixture.command(&["run", "--", "true"]))).collect();
     runs.into_iter().for_each(|running| drop(running.finish().ok()));
     assert_eq!(fixture.host_sh("find ~/.local/state/nemogate -name '*.jsonl' | wc -l"), "32");
-    assert_eq!(fixture.host_sh("find . ~ ! -type d ! -name '*.jsonl' ! -name signing.key"), "");
+    assert_eq!(fixture.host_sh("find . ~ ! -type d ! -name '*.jsonl' ! -name signing.key ! -name run-count"), "");
 }
