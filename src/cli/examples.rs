@@ -20,6 +20,7 @@ nemogate approvals --watch  answer each request as it comes
 nemogate approve ID
 nemogate approve --always ID  and in later runs in this repository
 nemogate deny ID --reason 'use the mirror'
+nemogate console  prints the address to open
 nemogate log  the latest run
 nemogate log dev --json --follow
 nemogate log verify dev
