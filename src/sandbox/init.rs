@@ -17,6 +17,7 @@ use super::covers::Covers;
 use super::message::{Enforced, Event, Order, Progress, Spawn, Steer};
 use super::namespaces::Outside;
 use super::owners::Mapped;
+use super::placement::Placement;
 use super::root::Root;
 use super::stage::{Failure, Stage};
 use super::starter::{Lock, Starter};
@@ -53,21 +54,28 @@ impl Job {
     }
 }
 
-pub fn main(supervisor: &Channel, network: &Channel, outside: Outside) -> ! {
-    if let Err(error) = set_up(supervisor, network, outside).and_then(|init| init.map_or(Ok(()), Init::serve)) {
+pub fn main(supervisor: &Channel, network: &Channel, outside: Outside, placement: Placement) -> ! {
+    if let Err(error) =
+        set_up(supervisor, network, outside, placement).and_then(|init| init.map_or(Ok(()), Init::serve))
+    {
         let _ = supervisor.send(&Event::Failed(Failure::of(Stage::Supervise, error)), &[]);
     }
     process::exit(0)
 }
 
 /// Gives `None` if the supervisor gave up before it had a plan.
-fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -> Result<Option<Init<'a>>> {
+fn set_up<'a>(
+    supervisor: &'a Channel,
+    network: &'a Channel,
+    outside: Outside,
+    placement: Placement,
+) -> Result<Option<Init<'a>>> {
     // If the supervisor is dead already, its closed channel ends init instead.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     SigSet::all().thread_set_mask()?;
     setsid()?;
     Stage::Descriptors.run(|| keep_only(supervisor, network))?;
-    let starter = Starter::fork(network, outside.is_root)?;
+    let starter = Starter::fork(network, outside.is_root, placement)?;
     Stage::Identity.run(|| outside.enter())?;
     prctl::set_dumpable(false)?;
     umask(Mode::empty());
@@ -94,6 +102,7 @@ fn set_up<'a>(supervisor: &'a Channel, network: &'a Channel, outside: Outside) -
     // Mounts that no step has asked for may come first.
     while !matches!(supervisor.expect()?, (Order::Seal, _)) {}
     root.map_or(Ok(()), |root| Stage::Mounts.run(|| root.seal()))?;
+    placement.restore()?;
     supervisor.send(&Event::Locked(Enforced { landlock_abi: starter.finish_lock()?, unmapped }), &[])?;
     Ok(Some(Init { supervisor, network, netlink, starter, covers, jobs: Vec::new(), is_frozen: false }))
 }

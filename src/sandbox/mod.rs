@@ -19,6 +19,7 @@ pub mod network;
 mod overlay;
 mod owners;
 pub mod paths;
+mod placement;
 mod privileges;
 mod root;
 mod seccomp;
@@ -54,10 +55,13 @@ impl Sandbox {
     pub fn create() -> Result<Self> {
         let (channel, inits_channel) = Channel::pair()?;
         let (network, inits_network) = Channel::pair()?;
-        let outside = namespaces::Outside::observe();
+        let (outside, placement) = (namespaces::Outside::observe(), placement::Placement::observe());
         match Stage::Namespaces.run(|| Ok(sys::process::fork(namespaces::ALL_BUT_NETWORK)?))? {
-            Some(init) => Ok(Self { init, channel, network: Network::new(network) }),
-            None => init::main(&inits_channel, &inits_network, outside),
+            Some(init) => {
+                placement.leave_the_supervisor(init);
+                Ok(Self { init, channel, network: Network::new(network) })
+            }
+            None => init::main(&inits_channel, &inits_network, outside, placement),
         }
     }
 

@@ -73,6 +73,12 @@ fn signals_reach_the_command() {
 }
 
 #[test]
+fn the_command_may_use_the_same_processors() {
+    let (fixture, script) = (Fixture::new(), "grep Cpus_allowed_list /proc/self/status");
+    assert_eq!(fixture.sh(&[], script).ok(), fixture.host_sh(script));
+}
+
+#[test]
 fn init_reaps_orphans() {
     let script = "(sleep 0.01 & echo $! >pid); for i in $(seq 3000); do kill -0 $(cat pid) 2>/dev/null || exit 0; sleep 0.01; done; exit 1";
     Fixture::new().sh(&[], script).ok();
