@@ -29,7 +29,9 @@ def main() -> None:
     tree = cargo("tree", "--edges", "normal,no-proc-macro", "--prefix", "none")
     linked = {tuple(line.split()[:2]) for line in tree.splitlines()[1:]}
     crates_with: dict[str, list[str]] = {}
-    print("nemogate contains the Rust standard library (MIT OR Apache-2.0) and these crates.\n")
+    print("nemogate contains the GNU C Library (LGPL-2.1-or-later, https://www.gnu.org/software/libc/), unmodified.")
+    print("To link it with another version, build nemogate from its sources.")
+    print("It also contains the Rust standard library (MIT OR Apache-2.0) and these crates.\n")
     for package in json.loads(cargo("metadata", "--format-version", "1"))["packages"]:
         if (package["name"], f"v{package['version']}") not in linked:
             continue

@@ -123,6 +123,7 @@ enum Command {
 
 /// Runs the command line, and gives the status to exit with.
 pub fn main() -> u8 {
+    crate::sys::names::use_built_in_lookups();
     // These exit with their command's status, so their own failures need a status apart.
     let stands_for_a_command =
         std::env::args_os().nth(1).is_some_and(|verb| ["run", "apply", "exec"].iter().any(|own| verb == *own));

@@ -4,6 +4,7 @@
 pub mod fd;
 pub mod folder;
 pub mod mount;
+pub mod names;
 pub mod probe;
 pub mod process;
 pub mod terminal;
