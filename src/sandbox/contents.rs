@@ -47,8 +47,8 @@ pub fn write_roots(parts: &OwnedFd, steps: &[Step], added: &str) -> Result<()> {
 
 fn write_one(mut file: File, system: Option<&std::path::Path>, added: &str, for_java: bool) -> Result<()> {
     if for_java {
-        let system = system.map(std::fs::read_to_string).transpose()?.unwrap_or_default();
-        return Ok(file.write_all(&java_roots::store(&(system + added))?)?);
+        let system = system.map(std::fs::read).transpose()?.unwrap_or_default();
+        return Ok(file.write_all(&java_roots::store(&[&system, added.as_bytes()])?)?);
     }
     if let Some(system) = system {
         std::io::copy(&mut File::open(system)?, &mut file)?;

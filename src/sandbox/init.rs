@@ -209,9 +209,12 @@ impl Init<'_> {
     }
 
     fn end(&self, status: ExitStatus) -> Result<()> {
+        // Every process inside descends from a child of init, so with no other child only the starter is left.
+        let only_starter = std::fs::read_to_string("/proc/1/task/1/children")
+            .is_ok_and(|pids| pids.trim() == self.starter.pid.to_string());
         // The kernel holds forks back while it signals everyone, so none can slip through.
         let _ = kill(EVERYONE_ELSE, Signal::SIGKILL);
-        while process::wait_for_any(libc::__WALL).is_ok() {}
+        while !only_starter && process::wait_for_any(libc::__WALL).is_ok() {}
         self.jobs[0].session.send(&Progress::Ended(status.into_raw()), &[])
     }
 }

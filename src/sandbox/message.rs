@@ -64,7 +64,7 @@ pub enum Progress {
     Started,
     Refused(NotStarted),
     Stopped,
-    /// A wait status. For the first command, everything else inside is dead too.
+    /// A wait status. For the first command, everything else that a command started is dead too.
     Ended(i32),
 }
 

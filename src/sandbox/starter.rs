@@ -28,8 +28,7 @@ pub struct Lock {
 fn lock(init: &Channel, supervisor: &Channel, for_root: bool, placement: Placement) -> Result<()> {
     // Its memory is a copy of the supervisor's, with the host's environment in it.
     nix::sys::prctl::set_dumpable(false)?;
-    Stage::Network.run(|| enter_network(init, supervisor))?;
-    placement.join_the_supervisor();
+    Stage::Network.run(|| enter_network(init, supervisor, placement))?;
     Stage::Descriptors.run(|| Ok(sys::fd::close_from(3, &[init.as_fd()])?))?;
     Stage::Privileges.layer(privileges::drop_all)?;
     // The filter needs no plan, so it is compiled while init builds the root.
@@ -42,8 +41,12 @@ fn lock(init: &Channel, supervisor: &Channel, for_root: bool, placement: Placeme
     init.send(&Ok::<u32, Failure>(abi), &[])
 }
 
-fn enter_network(init: &Channel, supervisor: &Channel) -> Result<()> {
-    let create = || init.send(&Ok::<(), Failure>(()), &[network::create(supervisor)?.as_fd()]);
+fn enter_network(init: &Channel, supervisor: &Channel, placement: Placement) -> Result<()> {
+    let create = || {
+        network::enter_new()?;
+        placement.join_the_supervisor();
+        init.send(&Ok::<(), Failure>(()), &[network::set_up(supervisor)?.as_fd()])
+    };
     #[cfg(feature = "faults")]
     if super::stage::faults::OMITTED.get() == Some(&Stage::Network) {
         return Ok(sys::process::fork_and_wait_for_exec(CloneFlags::empty(), &|| create().is_err().into()).map(drop)?);
