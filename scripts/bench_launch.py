@@ -33,7 +33,8 @@ def bubblewrap(folder: Path) -> list[str]:
     words = ["/usr/bin/bwrap", "--unshare-all", "--clearenv", "--chdir", str(folder)]
     for step in plan["steps"]:
         path, action = step["path"], step["action"]
-        kind, detail = (action, {}) if isinstance(action, str) else next(iter(action.items()))
+        fields: dict[str, dict[str, str]] = {action: {}} if isinstance(action, str) else action
+        ((kind, detail),) = fields.items()
         if kind == "link":
             words += ["--symlink", detail["target"], path]
         elif kind in ("bind", "pin"):

@@ -87,7 +87,7 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// Set only by the test program `nemogate-faulty`. No installed build has this feature.
+/// Set only by the test program `nemogate_faulty`. No installed build has this feature.
 #[cfg(feature = "faults")]
 pub mod faults {
     use std::sync::OnceLock;

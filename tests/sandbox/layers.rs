@@ -6,7 +6,7 @@ use crate::common::{Fixture, run};
 
 fn faulty(fixture: &Fixture, name: &str) -> PathBuf {
     let copy = fixture.outside.join(name);
-    run(fixture.program("cp").arg(env!("CARGO_BIN_EXE_nemogate-faulty")).arg(&copy)).ok();
+    run(fixture.program("cp").arg(env!("CARGO_BIN_EXE_nemogate_faulty")).arg(&copy)).ok();
     copy
 }
 
