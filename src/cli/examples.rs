@@ -69,7 +69,9 @@ nemogate completions fish > ~/.config/fish/completions/nemogate.fish
 nemogate manual | man -l -
 ";
 
-pub fn add(root: Command) -> Command {
+pub fn add(mut root: Command) -> Command {
+    // A verb's own subcommands are described only on demand.
+    root.build();
     add_below(root, "nemogate")
 }
 
