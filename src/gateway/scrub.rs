@@ -38,12 +38,23 @@ impl Spellings {
         self.finders.get_or_init(|| {
             let value = &self.value;
             let in_json = value.replace('\\', r"\\").replace('"', "\\\"");
-            let mut all = vec![value.clone(), in_url(value), in_json.replace('/', r"\/"), in_json];
+            let escaped = |c: char| {
+                if in_url(&c.to_string()).starts_with('%') { in_url(&c.to_string()).to_lowercase() } else { c.into() }
+            };
+            let mut all = vec![value.clone(), in_url(value), value.chars().map(escaped).collect()];
+            all.extend(
+                [('/', r"\/"), ('+', r"\u002b"), ('+', r"\u002B")].map(|(c, escape)| in_json.replace(c, escape)),
+            );
+            all.push(in_json);
             // Base64 has three alignments. The digits at either end mix in what lies beside it.
             for shift in 0..3 {
                 let encoded = BASE64_STANDARD.encode([&[0; 2][..shift], value.as_bytes()].concat());
                 let own = encoded.get((shift * 4).div_ceil(3)..(shift + value.len()) * 4 / 3);
-                all.extend(own.filter(|own| own.len() >= 6).map(String::from));
+                all.extend(
+                    own.filter(|own| own.len() >= 6)
+                        .iter()
+                        .flat_map(|own| [own.to_string(), own.replace('+', "-").replace('/', "_")]),
+                );
             }
             all.sort_unstable();
             all.dedup();
@@ -199,6 +210,17 @@ mod tests {
                 "{out}"
             );
             assert!(out.matches('*').count() >= KEY.len() - 3, "{out}");
+        }
+    }
+
+    #[test]
+    fn less_common_spellings_are_overwritten_too() {
+        const ODD_KEY: &str = "made/up+key???>>>0123456789";
+        let in_base64_for_urls = base64::prelude::BASE64_URL_SAFE.encode(ODD_KEY);
+        for echo in [in_url(ODD_KEY).to_lowercase(), ODD_KEY.replace('+', r"\u002B"), in_base64_for_urls] {
+            let mut bytes = echo.clone().into_bytes();
+            Spellings::of(ODD_KEY).mask(&mut bytes);
+            assert!(bytes.iter().all(|&byte| byte == b'*'), "{echo}");
         }
     }
 
