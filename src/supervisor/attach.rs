@@ -1,6 +1,5 @@
 //! Stands in for one command of a sandbox: passes on signals, relays its terminal, waits for its end.
 
-use std::io::{stderr, stdin, stdout};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -17,7 +16,7 @@ use crate::sandbox::channel::Channel;
 use crate::sandbox::message::{Progress, Steer};
 use crate::state::{Name, State};
 use crate::text::OsText;
-use crate::{exit, wait};
+use crate::{exit, sys, wait};
 
 pub struct Attached {
     session: Channel,
@@ -31,7 +30,7 @@ pub struct Attached {
 pub fn exec(state: &State, name: &Name, argv: Vec<OsText>) -> Result<u8> {
     let session = control::connect(state, name)?;
     let request = Request::Exec { argv, term: std::env::var_os("TERM").map(Into::into) };
-    session.send(&request, &[stdin().as_fd(), stdout().as_fd(), stderr().as_fd()])?;
+    session.send(&request, &sys::fd::STANDARD)?;
     let (signals, mut attached) = (Signals::catch(true)?, Attached::new(session));
     loop {
         let ready = wait::until_ready([vec![signals.wake_on()], attached.wake_on()].concat(), attached.wake_by())?;

@@ -1,6 +1,5 @@
 //! A run's first command, inside a sandbox or, under `--unsandboxed`, as a plain child.
 
-use std::io::{stderr, stdin, stdout};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::{Child, ExitStatus};
 
@@ -33,9 +32,7 @@ pub fn spawn_of(plan: &Plan, argv: Vec<crate::text::OsText>) -> Spawn {
 }
 
 impl Command {
-    pub fn start(run: &Run, streams: Option<[BorrowedFd; 3]>) -> Result<Self> {
-        let own = (stdin(), stdout(), stderr());
-        let streams = streams.unwrap_or([own.0.as_fd(), own.1.as_fd(), own.2.as_fd()]);
+    pub fn start(run: &Run, streams: [BorrowedFd; 3]) -> Result<Self> {
         let planned = &run.plan.command;
         let Some(sandbox) = &run.sandbox else {
             let (program, arguments) = planned.argv.split_first().context("no command was given")?;

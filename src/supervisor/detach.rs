@@ -17,6 +17,11 @@ pub struct Detached {
     output: Option<File>,
 }
 
+/// The first command's standard streams: a detached run's, or else this process's own.
+pub fn streams(detached: Option<&Detached>) -> [BorrowedFd<'_>; 3] {
+    detached.and_then(Detached::streams).unwrap_or(sys::fd::STANDARD)
+}
+
 impl Detached {
     /// Returns in the child. The caller's process waits for news, prints the name and exits.
     pub fn fork() -> Result<Self> {
@@ -46,7 +51,7 @@ impl Detached {
         Ok(())
     }
 
-    pub fn streams(&self) -> Option<[BorrowedFd<'_>; 3]> {
+    fn streams(&self) -> Option<[BorrowedFd<'_>; 3]> {
         self.output.as_ref().map(|output| [self.null.as_fd(), output.as_fd(), output.as_fd()])
     }
 

@@ -1,7 +1,5 @@
 //! A run from start to end.
 
-use std::io::{stderr, stdin, stdout};
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +7,7 @@ use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 
 use super::command::Command;
-use super::detach::Detached;
+use super::detach::{self, Detached};
 use super::limits::Limits;
 use super::record::{End, Ended, START, Start};
 use super::watch::Watch;
@@ -114,9 +112,7 @@ fn build(
         processes: limits.processes,
         scratch: state.scratch_of(id).into(),
     };
-    let own = (stdin(), stdout(), stderr());
-    let streams = detached.and_then(Detached::streams).unwrap_or([own.0.as_fd(), own.1.as_fd(), own.2.as_fd()]);
-    sandbox.build(build, streams, &limits.cgroups.doors())?;
+    sandbox.build(build, detach::streams(detached), &limits.cgroups.doors())?;
     let authority = Authority::new()?;
     sandbox.write_roots(
         &plan.steps,
@@ -156,7 +152,7 @@ fn supervise(
             text::say("warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network")
         }
     }
-    let command = Command::start(run, detached.as_ref().and_then(Detached::streams))?;
+    let command = Command::start(run, detach::streams(detached.as_ref()))?;
     // The supervisor has nothing else to do while the command starts.
     run.state.count_run()?;
     Watch::new(run, limits, services, control, command, detached).until_the_end()

@@ -9,6 +9,11 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 /// The most that one message can carry (`SCM_MAX_FD`).
 pub const MOST_PASSED: usize = 253;
 
+/// This process's standard input, output and error.
+// SAFETY: Rust's runtime opens any that is closed at the start, and its own handles assume the same.
+pub const STANDARD: [BorrowedFd<'static>; 3] =
+    unsafe { [BorrowedFd::borrow_raw(0), BorrowedFd::borrow_raw(1), BorrowedFd::borrow_raw(2)] };
+
 /// Reads from a unix socket, with any descriptors that came along.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
     let mut space = nix::cmsg_space!([RawFd; MOST_PASSED]);
