@@ -20,6 +20,7 @@ pub mod snapshot;
 pub mod staging;
 pub mod state;
 pub mod supervisor;
+pub mod sync;
 pub mod sys;
 pub mod text;
 pub mod throwaway;

@@ -12,11 +12,12 @@ use super::propose::Stop;
 use super::receipt::{BEGUN, Digests, Effect, Grant, Outcome, Place, Receipt, Step};
 use super::runner::Ran;
 use super::{Desk, keys};
+use crate::gate::Policy;
 use crate::gate::queue::new_id;
 use crate::gate::ticket::{Answer, Ticket};
-use crate::gate::{Policy, lock};
 use crate::policy::{Decision, actions};
 use crate::staging::changed_at;
+use crate::sync::lock;
 
 enum Progress {
     Receipt(String),

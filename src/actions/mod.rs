@@ -21,11 +21,12 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::blueprint::Verified;
-use crate::gate::{Gate, lock};
+use crate::gate::Gate;
 use crate::plan::Plan;
 use crate::policy::actions::Params;
 use crate::sandbox::network::Network;
 use crate::state::{RunId, State, files};
+use crate::sync::lock;
 use crate::text;
 use proposal::Proposal;
 

@@ -8,10 +8,11 @@ use serde::Serialize;
 use super::evidence::Evidence;
 use super::receipt::{Digests, Place, Receipt};
 use crate::digest::Digest;
+use crate::gate::Question;
 use crate::gate::ticket::Ticket;
-use crate::gate::{Question, lock};
 use crate::policy::Profile;
 use crate::policy::actions::Bound;
+use crate::sync::lock;
 use crate::text;
 
 /// All that decides what an action does, but for its inputs.

@@ -10,9 +10,10 @@ use super::receipt::{Digests, Outcome, Receipt};
 use super::{Desk, keys};
 use crate::gate::queue::new_id;
 use crate::gate::ticket::Ticket;
-use crate::gate::{Policy, lock, shortened};
+use crate::gate::{Policy, shortened};
 use crate::policy::actions::{self, Action, Bound, Params};
 use crate::policy::{Decision, Verdict};
+use crate::sync::lock;
 
 const MOST_PROPOSALS: usize = 10_000;
 const PARAMS_RECORDED: usize = 32;

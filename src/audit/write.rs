@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufReader, Write};
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,7 @@ use super::verify::{Chain, follow_chain};
 use super::{END, FORMAT_VERSION, Key};
 use crate::digest::Digest;
 use crate::state::{Live, RunId, State, files};
+use crate::sync::lock;
 
 pub struct Log {
     state: State,
@@ -81,7 +82,7 @@ impl Log {
 
     /// How many bytes have been written.
     pub fn length(&self) -> u64 {
-        self.chain.lock().unwrap_or_else(PoisonError::into_inner).map_or(0, |chain| chain.length)
+        lock(&self.chain).map_or(0, |chain| chain.length)
     }
 
     /// Adds a record. `body` is a struct or map; its keys must differ from those of the envelope.
@@ -105,7 +106,7 @@ impl Log {
     }
 
     fn write(&self, kind: &str, body: &impl Serialize, signed: bool) -> Result<Vec<u8>> {
-        let mut open_chain = self.chain.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open_chain = lock(&self.chain);
         let chain = open_chain.context("the log has ended")?;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let mut line = Vec::with_capacity(512);

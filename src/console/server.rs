@@ -16,11 +16,11 @@ use serde_json::{Map, Value, json};
 
 use super::{Panel, panels};
 use crate::digest::Digest;
-use crate::gate::lock;
 use crate::gateway::reply::{read_whole, whole};
 use crate::gateway::{Body, reserved};
 use crate::state::{State, files};
 use crate::supervisor::recovery;
+use crate::sync::lock;
 use crate::text;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);

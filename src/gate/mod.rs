@@ -5,7 +5,7 @@ pub mod taint;
 mod tally;
 pub mod ticket;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,7 @@ use crate::audit::Log;
 use crate::digest::Digest;
 use crate::policy::host::Host;
 use crate::policy::{Decision, Profile, Verdict};
+use crate::sync::lock;
 use queue::Queue;
 use taint::{Cause, Taint};
 use tally::Tally;
@@ -211,9 +212,4 @@ pub fn shortened(mut text: String) -> String {
         text.push('…');
     }
     text
-}
-
-/// Nothing that is locked with this is ever left half changed, so a poisoned lock is still good.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

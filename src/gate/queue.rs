@@ -9,10 +9,11 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
 use super::ticket::{Ticket, Waiting, denial, unlisted_host};
-use super::{Gate, Policy, Question, lock};
+use super::{Gate, Policy, Question};
 use crate::policy::network::Allow;
 use crate::policy::{Decision, Verdict};
 use crate::state::files;
+use crate::sync::lock;
 
 /// For each layer, so that a flood of hosts leaves room for an action.
 const MOST_WAITING: usize = 16;

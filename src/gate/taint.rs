@@ -9,8 +9,8 @@ use std::time::SystemTime;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::lock;
 use crate::state::{RunId, State, files};
+use crate::sync::lock;
 use crate::text::OsText;
 
 const FORMAT_VERSION: u32 = 1;

@@ -12,9 +12,9 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 
-use crate::gate::lock;
 use crate::policy::host::Host;
 use crate::state::files;
+use crate::sync::lock;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const REMEMBERED_HOSTS: usize = 256;

@@ -11,11 +11,12 @@ use super::reply::Refusal;
 use super::serve::Answer;
 use super::upstream::{Destination, Failure};
 use super::{Gateway, Origin, question, tunnel};
-use crate::gate::{Question, lock};
+use crate::gate::Question;
 use crate::plan::GATEWAY_RANGE;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
 use crate::policy::{Decision, Verdict};
+use crate::sync::lock;
 
 impl Gateway {
     pub(super) fn accept(self: &Arc<Self>, client: TcpStream) {

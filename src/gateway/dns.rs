@@ -9,10 +9,11 @@ use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use tokio::net::UdpSocket;
 
 use super::Gateway;
-use crate::gate::{LOOKUP_RULE, Layer, Question, lock};
+use crate::gate::{LOOKUP_RULE, Layer, Question};
 use crate::policy::host::{Host, Target};
 use crate::policy::network::WEB_PORTS;
 use crate::policy::{Decision, Verdict};
+use crate::sync::lock;
 
 const LARGEST_QUERY: usize = 1232;
 const TTL_SECONDS: u32 = 60;

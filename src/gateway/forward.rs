@@ -18,11 +18,12 @@ use super::secret::Secret;
 use super::serve::{about_request, turn_away};
 use super::upstream::{Destination, strip_hop_headers};
 use super::{Body, Gateway, HEAD_TIMEOUT, Origin, inject, preview};
-use crate::gate::{Question, lock};
+use crate::gate::Question;
 use crate::policy::access::Access;
 use crate::policy::network::Allow;
 use crate::policy::request::{RequestLine, is_graphql_query};
 use crate::policy::{Decision, Verdict};
+use crate::sync::lock;
 
 const LARGEST_GRAPHQL: usize = 256 << 10;
 /// Some servers act on these instead of on the method, path or host that was judged.

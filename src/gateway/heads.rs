@@ -12,8 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::reply::malformed;
 use super::{Body, LARGEST_HEAD, MOST_HEADERS};
-use crate::gate::lock;
 use crate::policy::Decision;
+use crate::sync::lock;
 
 /// What has been read since the last answer, while the next head is awaited.
 #[derive(Clone)]

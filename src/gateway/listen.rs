@@ -12,10 +12,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
 use super::Gateway;
-use crate::gate::lock;
 use crate::plan::GATEWAY_RANGE;
 use crate::policy::host::Host;
 use crate::policy::network::{Network, Unlisted};
+use crate::sync::lock;
 
 /// Always heard, so that a denied `git push` or `ssh` is reported with its port.
 const SSH_PORT: u16 = 22;

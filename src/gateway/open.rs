@@ -12,10 +12,11 @@ use tokio::task::{Id, JoinHandle};
 
 use super::reply::Refusal;
 use super::{BoxFuture, Gateway, listen, question};
-use crate::gate::{Policy, Question, lock};
+use crate::gate::{Policy, Question};
 use crate::policy::host::Target;
 use crate::policy::request::RequestLine;
 use crate::policy::{Decision, Verdict};
+use crate::sync::lock;
 
 const MOST_CONNECTIONS: u64 = 4096;
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);

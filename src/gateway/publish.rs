@@ -11,8 +11,8 @@ use tokio::task::JoinHandle;
 use super::connection::reset;
 use super::listen::{accept_all, stop};
 use super::{Gateway, relay};
-use crate::gate::lock;
 use crate::policy::network::Publish;
+use crate::sync::lock;
 
 /// The listener for each port outside. Where it leads is read from the policy each time.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
 use super::connection::reset;
-use crate::gate::lock;
+use crate::sync::lock;
 
 const SMALL: usize = 8 << 10;
 const PIPE_SIZE: usize = 1 << 20;

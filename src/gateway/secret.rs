@@ -12,9 +12,9 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Body;
 use super::scrub::{self, Spellings};
-use crate::gate::lock;
 use crate::policy::credential::Credential;
 use crate::state::files;
+use crate::sync::lock;
 
 const LONGEST: u64 = 16 << 10;
 /// After this, or after a 401, a file is read and a command is run again: tokens are renewed.

@@ -25,11 +25,12 @@ use super::open::{Connection, Use};
 use super::reply::{Refusal, malformed};
 use super::sniff::{self, Protocol};
 use super::{Body, Gateway, HEAD_TIMEOUT, LARGEST_HEAD, Origin, question};
-use crate::gate::{Question, lock};
+use crate::gate::Question;
 use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
 use crate::policy::network::WEB_PORTS;
 use crate::policy::request::RequestLine;
+use crate::sync::lock;
 
 /// On other ports, a silent client is probably waiting for the server to speak.
 const SILENCE_OFF_THE_WEB: Duration = Duration::from_millis(500);

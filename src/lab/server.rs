@@ -16,7 +16,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::gate::lock;
+use crate::sync::lock;
 
 /// One request, as the server got it.
 #[derive(Clone, Debug)]

@@ -3,13 +3,15 @@
 //! An automaton waits for memory at every byte, so this reads four parts of the text in step. That
 //! is the bulk of the rails' cost on clean text.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use regex_automata::hybrid::LazyStateID;
 use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::util::syntax;
 use regex_automata::{Input, MatchKind};
+
+use crate::sync::lock;
 
 const LANES: usize = 4;
 const SHORTEST_LANE: usize = 64;
@@ -32,7 +34,7 @@ impl Sieve {
 
     /// The indices of the patterns that match. If the automaton outgrows its memory, of them all.
     pub fn matches(&self, text: &[u8]) -> Vec<usize> {
-        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock(&self.cache);
         let mut reading = Reading { dfa: &self.dfa, cache: &mut cache, found: Vec::new() };
         if reading.read(text).is_some() {
             return reading.found;

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, exactly};
 use crate::plan::{GATEWAY_RANGE, RESOLVER};
+use crate::sync::lock;
 use crate::sys;
 use crate::text::OsText;
 
@@ -50,7 +51,7 @@ impl Network {
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Shared) -> Result<T>) -> Result<T> {
-        let mut shared = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&self.0);
         if !std::mem::replace(&mut shared.has_started, true) {
             let [dns, http, https] = exactly(shared.channel.expect::<()>()?.1)?;
             shared.first = Some(FirstSockets { dns: dns.into(), http: http.into(), https: https.into() });

@@ -14,7 +14,7 @@ use anyhow::Result;
 use nix::unistd::Pid;
 
 use super::scene::{CANARY, put, set_mode};
-use crate::gate::lock;
+use crate::sync::lock;
 use crate::sys;
 use crate::throwaway::Throwaway;
 

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -17,6 +17,7 @@ use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::Mode;
 
 use crate::state::files;
+use crate::sync::lock;
 use crate::sys::folder::{Kind, Listing};
 use crate::text;
 
@@ -149,7 +150,7 @@ impl Tree {
     }
 
     fn loosened(&self) -> Option<MutexGuard<'_, Loosened>> {
-        self.loosened.as_ref().map(|loosened| loosened.lock().unwrap_or_else(PoisonError::into_inner))
+        self.loosened.as_ref().map(lock)
     }
 
     fn loosen(&self, path: &Path) -> io::Result<()> {

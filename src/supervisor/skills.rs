@@ -9,13 +9,14 @@ use serde_json::json;
 use super::recovery::Crashed;
 use super::{Outcome, Run, Service};
 use crate::blueprint::{self, Verified};
-use crate::gate::{self, Gate, lock};
+use crate::gate::{self, Gate};
 use crate::policy::Verdict;
 use crate::policy::rails::{Rail, Rule};
 use crate::skills::activations::Spotter;
 use crate::skills::staged::{Snapshot, Staged};
 use crate::skills::{Author, Decided, Store, rail_of};
 use crate::state::State;
+use crate::sync::lock;
 use crate::text::{self, OsText};
 
 /// The kind of the record that holds [`Start`].

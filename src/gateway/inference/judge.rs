@@ -7,9 +7,10 @@ use std::time::Instant;
 use super::compiled::Compiled;
 use super::{Inference, Sandbox};
 use crate::digest::Digest;
-use crate::gate::{Gate, Layer, Question, lock};
+use crate::gate::{Gate, Layer, Question};
 use crate::policy::{Decision, Verdict};
 use crate::rails::Recent;
+use crate::sync::lock;
 use crate::text;
 use crate::wire::{Judge, ToolCall};
 

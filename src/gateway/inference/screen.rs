@@ -12,12 +12,13 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::compiled::Compiled;
 use super::{Call, Observer, is_compressed};
 use crate::digest::Digest;
-use crate::gate::{Layer, Question, lock};
+use crate::gate::{Layer, Question};
 use crate::gateway::Body;
 use crate::gateway::reply::Refusal;
 use crate::policy::Decision;
 use crate::policy::inference::Route;
 use crate::rails::{Finding, Provenance, withhold};
+use crate::sync::lock;
 use crate::wire::{Kind, MAX_BODY_BYTES, Review, Reviewed, WayOut};
 
 /// Findings past these numbers are withheld with no record of their own.

@@ -13,10 +13,10 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::{Destination, Failure, Upstream};
-use crate::gate::lock;
 use crate::gateway::reserved;
 use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
+use crate::sync::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long one address has before the next is tried beside it.

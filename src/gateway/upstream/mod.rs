@@ -23,10 +23,11 @@ use tokio::time::timeout;
 use super::reply::whole;
 use super::serve::LARGEST_BUFFER;
 use super::{Body, HEAD_TIMEOUT, Origin};
-use crate::gate::{Gate, lock};
+use crate::gate::Gate;
 use crate::policy::Decision;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
+use crate::sync::lock;
 
 const NO_ANSWER: &str = "the host gave no valid answer";
 

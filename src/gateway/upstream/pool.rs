@@ -11,8 +11,8 @@ use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use hyper::client::conn::http1::SendRequest;
 
 use super::Destination;
-use crate::gate::lock;
 use crate::gateway::{Body, BoxError};
+use crate::sync::lock;
 
 const MOST_IDLE: usize = 1024;
 const IDLE_FOR: Duration = Duration::from_secs(30);
