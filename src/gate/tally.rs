@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use serde_json::Map;
 
-use super::{Layer, Question};
+use super::Question;
 use crate::policy::Decision;
-use crate::policy::host::Host;
 use crate::text;
 
 /// The rule of a denied lookup, which the denial of the connection that follows it makes redundant.
@@ -19,12 +19,9 @@ const SHOWN: usize = 20;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Blocked {
-    pub layer: Layer,
-    pub subject: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub host: Option<Host>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub port: Option<u16>,
+    /// Without its details, which differ among those that are counted together.
+    #[serde(flatten)]
+    pub question: Question,
     #[serde(flatten)]
     pub decision: Decision,
     pub count: u64,
@@ -54,9 +51,8 @@ impl Tally {
         if let Some(blocked) = rule.subjects.get_mut(&question.subject) {
             blocked.count += 1;
         } else if rule.subjects.len() < SUBJECTS_PER_RULE {
-            let Question { layer, subject, host, port, .. } = question.clone();
-            let blocked =
-                Blocked { layer, subject, host, port, decision: decision.clone(), count: 1, order: self.total };
+            let bare = Question { details: Map::new(), unlogged: Map::new(), ..question.clone() };
+            let blocked = Blocked { question: bare, decision: decision.clone(), count: 1, order: self.total };
             rule.subjects.insert(question.subject.clone(), blocked);
             return Some(1);
         }
@@ -67,9 +63,11 @@ impl Tally {
         let mut blocked: Vec<_> = self.rules.values().flat_map(|rule| rule.subjects.values()).cloned().collect();
         let unlisted = self.total - blocked.iter().map(|blocked| blocked.count).sum::<u64>();
         let is_lookup = |blocked: &Blocked| blocked.decision.rule == LOOKUP_RULE;
-        let dialled: Vec<_> = blocked.iter().filter(|b| !is_lookup(b)).filter_map(|b| b.host.clone()).collect();
-        blocked
-            .retain(|blocked| !is_lookup(blocked) || blocked.host.as_ref().is_none_or(|host| !dialled.contains(host)));
+        let dialled: Vec<_> =
+            blocked.iter().filter(|b| !is_lookup(b)).filter_map(|b| b.question.host.clone()).collect();
+        blocked.retain(|blocked| {
+            !is_lookup(blocked) || blocked.question.host.as_ref().is_none_or(|host| !dialled.contains(host))
+        });
         blocked.sort_by_key(|blocked| blocked.order);
         Denials { total: unlisted + blocked.iter().map(|blocked| blocked.count).sum::<u64>(), blocked }
     }
@@ -87,9 +85,9 @@ impl Denials {
     pub fn summary(&self) -> Option<String> {
         let shown = &self.blocked[..self.blocked.len().min(SHOWN)];
         let (mut lines, mut flags) = (Vec::new(), Vec::new());
-        for Blocked { subject, decision, count, .. } in shown {
+        for Blocked { question, decision, count, .. } in shown {
             let times = if *count > 1 { format!(", {count} times") } else { String::new() };
-            lines.push(format!("blocked {}{times} ({})", text::line(subject), text::line(&decision.reason)));
+            lines.push(format!("blocked {}{times} ({})", text::line(&question.subject), text::line(&decision.reason)));
             match decision.remedy.as_deref().map(text::line) {
                 Some(flag) if flag.starts_with("--") => flags.extend((!flags.contains(&flag)).then_some(flag)),
                 Some(remedy) => lines.push(format!("  to allow it: {remedy}")),
@@ -106,6 +104,7 @@ impl Denials {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gate::Layer;
 
     #[test]
     fn a_flood_gets_few_records_and_hides_no_other_rule() {
