@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Error, Result};
 use ring::hmac;
@@ -14,7 +15,9 @@ use crate::text;
 const HEADER: &[u8] = b"nemogate ed25519 seed v1\n";
 
 pub struct Key {
-    pair: Ed25519KeyPair,
+    seed: [u8; 32],
+    /// Made on first use, since a launch signs nothing until its command has started.
+    pair: OnceLock<Ed25519KeyPair>,
     /// For the anchor, which is rewritten with every record and so needs something cheaper.
     pub(super) mac: hmac::Key,
 }
@@ -31,17 +34,21 @@ impl Key {
             }
         };
         let stored = stored.with_context(|| format!("cannot read {}", text::path(&path)))?;
-        let pair = stored.strip_prefix(HEADER).and_then(|seed| Ed25519KeyPair::from_seed_unchecked(seed).ok());
-        let pair = pair.with_context(|| format!("{} is not a signing key", text::path(&path)))?;
-        Ok(Self { pair, mac: hmac::Key::new(hmac::HMAC_SHA256, &stored) })
+        let seed = stored.strip_prefix(HEADER).and_then(|seed| seed.try_into().ok());
+        let seed = seed.with_context(|| format!("{} is not a signing key", text::path(&path)))?;
+        Ok(Self { seed, pair: OnceLock::new(), mac: hmac::Key::new(hmac::HMAC_SHA256, &stored) })
+    }
+
+    fn pair(&self) -> &Ed25519KeyPair {
+        self.pair.get_or_init(|| Ed25519KeyPair::from_seed_unchecked(&self.seed).expect("any 32 bytes are a seed"))
     }
 
     pub fn public(&self) -> PublicKey {
-        PublicKey(self.pair.public_key().as_ref().to_vec())
+        PublicKey(self.pair().public_key().as_ref().to_vec())
     }
 
     pub(super) fn sign(&self, bytes: &[u8]) -> String {
-        hex::encode(self.pair.sign(bytes))
+        hex::encode(self.pair().sign(bytes))
     }
 }
 
