@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
@@ -37,6 +37,8 @@ pub struct Root {
     proc: OwnedFd,
     terminals: OwnedFd,
     scaffolds: Vec<OwnedFd>,
+    /// The folder of the last step, which is often that of the next.
+    last_parent: Option<(PathBuf, OwnedFd)>,
 }
 
 /// The mount for a step that covers `target` with one of the `parts`, or with itself.
@@ -72,7 +74,7 @@ impl Root {
         for file in ["empty-file", "no-rule"] {
             make_file(&parts, file, 0o444)?;
         }
-        Ok(Self { frame, parts, private, proc, terminals, scaffolds: Vec::new() })
+        Ok(Self { frame, parts, private, proc, terminals, scaffolds: Vec::new(), last_parent: None })
     }
 
     /// The sandbox's `/proc`, which is writable until it is mounted.
@@ -162,7 +164,9 @@ impl Root {
                 return Ok(mount::attach(cover(&self.parts, index, &step.action, &target)?, target)?);
             }
         };
-        let target = self.target(step, kind_of(&mount)? == SFlag::S_IFDIR)?;
+        let kind = kind_of(&mount)?;
+        ensure!(kind != SFlag::S_IFLNK, "it has become a symlink since it was planned");
+        let target = self.target(step, kind == SFlag::S_IFDIR)?;
         Ok(mount::attach(mount, target)?)
     }
 
@@ -176,28 +180,31 @@ impl Root {
     }
 
     /// What a step is mounted on. It is made if need be, but never in one of the host's folders.
-    fn target(&self, step: &Step, is_folder: bool) -> Result<OwnedFd> {
+    fn target(&mut self, step: &Step, is_folder: bool) -> Result<OwnedFd> {
         if step.covers {
+            self.last_parent = None;
             return Ok(open_in(&self.frame, &step.path)?);
         }
         let (parent, name) = self.parent_of(step)?;
         let make = || match is_folder {
-            true => make_folder(&parent, name, 0o755),
-            false => match make_file(&parent, name, 0o444) {
-                Err(Errno::EEXIST) if kind_of(open_in(&parent, name)?)? == SFlag::S_IFDIR => Err(Errno::ENOTDIR),
-                Err(Errno::EEXIST) => open_in(&parent, name),
+            true => make_folder(parent, name, 0o755),
+            false => match make_file(parent, name, 0o444) {
+                Err(Errno::EEXIST) if kind_of(open_in(parent, name)?)? == SFlag::S_IFDIR => Err(Errno::ENOTDIR),
+                Err(Errno::EEXIST) => open_in(parent, name),
                 made => made.map(OwnedFd::from),
             },
         };
-        Ok(make_or_displace(&parent, name, make)?)
+        Ok(make_or_displace(parent, name, make)?)
     }
 
-    fn parent_of<'a>(&self, step: &'a Step) -> Result<(OwnedFd, &'a OsStr)> {
+    fn parent_of<'a>(&mut self, step: &'a Step) -> Result<(&OwnedFd, &'a OsStr)> {
         let (parent, name) = step.path.parent().zip(step.path.file_name()).context("the root cannot be replaced")?;
-        Ok((make_way(&self.frame, parent)?, name))
+        let kept = self.last_parent.take().filter(|(path, _)| path.as_os_str() == parent);
+        let opened = kept.map_or_else(|| make_way(&self.frame, parent).map(|folder| (parent.into(), folder)), Ok)?;
+        Ok((&self.last_parent.insert(opened).1, name))
     }
 
-    fn seed(&self, step: &Step, content: &Content) -> Result<()> {
+    fn seed(&mut self, step: &Step, content: &Content) -> Result<()> {
         let (parent, name) = self.parent_of(step)?;
         match make_file(parent, name, 0o600) {
             Err(Errno::EEXIST) => Ok(()),
@@ -205,24 +212,22 @@ impl Root {
         }
     }
 
-    fn link(&self, step: &Step, target: &Path) -> Result<()> {
+    fn link(&mut self, step: &Step, target: &Path) -> Result<()> {
         let (parent, name) = self.parent_of(step)?;
-        let link = || match symlinkat(target, &parent, name) {
-            Err(Errno::EEXIST) => match readlinkat(&parent, name) {
+        let link = || match symlinkat(target, parent, name) {
+            Err(Errno::EEXIST) => match readlinkat(parent, name) {
                 Ok(present) if present == target => Ok(()),
                 Ok(_) => {
-                    unlinkat(&parent, name, UnlinkatFlags::NoRemoveDir).and_then(|()| symlinkat(target, &parent, name))
+                    unlinkat(parent, name, UnlinkatFlags::NoRemoveDir).and_then(|()| symlinkat(target, parent, name))
                 }
                 Err(_) => Err(Errno::ENOTDIR),
             },
             linked => linked,
         };
-        Ok(make_or_displace(&parent, name, link)?)
+        Ok(make_or_displace(parent, name, link)?)
     }
 }
 
 fn bind(source: &Path, attributes: u64) -> Result<OwnedFd> {
-    let source = open_real(source)?;
-    ensure!(kind_of(&source)? != SFlag::S_IFLNK, "it has become a symlink since it was planned");
-    Ok(copy_with(source, attributes)?)
+    Ok(copy_with(open_real(source)?, attributes)?)
 }
