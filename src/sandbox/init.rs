@@ -1,5 +1,7 @@
 //! Pid 1: sets the sandbox up, then reaps, forwards signals and keeps covers in place.
 
+use std::fs::File;
+use std::io::read_to_string;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -24,6 +26,7 @@ use super::starter::{Lock, Starter};
 use super::{command, landlock, network, stdio};
 use crate::exit::NotStarted;
 use crate::sys::{self, process};
+use crate::text::OsText;
 use crate::wait;
 
 const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
@@ -33,9 +36,13 @@ struct Init<'a> {
     network: &'a Channel,
     netlink: OwnedFd,
     starter: Starter,
+    /// Until the starter has said that it is locked: the steps that are not mapped, for the report of that.
+    locking: Option<Vec<OsText>>,
     covers: Covers,
     /// The first is the one that the sandbox ends with.
     jobs: Vec<Job>,
+    /// Init's list in `/proc`, opened while a command starts and not after it has ended.
+    children: Option<File>,
     is_frozen: bool,
 }
 
@@ -83,6 +90,7 @@ fn set_up<'a>(
     supervisor.send(&Event::Prepared, root.as_ref().map(|root| root.parts().as_fd()).as_slice())?;
 
     let Some((Order::Build(build), for_starter)) = supervisor.receive()? else { return Ok(None) };
+    placement.send_away(starter.pid);
     let mut mapped = Mapped::new(supervisor);
     if let Some(root) = &mut root {
         Stage::Limits.run(|| build.processes.limit_namespace(root.proc()))?;
@@ -103,8 +111,8 @@ fn set_up<'a>(
     while !matches!(supervisor.expect()?, (Order::Seal, _)) {}
     root.map_or(Ok(()), |root| Stage::Mounts.run(|| root.seal()))?;
     placement.restore()?;
-    supervisor.send(&Event::Locked(Enforced { landlock_abi: starter.finish_lock()?, unmapped }), &[])?;
-    Ok(Some(Init { supervisor, network, netlink, starter, covers, jobs: Vec::new(), is_frozen: false }))
+    let (locking, jobs) = (Some(unmapped), Vec::new());
+    Ok(Some(Init { supervisor, network, netlink, starter, locking, covers, jobs, children: None, is_frozen: false }))
 }
 
 fn keep_only(supervisor: &Channel, network: &Channel) -> Result<()> {
@@ -150,25 +158,33 @@ impl Init<'_> {
             }
             Some((Order::Spawn(spawn), fds)) => {
                 let [session, stdin, stdout, stderr] = exactly(fds)?;
-                let session = Channel::new(session);
-                match self.spawn(&spawn, [stdin, stdout, stderr], &session) {
-                    Ok(pid) => self.jobs.push(Job { pid, session, is_stopped: false }),
-                    Err(error) => drop(session.send(&Progress::Refused(NotStarted::of(error)), &[])),
-                }
+                self.spawn(&spawn, [stdin, stdout, stderr], Channel::new(session))?;
             }
         }
         Ok(true)
     }
 
-    fn spawn(&self, spawn: &Spawn, mut streams: [OwnedFd; 3], session: &Channel) -> Result<Pid> {
+    /// A command that cannot start is refused. Only a lock that has failed ends the sandbox.
+    fn spawn(&mut self, spawn: &Spawn, mut streams: [OwnedFd; 3], session: Channel) -> Result<()> {
         if !self.jobs.is_empty() {
             self.starter.distrust()?;
         }
-        let terminal = stdio::confine(&mut streams)?;
-        let pid = self.starter.spawn(spawn, &streams)?;
-        // If the client has gone, the next turn of the loop ends its command.
-        let _ = session.send(&Progress::Started, terminal.as_ref().map(AsFd::as_fd).as_slice());
-        Ok(pid)
+        let asked = stdio::confine(&mut streams)
+            .and_then(|terminal| self.starter.begin_spawn(spawn, &streams).map(|()| terminal));
+        if let Some(unmapped) = self.locking.take() {
+            self.children = File::open("/proc/1/task/1/children").ok();
+            let enforced = Enforced { landlock_abi: self.starter.finish_lock()?, unmapped };
+            self.supervisor.send(&Event::Locked(enforced), &[])?;
+        }
+        match asked.and_then(|terminal| Ok((self.starter.finish_spawn()?, terminal))) {
+            Ok((pid, terminal)) => {
+                // If the client has gone, the next turn of the loop ends its command.
+                let _ = session.send(&Progress::Started, terminal.as_ref().map(AsFd::as_fd).as_slice());
+                self.jobs.push(Job { pid, session, is_stopped: false });
+            }
+            Err(error) => drop(session.send(&Progress::Refused(NotStarted::of(error)), &[])),
+        }
+        Ok(())
     }
 
     fn steer(&mut self, index: usize) -> Result<()> {
@@ -210,8 +226,8 @@ impl Init<'_> {
 
     fn end(&self, status: ExitStatus) -> Result<()> {
         // Every process inside descends from a child of init, so with no other child only the starter is left.
-        let only_starter = std::fs::read_to_string("/proc/1/task/1/children")
-            .is_ok_and(|pids| pids.trim() == self.starter.pid.to_string());
+        let children = self.children.as_ref().and_then(|list| read_to_string(list).ok());
+        let only_starter = children.is_some_and(|pids| pids.trim() == self.starter.pid.to_string());
         // The kernel holds forks back while it signals everyone, so none can slip through.
         let _ = kill(EVERYONE_ELSE, Signal::SIGKILL);
         while !only_starter && process::wait_for_any(libc::__WALL).is_ok() {}

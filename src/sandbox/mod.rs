@@ -58,7 +58,7 @@ impl Sandbox {
         let (outside, placement) = (namespaces::Outside::observe(), placement::Placement::observe());
         match Stage::Namespaces.run(|| Ok(sys::process::fork(namespaces::ALL_BUT_NETWORK)?))? {
             Some(init) => {
-                placement.leave_the_supervisor(init);
+                placement.send_away(init);
                 Ok(Self { init, channel, network: Network::new(network) })
             }
             None => init::main(&inits_channel, &inits_network, outside, placement),
@@ -102,6 +102,11 @@ impl Sandbox {
     /// The kernel kills every process in a pid namespace when its init dies.
     pub fn kill(&self) {
         let _ = kill(self.init, Signal::SIGKILL);
+    }
+
+    /// Lets an init that is ending do so beside this process, and not after it.
+    pub fn make_room(&self) {
+        placement::Placement::observe().send_away(self.init);
     }
 
     /// The next thing that init reports; `None` once it has gone.

@@ -8,32 +8,24 @@ use nix::unistd::Pid;
 
 const SELF: Pid = Pid::from_raw(0);
 
-/// The processors that the supervisor may use, and the one that it is on. Empty if unknown.
+/// The processors that the supervisor may use. Empty if unknown.
 #[derive(Clone, Copy)]
-pub struct Placement(Option<(CpuSet, usize)>);
+pub struct Placement(Option<CpuSet>);
 
 impl Placement {
     pub fn observe() -> Self {
-        Self(sched_getaffinity(SELF).ok().zip(sched_getcpu().ok()))
+        Self(sched_getaffinity(SELF).ok())
     }
 
-    /// With one processor there is nowhere to go, which only costs time.
-    pub fn leave_the_supervisor(self, who: Pid) {
-        if let Some((mut others, supervisors)) = self.0 {
-            let _ = others.unset(supervisors).and_then(|()| sched_setaffinity(who, &others));
-        }
-    }
-
-    /// The supervisor is done soon after init has the plan, and its processor is then free.
-    pub fn join_the_supervisor(self) {
-        if let Some((_, supervisors)) = self.0 {
-            let mut one = CpuSet::new();
-            let _ = one.set(supervisors).and_then(|()| sched_setaffinity(SELF, &one));
+    /// Keeps a task off the caller's processor. With only one there is nowhere to go, which only costs time.
+    pub fn send_away(self, who: Pid) {
+        if let Some((mut others, own)) = self.0.zip(sched_getcpu().ok()) {
+            let _ = others.unset(own).and_then(|()| sched_setaffinity(who, &others));
         }
     }
 
     /// Commands get every processor that the supervisor has.
     pub fn restore(self) -> nix::Result<()> {
-        self.0.map_or(Ok(()), |(all, _)| sched_setaffinity(SELF, &all))
+        self.0.map_or(Ok(()), |all| sched_setaffinity(SELF, &all))
     }
 }

@@ -28,7 +28,7 @@ pub struct Lock {
 fn lock(init: &Channel, supervisor: &Channel, for_root: bool, placement: Placement) -> Result<()> {
     // Its memory is a copy of the supervisor's, with the host's environment in it.
     nix::sys::prctl::set_dumpable(false)?;
-    Stage::Network.run(|| enter_network(init, supervisor, placement))?;
+    Stage::Network.run(|| enter_network(init, supervisor))?;
     Stage::Descriptors.run(|| Ok(sys::fd::close_from(3, &[init.as_fd()])?))?;
     Stage::Privileges.layer(privileges::drop_all)?;
     // The filter needs no plan, so it is compiled while init builds the root.
@@ -41,10 +41,9 @@ fn lock(init: &Channel, supervisor: &Channel, for_root: bool, placement: Placeme
     init.send(&Ok::<u32, Failure>(abi), &[])
 }
 
-fn enter_network(init: &Channel, supervisor: &Channel, placement: Placement) -> Result<()> {
+fn enter_network(init: &Channel, supervisor: &Channel) -> Result<()> {
     let create = || {
         network::enter_new()?;
-        placement.join_the_supervisor();
         init.send(&Ok::<(), Failure>(()), &[network::set_up(supervisor)?.as_fd()])
     };
     #[cfg(feature = "faults")]
@@ -106,15 +105,20 @@ impl Starter {
         self.channel.limit_waiting(Some(Duration::from_secs(2)))
     }
 
-    pub fn spawn(&self, spawn: &Spawn, streams: &[OwnedFd; 3]) -> Result<Pid> {
-        let answer = self
-            .channel
-            .send(spawn, &streams.each_ref().map(AsFd::as_fd))
-            .and_then(|()| self.channel.expect::<Result<i32, NotStarted>>());
-        // A late answer would be taken for the next command's.
-        let (started, _) = answer
-            .inspect_err(|_| self.channel.finish_sending())
-            .context("a command has killed or stopped the process that starts others")?;
+    /// It reads this only once it is locked, so the first command can be sent ahead.
+    pub fn begin_spawn(&self, spawn: &Spawn, streams: &[OwnedFd; 3]) -> Result<()> {
+        self.unless_lost(self.channel.send(spawn, &streams.each_ref().map(AsFd::as_fd)))
+    }
+
+    pub fn finish_spawn(&self) -> Result<Pid> {
+        let (started, _) = self.unless_lost(self.channel.expect::<Result<i32, NotStarted>>())?;
         Ok(Pid::from_raw(started?))
+    }
+
+    fn unless_lost<T>(&self, exchange: Result<T>) -> Result<T> {
+        // A late answer would be taken for the next command's.
+        exchange
+            .inspect_err(|_| self.channel.finish_sending())
+            .context("a command has killed or stopped the process that starts others")
     }
 }

@@ -169,6 +169,7 @@ fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: En
     if end.ended != Ended::Exited {
         run.sandbox = None;
     }
+    run.sandbox.iter().for_each(Sandbox::make_room);
     let mut outcome = Outcome { summary: end.reason.iter().cloned().collect(), end };
     if let Some(memory) = run.plan.policy.process.memory.filter(|_| limits.cgroups.ran_out_of_memory()) {
         outcome.summary.push(format!("a process was killed for going over memory = {memory}"));
