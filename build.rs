@@ -1,6 +1,8 @@
-//! Seals `blueprints/default` and `profiles` into the built-in blueprint, digest included.
+//! Seals `blueprints/default` and `profiles` into the built-in blueprint, digest included, and
+//! tells the linker how to make a launch quick.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
@@ -14,6 +16,33 @@ fn main() -> io::Result<()> {
         println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     }
     let root = env::current_dir()?;
+    if env::var("PROFILE").is_ok_and(|profile| profile == "release") {
+        order_functions(&root.join("launch-order.ld"))?;
+    }
+    seal_blueprint(&root)
+}
+
+/// Scattered over the program, the code of a launch takes a tenth longer, all of it in page faults.
+fn order_functions(script: &Path) -> io::Result<()> {
+    println!("cargo::rerun-if-changed={}", script.display());
+    // Neither mold nor gold reads such a script, so it is tried on an empty program first.
+    let (argument, program) = (format!("-T{}", script.display()), output("empty.rs"));
+    fs::write(&program, "fn main() {}")?;
+    let setting = |name| env::var(name).unwrap_or_default();
+    let linked = Command::new(setting("RUSTC"))
+        .args([&format!("--target={}", setting("TARGET")), &format!("-Clink-arg={argument}"), "-o"])
+        .args([output("empty"), program])
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .args(setting("CARGO_ENCODED_RUSTFLAGS").split_terminator('\x1f'))
+        .output()?;
+    match linked.status.success() {
+        true => println!("cargo::rustc-link-arg-bins={argument}"),
+        false => println!("cargo::warning=this linker cannot order functions, so launches will be a little slower"),
+    }
+    Ok(())
+}
+
+fn seal_blueprint(root: &Path) -> io::Result<()> {
     let mut files = Vec::new();
     for (folder, prefix) in [("blueprints/default", ""), ("profiles", "profiles/")] {
         println!("cargo::rerun-if-changed={folder}");
@@ -30,7 +59,11 @@ fn main() -> io::Result<()> {
         "pub const MANIFEST: &str = {manifest:?};\npub const DIGEST: &str = {:?};\npub const FILES: &[(&str, &[u8])] = &[{entries}];\n",
         hex(manifest.as_bytes())
     );
-    fs::write(Path::new(&env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("built_in.rs"), source)
+    fs::write(output("built_in.rs"), source)
+}
+
+fn output(name: &str) -> PathBuf {
+    Path::new(&env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join(name)
 }
 
 fn collect(folder: &Path, prefix: &str, files: &mut Vec<(String, String)>) -> io::Result<()> {

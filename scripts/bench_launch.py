@@ -28,7 +28,7 @@ def output(command: list[str], folder: Path) -> str:
 
 
 def bubblewrap(folder: Path) -> list[str]:
-    """The mounts of the plan. What bubblewrap cannot do (an overlay, a generated file) is a plain bind."""
+    """The mounts of the plan. In place of an overlay or a generated file, it makes a plain bind, which is less work."""
     plan = json.loads(output([NEMOGATE, "plan", "--json", *TRUE], folder))
     words = ["/usr/bin/bwrap", "--unshare-all", "--clearenv", "--chdir", str(folder)]
     for step in plan["steps"]:
@@ -72,6 +72,12 @@ def report(what: str, ours: float, peer: str, theirs: float, target: float) -> b
     return met
 
 
+def make_repository(folder: Path) -> None:
+    (folder / "main.c").write_text("int main(void) { return 0; }\n")
+    commit = "git -c user.name=bench -c user.email=bench@example.com commit -qm first"
+    output(["sh", "-c", f"git init -qb main && git add . && {commit}"], folder)
+
+
 def launch(folder: Path) -> bool:
     inspected = folder.parent / "inspected.toml"
     inspected.write_text(INSPECTED_HOST)
@@ -84,14 +90,18 @@ def launch(folder: Path) -> bool:
         peer, strict, with_host, second = medians(folder, [*commands, [NEMOGATE, "exec", "bench", *TRUE]], 10, 60)
     finally:
         output([NEMOGATE, "stop", "bench"], folder)
-    (folder / "main.c").write_text("int main(void) { return 0; }\n")
-    commit = "git -c user.name=bench -c user.email=bench@example.com commit -qm first"
-    output(["sh", "-c", f"git init -qb main && git add . && {commit}"], folder)
+    make_repository(folder)
     git_peer, in_git = medians(folder, [bubblewrap(folder), [*RUN, *TRUE]], 10, 60)
+    for toolchain in TOOLCHAINS:
+        (Path.home() / toolchain).rmdir()
+    empty = folder.parent / "empty"
+    empty.mkdir()
+    bare_peer, bare = medians(empty, [bubblewrap(empty), [*RUN, *TRUE]], 10, 60)
     return all(
         [
             report("launch", strict, "bubblewrap", peer, 0.75),
             report("launch in a git repository", in_git, "bubblewrap", git_peer, 0.75),
+            report("launch with no toolchain to mount", bare, "bubblewrap", bare_peer, 0.75),
             report("exec", second, "bubblewrap", peer, 0.5),
             report("launch with an inspected host", with_host, "strict", strict, 1.15),
         ]
