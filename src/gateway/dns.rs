@@ -1,7 +1,7 @@
 //! The sandbox's resolver. It never asks anyone: every name gets a made-up address, a denied one
 //! too, so that the program connects and can be told why not.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
@@ -43,28 +43,34 @@ async fn answer(gateway: &Arc<Gateway>, packet: &[u8]) -> Option<Message> {
     answer.metadata.recursion_desired = request.metadata.recursion_desired;
     answer.metadata.recursion_available = true;
     answer.add_query(query.clone());
-    match host_in(query) {
-        Some(host) => {
-            let address = gateway.look_up(host).await;
-            if query.query_type() == RecordType::A {
-                answer.add_answer(Record::from_rdata(query.name().clone(), TTL_SECONDS, RData::A(address.into())));
-            }
-        }
-        None => answer.metadata.response_code = ResponseCode::NXDomain,
-    }
+    let Some(host) = host_in(query) else {
+        answer.metadata.response_code = ResponseCode::NXDomain;
+        return Some(answer);
+    };
+    let data = match (query.query_type(), host == Host::LOOPBACK, gateway.look_up(host).await) {
+        (RecordType::A, _, address) => Some(RData::A(address.into())),
+        // For a program that asks for IPv6 alone. Any other finds the name in /etc/hosts.
+        (RecordType::AAAA, true, _) => Some(RData::AAAA(Ipv6Addr::LOCALHOST.into())),
+        _ => None,
+    };
+    answer.add_answers(data.map(|data| Record::from_rdata(query.name().clone(), TTL_SECONDS, data)));
     Some(answer)
 }
 
 fn host_in(query: &Query) -> Option<Host> {
     let is_forward = query.query_class() == DNSClass::IN && query.query_type() != RecordType::PTR;
     // A dot or an odd byte within a label comes out escaped, and so does not parse.
-    query.name().to_ascii().parse().ok().filter(|host| is_forward && matches!(host, Host::Name(_)))
+    let is_name = |host: &Host| matches!(host, Host::Name(_)) || query.name().is_localhost();
+    query.name().to_ascii().parse().ok().filter(|host| is_forward && is_name(host))
 }
 
 impl Gateway {
     async fn look_up(self: &Arc<Self>, host: Host) -> Ipv4Addr {
         let policy = self.gate.policy();
         let network = &policy.profile.network;
+        if host.is_local() && (host == Host::LOOPBACK || network.open_ports(&host).is_empty()) {
+            return Ipv4Addr::LOCALHOST;
+        }
         let known = lock(&self.names).address(&host);
         let address = match known {
             Some(address) => address,

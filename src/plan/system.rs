@@ -81,7 +81,9 @@ pub fn add_public(draft: &mut Draft, folder: &Path, why: &str) -> Result<()> {
 
 /// Programs read these once, so they are in place even when no host is allowed yet.
 fn add_network_files(draft: &mut Draft) {
-    let hosts = format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n{INFERENCE} inference.local\n");
+    // With no IPv6 address but ::1, clients take `localhost` as 127.0.0.1 alone, so servers must too.
+    let hosts =
+        format!("127.0.0.1 localhost {HOST_NAME}\n::1 ip6-localhost ip6-loopback\n{INFERENCE} inference.local\n");
     for (path, content) in [
         ("/etc/resolv.conf", Content::Text(format!("nameserver {RESOLVER}\n").into())),
         ("/etc/hosts", Content::Text(hosts.into())),

@@ -23,6 +23,14 @@ impl Host {
     /// What `localhost` and `::1` both mean in a rule: the loopback of the machine outside.
     pub const LOOPBACK: Self = Self::Address(IpAddr::V4(Ipv4Addr::LOCALHOST));
 
+    /// Whether it means the caller's own machine, wherever that is.
+    pub fn is_local(&self) -> bool {
+        match self {
+            Self::Address(address) => address.is_loopback() || address.is_unspecified(),
+            Self::Name(name) => name.ends_with(".localhost"),
+        }
+    }
+
     /// Reads `HOST[:PORT]`, as in a URL or a `Host` header.
     pub fn with_port(text: &str) -> Result<(Self, Option<u16>)> {
         let (host, port) = split_port(text)?;

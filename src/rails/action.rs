@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::effects::{self, Effects, Use};
 use super::input::NOTICE;
 use super::rules::Rules;
-use crate::policy::host::{Host, Target};
+use crate::policy::host::Target;
 use crate::policy::rails::{Part, Rail};
 use crate::policy::{Decision, Verdict};
 use crate::text;
@@ -89,10 +89,7 @@ fn refuse_host(host: &Result<Target, String>, around: &dyn Surroundings) -> Opti
         }
     };
     // The sandbox has a loopback of its own.
-    let inside = match &target.host {
-        Host::Address(address) => address.is_loopback() || address.is_unspecified(),
-        Host::Name(name) => name.ends_with(".localhost"),
-    };
+    let inside = target.host.is_local();
     // Where the policy says to ask, the gateway will when the connection is made.
     let denial = Some(around.connection(target)).filter(|decision| !inside && decision.verdict == Verdict::Deny)?;
     Some(Decision { reason: format!("it would connect to {target}: {}", denial.reason), ..denial })

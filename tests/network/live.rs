@@ -101,6 +101,17 @@ fn host_port_opens_that_one_port_of_the_hosts_loopback() {
 }
 
 #[test]
+fn server_and_client_agree_on_where_localhost_is() {
+    let ran = Net::new("").python(
+        "find = lambda name, **how: {found[4][0] for found in socket.getaddrinfo(name, 80, **how)}\n\
+         for name in 'localhost', 'App.localhost': print(find(name), find(name, flags=socket.AI_ADDRCONFIG))\n\
+         print(find('localhost', family=socket.AF_INET6))",
+    );
+    let expected = "{'127.0.0.1'} {'127.0.0.1'}\n".repeat(2) + "{'::1'}\n";
+    assert_eq!((&*ran.stdout, &*ran.stderr), (&*expected, ""));
+}
+
+#[test]
 fn server_inside_keeps_its_loopback_port_beside_a_rule_for_that_port() {
     let server = Server::hello();
     let ran = Net::new(&server.rule("a.test", "ports = [5432]")).python(
