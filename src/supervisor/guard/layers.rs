@@ -1,7 +1,7 @@
 //! Turns what a sandbox wrote to its copies and copy-on-write folders into held changes.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -142,12 +142,12 @@ fn pass_on(upper: &Path, name: &str, changes: Vec<Change>) -> Result<Vec<Change>
     };
     let direct: Vec<Change> = free.iter().map(in_upper).collect();
     let applied = staging::apply(&Tree::open(upper)?.insistent(), &direct.iter().collect::<Vec<_>>(), false)?;
-    let failed: Vec<_> = applied
+    let failed: BTreeSet<_> = applied
         .iter()
         .filter(|applied| !matches!(applied.outcome, Outcome::Done(_)))
         .map(|applied| &applied.change.path)
         .collect();
-    waiting.extend(free.iter().filter(|change| failed.contains(&&change.path)).cloned());
+    waiting.extend(free.iter().filter(|change| failed.contains(&change.path)).cloned());
     // The summary asks about these by name, so a plain `apply` is the operator's yes.
     Ok(waiting.into_iter().map(|change| Change { held_back: false, ..change }).collect())
 }
@@ -159,7 +159,8 @@ struct Reader<'a> {
     upper: &'a Tree,
     folder: &'a Path,
     name: &'a str,
-    git_dirs: RefCell<HashMap<PathBuf, bool>>,
+    /// For each folder, the repository folder that it is or lies in.
+    git_dirs: RefCell<HashMap<PathBuf, Option<PathBuf>>>,
 }
 
 impl Reader<'_> {
@@ -178,6 +179,7 @@ impl Reader<'_> {
     fn reason_to_hold_back(&self, path: &Path, difference: &Difference) -> Result<Option<String>> {
         let kind = if difference.deleted { self.host.kind(path)? } else { self.upper.kind(&difference.path)? };
         let (kind, git_dir) = (kind.unwrap_or(Kind::File), self.git_dir_above(path));
+        let git_dir = git_dir.as_deref();
         let is_own_git_dir = path.starts_with(".git") || self.area.is_git_dir;
         if difference.deleted && is_own_git_dir && path.iter().take(2).any(|name| name == "worktrees") {
             return Ok(Some("another worktree's record".into()));
@@ -211,18 +213,25 @@ impl Reader<'_> {
         !self.area.is_git_dir(folder, has) && ["config", "hooks", "commondir"].into_iter().any(has)
     }
 
-    fn git_dir_above<'p>(&self, path: &'p Path) -> Option<&'p Path> {
-        let candidates: Vec<&Path> = path.ancestors().skip(1).filter(|folder| self.is_git_dir(folder)).collect();
-        candidates.into_iter().rfold(None, |above, folder| if is_run_by(above, folder) { above } else { Some(folder) })
+    /// Each folder is judged once, from the answer for the one above it, since a sandbox can nest thousands.
+    fn git_dir_above(&self, path: &Path) -> Option<PathBuf> {
+        let mut known = self.git_dirs.borrow_mut();
+        let new: Vec<&Path> = path.ancestors().skip(1).take_while(|folder| !known.contains_key(*folder)).collect();
+        let above_new = new.last().unwrap_or(&path).parent();
+        let mut git_dir = above_new.and_then(|folder| known[folder].clone());
+        for folder in new.into_iter().rev() {
+            if self.is_git_dir(folder) && !is_run_by(git_dir.as_deref(), folder) {
+                git_dir = Some(folder.into());
+            }
+            known.insert(folder.into(), git_dir.clone());
+        }
+        git_dir
     }
 
     fn is_git_dir(&self, folder: &Path) -> bool {
-        *self.git_dirs.borrow_mut().entry(folder.into()).or_insert_with(|| {
-            let in_upper =
-                |path: &Path| path.strip_prefix(self.folder).ok().and_then(|inside| self.upper.stat(inside).ok()?);
-            let has =
-                |name| in_upper(&folder.join(name)).or_else(|| self.host.stat(&folder.join(name)).ok()?).is_some();
-            self.area.is_git_dir(folder, has)
-        })
+        let in_upper =
+            |path: &Path| path.strip_prefix(self.folder).ok().and_then(|inside| self.upper.stat(inside).ok()?);
+        let has = |name| in_upper(&folder.join(name)).or_else(|| self.host.stat(&folder.join(name)).ok()?).is_some();
+        self.area.is_git_dir(folder, has)
     }
 }
