@@ -1,5 +1,5 @@
-//! The sandbox's resolver. It never asks anyone: every name gets a made-up address, a denied one
-//! too, so that the program connects and can be told why not.
+//! The sandbox's resolver. It never asks anyone: every name but its own loopback's gets a made-up
+//! address, a denied one too, so that the program connects and can be told why not.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -49,7 +49,7 @@ async fn answer(gateway: &Arc<Gateway>, packet: &[u8]) -> Option<Message> {
     };
     let data = match (query.query_type(), host == Host::LOOPBACK, gateway.look_up(host).await) {
         (RecordType::A, _, address) => Some(RData::A(address.into())),
-        // For a program that asks for IPv6 alone. Any other finds the name in /etc/hosts.
+        // For a program that asks for IPv6 alone. One that asks for both finds the name in /etc/hosts.
         (RecordType::AAAA, true, _) => Some(RData::AAAA(Ipv6Addr::LOCALHOST.into())),
         _ => None,
     };
@@ -68,18 +68,18 @@ impl Gateway {
     async fn look_up(self: &Arc<Self>, host: Host) -> Ipv4Addr {
         let policy = self.gate.policy();
         let network = &policy.profile.network;
-        if host.is_local() && (host == Host::LOOPBACK || network.open_ports(&host).is_empty()) {
+        let targets = WEB_PORTS.map(|port| Target { host: host.clone(), port });
+        let leads_nowhere =
+            || network.open_ports(&host).is_empty() && targets.iter().all(|to| self.handler(&policy, to).is_none());
+        if host == Host::LOOPBACK || (host.is_local() && leads_nowhere()) {
             return Ipv4Addr::LOCALHOST;
         }
         let known = lock(&self.names).address(&host);
         let address = match known {
             Some(address) => address,
             None => {
-                let targets = WEB_PORTS.map(|port| Target { host: host.clone(), port });
                 let proposed = network.access(&targets[1]).connection();
-                let denied = proposed.verdict == Verdict::Deny
-                    && network.open_ports(&host).is_empty()
-                    && targets.iter().all(|target| self.handler(&policy, target).is_none());
+                let denied = proposed.verdict == Verdict::Deny && leads_nowhere();
                 if denied {
                     // On a port where the gateway does not listen, this is all that it sees.
                     let question = Question::new(Layer::Network, format!("lookup of {host}"));

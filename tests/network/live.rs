@@ -112,6 +112,14 @@ fn server_and_client_agree_on_where_localhost_is() {
 }
 
 #[test]
+fn rule_or_route_for_a_name_under_localhost_leads_to_the_gateway() {
+    let route = "[[inference.routes]]\napi = \"openai\"\nupstream = \"http://model.localhost\"\n";
+    let ran = Net::new(&(Server::hello().rule("app.localhost", "") + route))
+        .python("for name in 'app', 'model', 'other': print(socket.gethostbyname(name + '.localhost')[:6])");
+    assert_eq!(ran.stdout, "198.18\n198.18\n127.0.\n", "{ran:?}");
+}
+
+#[test]
 fn server_inside_keeps_its_loopback_port_beside_a_rule_for_that_port() {
     let server = Server::hello();
     let ran = Net::new(&server.rule("a.test", "ports = [5432]")).python(
