@@ -166,10 +166,8 @@ impl Init<'_> {
 
     /// A command that cannot start is refused. Only a lock that has failed ends the sandbox.
     fn spawn(&mut self, spawn: &Spawn, mut streams: [OwnedFd; 3], session: Channel) -> Result<()> {
-        if !self.jobs.is_empty() {
-            self.starter.distrust()?;
-        }
-        let asked = stdio::confine(&mut streams)
+        let asked = (if self.jobs.is_empty() { Ok(()) } else { self.starter.distrust() })
+            .and_then(|()| stdio::confine(&mut streams))
             .and_then(|terminal| self.starter.begin_spawn(spawn, &streams).map(|()| terminal));
         if let Some(unmapped) = self.locking.take() {
             self.children = File::open("/proc/1/task/1/children").ok();

@@ -50,7 +50,7 @@ pub enum Event {
 }
 
 /// What the kernel said that it enforces, where `/proc` cannot tell.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Enforced {
     pub landlock_abi: u32,
     /// For root: system folders whose mounts could not hide root's ownership.

@@ -36,7 +36,8 @@ pub struct Watch<'a> {
     control: UnixListener,
     command: Command,
     detached: Option<Detached>,
-    enforced: Enforced,
+    /// Init reports it while the command is starting.
+    enforced: Option<Enforced>,
     init_is_alive: bool,
     restores: usize,
     /// Why the run is being ended from outside.
@@ -61,7 +62,7 @@ impl<'a> Watch<'a> {
             control,
             command,
             detached,
-            enforced: Enforced::default(),
+            enforced: None,
             init_is_alive: run.sandbox.is_some(),
             restores: 0,
             ending: None,
@@ -126,7 +127,7 @@ impl<'a> Watch<'a> {
         match self.run.sandbox.as_ref().map(|sandbox| sandbox.event()).transpose()?.flatten() {
             None => self.init_is_alive = false,
             Some(Event::Prepared) => anyhow::bail!("init spoke out of turn"),
-            Some(Event::Locked(enforced)) => self.enforced = enforced,
+            Some(Event::Locked(enforced)) => self.enforced = Some(enforced),
             Some(Event::Failed(failure)) => return Err(failure.into()),
             Some(Event::Restored(path)) => {
                 self.restores += 1;
@@ -204,7 +205,8 @@ impl<'a> Watch<'a> {
         self.services.iter().for_each(|service| service.describe(self.run, &mut details));
         let (pid, layers) = match (&self.run.sandbox, &self.command.place) {
             (Some(sandbox), _) => {
-                layers::of_sandbox(sandbox.init_pid(), &self.enforced, self.limits.processes, &self.run.plan)?
+                let enforced = self.enforced.as_ref().context("its command is not running")?;
+                layers::of_sandbox(sandbox.init_pid(), enforced, self.limits.processes, &self.run.plan)?
             }
             (None, Place::Native(child)) => (child.id(), layers::of_process(child.id())?),
             (None, Place::Inside(_)) => anyhow::bail!("the sandbox has ended"),
