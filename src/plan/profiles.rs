@@ -199,6 +199,8 @@ impl<'a> Loader<'a> {
             self.add(Path::new(parent), folder.as_deref()).with_context(|| format!("in the `extends` of {name}"))?;
         }
         self.open.pop();
+        // It describes one profile, and not those that extend it.
+        self.policy.description = None;
         self.policy.merge(profile);
         self.sources.push(Source { name, digest: Digest::of(bytes) });
         Ok(())

@@ -87,6 +87,7 @@ fn own_profiles_are_listed_and_shown_as_loadable_toml() {
     );
     let shown = write(fixture.outside.join("shown.toml"), fixture.nemogate(&["profile", "show", "mine"]).ok());
     assert_eq!(fixture.sh(&["--profile", &text(&shown)], "echo $A").ok(), "1");
+    assert!(!fixture.nemogate(&["profile", "show", &fixture.profile("bare", "")]).ok().contains("description"));
 }
 
 #[test]
