@@ -47,8 +47,8 @@ def bubblewrap(folder: Path) -> list[str]:
             words += ["--proc", path]
         elif kind in ("private", "scaffold") or (kind == "empty" and Path(path).is_dir()):
             words += ["--tmpfs", path]
-        elif step["covers"]:
-            words += ["--ro-bind", path if kind == "file" else "/dev/null", path]
+        elif kind == "file" or step["covers"]:
+            words += ["--ro-bind", path if kind == "file" and step["covers"] else "/dev/null", path]
     return [*words, *TRUE]
 
 
