@@ -2,7 +2,8 @@
 """Writes launch-order.ld, which has the linker put the code of a launch side by side.
 
 Usage: scripts/order_functions.py
-Needs perf, hyperfine, git and the right to profile (root). Takes a release build and a minute.
+Needs perf, hyperfine, git, the right to profile (root), lld as the linker (Rust's default on x86-64), and a
+checkout whose path has no space or comma. Takes a release build and a minute.
 """
 
 import os
