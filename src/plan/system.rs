@@ -64,6 +64,10 @@ pub fn add(draft: &mut Draft) -> Result<()> {
     view.put(format!("{OWN_FOLDER}/bin/nemogate"), bind, "`nemogate agent`");
     add_network_files(draft);
     add_user(draft);
+    if draft.host.uid == 0 {
+        // As root, tar would fail on every file that an archive gives to another user, or marks setgid.
+        draft.env.insert("TAR_OPTIONS".into(), "--no-same-owner --no-same-permissions".into());
+    }
     Ok(())
 }
 

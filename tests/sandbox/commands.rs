@@ -161,6 +161,13 @@ print("done")
 }
 
 #[test]
+fn tar_unpacks_another_users_archive() {
+    let fixture = Fixture::new();
+    fixture.host_sh("mkdir d; echo a > d/a; tar --owner=1234 --group=1234 --mode=g+s -cf t.tar d; rm -r d");
+    assert_eq!(fixture.sh(&[], "set -e; tar xf t.tar; tar cf again.tar d; cat d/a").ok(), "a");
+}
+
+#[test]
 fn node_lists_its_interfaces() {
     let script = "console.log(require('os').networkInterfaces().lo[0].address, require('os').userInfo().uid === process.getuid())";
     assert_eq!(Fixture::new().nemogate(&["run", "--", "node", "-e", script]).ok(), "127.0.0.1 true");
