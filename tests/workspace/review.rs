@@ -39,6 +39,15 @@ fn commits_are_carried_over_also_from_a_linked_worktree() {
 }
 
 #[test]
+fn a_hook_under_many_folders_is_held_back_too() {
+    let (project, deep) = (Project::plain(""), "d/".repeat(200));
+    let script = format!("mkdir -p {deep}; cd {deep}; git init -q --bare; echo x | tee hooks/pre-push > plain");
+    project.inside_with("--review", &script).succeeded();
+    project.changes("apply");
+    assert_eq!(project.host(&format!("cd {deep}; cat plain; test -e hooks/pre-push || echo held")), "x\nheld\n");
+}
+
+#[test]
 fn protected_files_are_held_back_until_they_are_named() {
     let project = Project::git("");
     let script = format!(
