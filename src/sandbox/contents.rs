@@ -2,7 +2,7 @@
 //! those, while init mounts them.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 
@@ -16,13 +16,8 @@ use crate::text::OsText;
 
 /// The file that covers for a step. Whichever process comes first creates it.
 pub fn open_part(parts: &OwnedFd, index: usize) -> nix::Result<File> {
-    openat(
-        parts,
-        &*index.to_string(),
-        OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_CLOEXEC,
-        Mode::from_bits_retain(0o644),
-    )
-    .map(File::from)
+    openat(parts, &*index.to_string(), OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_CLOEXEC, Mode::from_bits_retain(0o644))
+        .map(File::from)
 }
 
 pub fn write_text(mut file: File, content: &Content) -> Result<()> {
@@ -47,8 +42,10 @@ pub fn write_roots(parts: &OwnedFd, steps: &[Step], added: &str) -> Result<()> {
 
 fn write_one(mut file: File, system: Option<&std::path::Path>, added: &str, for_java: bool) -> Result<()> {
     if for_java {
-        let system = system.map(std::fs::read).transpose()?.unwrap_or_default();
-        return Ok(file.write_all(&java_roots::store(&[&system, added.as_bytes()])?)?);
+        return match system {
+            Some(system) => java_roots::write(&file, File::open(system)?.chain(added.as_bytes())),
+            None => java_roots::write(&file, added.as_bytes()),
+        };
     }
     if let Some(system) = system {
         std::io::copy(&mut File::open(system)?, &mut file)?;

@@ -58,7 +58,10 @@ impl Root {
     pub fn prepare() -> Result<Self> {
         let host = open_real(Path::new("/"))?;
         mount::restrict(&host, 0, true, None).context("detaching from the host's mounts")?;
-        let frame = mount::create(c"tmpfs", &[(c"mode", "755")], NO_SETUID | NO_DEVICES).context("mounting a tmpfs")?;
+        let tmpfs = |options| mount::create(c"tmpfs", options, NO_SETUID | NO_DEVICES);
+        // Large pages, where the kernel has them, halve the time that the lists of roots take to write.
+        let options = [(c"mode", "755"), (c"huge", "within_size")];
+        let frame = tmpfs(&options[..]).or_else(|_| tmpfs(&options[..1])).context("mounting a tmpfs")?;
         // Paths still start from the host's root, which is underneath.
         mount::attach(&frame, &host)?;
         // Processes that the command could not trace are not listed, init among them.
