@@ -19,7 +19,7 @@ use super::covers::Covers;
 use super::message::{Enforced, Event, Order, Progress, Spawn, Steer};
 use super::namespaces::Outside;
 use super::owners::Mapped;
-use super::placement::Placement;
+use super::placement::{self, Placement};
 use super::root::Root;
 use super::stage::{Failure, Stage};
 use super::starter::{Lock, Starter};
@@ -82,7 +82,7 @@ fn set_up<'a>(
     SigSet::all().thread_set_mask()?;
     setsid()?;
     Stage::Descriptors.run(|| keep_only(supervisor, network))?;
-    let starter = Starter::fork(network, outside.is_root, placement)?;
+    let starter = Starter::fork(network, outside.is_root)?;
     Stage::Identity.run(|| outside.enter())?;
     prctl::set_dumpable(false)?;
     umask(Mode::empty());
@@ -100,6 +100,7 @@ fn set_up<'a>(
     let unmapped = mapped.missing;
     let lock = Lock { rules: landlock::rules_for(&build.steps, &unmapped), processes: build.processes };
     starter.begin_lock(&lock, &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+    placement.restore(starter.pid)?;
     let mut covers = Covers::default();
     if let Some(root) = &root {
         Stage::Pivot.run(|| root.let_go_of_host())?;
@@ -110,7 +111,7 @@ fn set_up<'a>(
     // Mounts that no step has asked for may come first.
     while !matches!(supervisor.expect()?, (Order::Seal, _)) {}
     root.map_or(Ok(()), |root| Stage::Mounts.run(|| root.seal()))?;
-    placement.restore()?;
+    placement.restore(placement::SELF)?;
     let (locking, jobs) = (Some(unmapped), Vec::new());
     Ok(Some(Init { supervisor, network, netlink, starter, locking, covers, jobs, children: None, is_frozen: false }))
 }

@@ -1,12 +1,12 @@
 //! Which processor each part of the set-up runs on.
 //!
 //! The set-up is three short tasks that wake one another, and the scheduler tends to put a woken
-//! task beside its waker, where they take turns. They are kept apart until the sandbox is locked.
+//! task beside its waker, where they take turns. They are kept apart until the root is built.
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 
-const SELF: Pid = Pid::from_raw(0);
+pub const SELF: Pid = Pid::from_raw(0);
 
 /// The processors that the supervisor may use. Empty if unknown.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ impl Placement {
     }
 
     /// Commands get every processor that the supervisor has.
-    pub fn restore(self) -> nix::Result<()> {
-        self.0.map_or(Ok(()), |all| sched_setaffinity(SELF, &all))
+    pub fn restore(self, who: Pid) -> nix::Result<()> {
+        self.0.map_or(Ok(()), |all| sched_setaffinity(who, &all))
     }
 }

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::channel::{Channel, exactly};
 use super::landlock::{self, Rights};
 use super::message::Spawn;
-use super::placement::Placement;
 use super::stage::{Failure, Stage};
 use super::{ProcessLimit, command, network, privileges, seccomp};
 use crate::exit::NotStarted;
@@ -25,7 +24,7 @@ pub struct Lock {
 }
 
 /// Locks the calling process. Nothing here can be undone, by it or by its children.
-fn lock(init: &Channel, supervisor: &Channel, for_root: bool, placement: Placement) -> Result<()> {
+fn lock(init: &Channel, supervisor: &Channel, for_root: bool) -> Result<()> {
     // Its memory is a copy of the supervisor's, with the host's environment in it.
     nix::sys::prctl::set_dumpable(false)?;
     Stage::Network.run(|| enter_network(init, supervisor))?;
@@ -37,7 +36,6 @@ fn lock(init: &Channel, supervisor: &Channel, for_root: bool, placement: Placeme
     let (stdio, cgroups) = fds.split_at_checked(3).context("the standard streams are missing")?;
     Stage::Limits.run(|| processes.limit_self(cgroups))?;
     let abi = Stage::Landlock.layer(|| landlock::restrict(&rules, stdio))?;
-    placement.restore()?;
     init.send(&Ok::<u32, Failure>(abi), &[])
 }
 
@@ -70,12 +68,12 @@ pub struct Starter {
 
 impl Starter {
     /// `supervisor` is the channel on which the gateway's first sockets go out.
-    pub fn fork(supervisor: &Channel, for_root: bool, placement: Placement) -> Result<Self> {
+    pub fn fork(supervisor: &Channel, for_root: bool) -> Result<Self> {
         let (channel, init) = Channel::pair()?;
         if let Some(pid) = sys::process::fork(CloneFlags::empty())? {
             return Ok(Self { pid, channel });
         }
-        let _ = match lock(&init, supervisor, for_root, placement) {
+        let _ = match lock(&init, supervisor, for_root) {
             Ok(()) => serve(&init),
             Err(error) => init.send(&Err::<(), _>(Failure::of(Stage::Supervise, error)), &[]),
         };
