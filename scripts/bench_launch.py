@@ -87,16 +87,16 @@ def launch(folder: Path) -> bool:
     output([*RUN, "--name", "bench", "--detach", "--", "sleep", "600"], folder)
     try:
         commands = [bubblewrap(folder), [*RUN, *TRUE], [*RUN, "--profile", str(inspected), *TRUE]]
-        peer, strict, with_host, second = medians(folder, [*commands, [NEMOGATE, "exec", "bench", *TRUE]], 10, 60)
+        peer, strict, with_host, second = medians(folder, [*commands, [NEMOGATE, "exec", "bench", *TRUE]], 40, 20)
     finally:
         output([NEMOGATE, "stop", "bench"], folder)
     make_repository(folder)
-    git_peer, in_git = medians(folder, [bubblewrap(folder), [*RUN, *TRUE]], 10, 60)
+    git_peer, in_git = medians(folder, [bubblewrap(folder), [*RUN, *TRUE]], 40, 20)
     for toolchain in TOOLCHAINS:
         (Path.home() / toolchain).rmdir()
     empty = folder.parent / "empty"
     empty.mkdir()
-    bare_peer, bare = medians(empty, [bubblewrap(empty), [*RUN, *TRUE]], 10, 60)
+    bare_peer, bare = medians(empty, [bubblewrap(empty), [*RUN, *TRUE]], 40, 20)
     return all(
         [
             report("launch", strict, "bubblewrap", peer, 0.75),
