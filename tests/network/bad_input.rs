@@ -45,7 +45,9 @@ held = []
 for _ in range(400):
     try: held.append(connect('b.test', 80))
     except OSError: pass
-print(ask(connect('b.test', 80), b'GET / HTTP/1.0\\r\\n\\r\\n')); held.clear(); time.sleep(0.5)";
+try: print(ask(connect('b.test', 80), b'GET / HTTP/1.0\\r\\n\\r\\n'))
+except ConnectionResetError: print('closed')
+held.clear(); time.sleep(0.5)";
     let net = Net::new(&server.rule("a.test", "")).with_descriptor_limit(600);
     let ran = net.python(&(script.to_owned() + STILL_WORKS));
     assert_eq!(ran.stdout, "closed\n200\n", "{ran:?}");
