@@ -50,7 +50,7 @@ impl Throwaway {
     fn enter(folder: PathBuf, outside: namespaces::Outside) -> Result<Self> {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         Stage::Identity.run(|| outside.enter())?;
-        let netlink = Stage::Network.run(|| network::enter_new().and_then(|()| network::raise_loopback()))?;
+        let netlink = Stage::Network.run(network::create_with_loopback)?;
         let fresh = |kind: &CStr, at: &Path| {
             let mount = sys::mount::create(kind, &[], sys::mount::NO_SETUID | sys::mount::NO_DEVICES)?;
             Ok(sys::mount::attach(mount, fs::File::open(at)?)?)

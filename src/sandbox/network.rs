@@ -92,12 +92,9 @@ impl Network {
     }
 }
 
-pub fn enter_new() -> Result<()> {
-    Ok(unshare(CloneFlags::CLONE_NEWNET)?)
-}
-
-/// Gives the socket that configures this process's namespace.
-pub fn raise_loopback() -> Result<OwnedFd> {
+/// Moves this process to a new namespace, and gives the socket that configures it.
+pub fn create_with_loopback() -> Result<OwnedFd> {
+    unshare(CloneFlags::CLONE_NEWNET)?;
     let netlink =
         socket::socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?;
     let up = (libc::IFF_UP as u32).to_ne_bytes();
@@ -107,8 +104,8 @@ pub fn raise_loopback() -> Result<OwnedFd> {
 }
 
 /// Also sends the supervisor the gateway's first sockets.
-pub(super) fn set_up(supervisor: &Channel) -> Result<OwnedFd> {
-    let netlink = raise_loopback()?;
+pub(super) fn create(supervisor: &Channel) -> Result<OwnedFd> {
+    let netlink = create_with_loopback()?;
     add_gateway_address(&netlink).context("adding the gateway's address")?;
     let dns = bound(SockType::Datagram, (RESOLVER, 53).into())?;
     let (http, https) =

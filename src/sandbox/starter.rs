@@ -40,10 +40,7 @@ fn lock(init: &Channel, supervisor: &Channel, for_root: bool) -> Result<()> {
 }
 
 fn enter_network(init: &Channel, supervisor: &Channel) -> Result<()> {
-    let create = || {
-        network::enter_new()?;
-        init.send(&Ok::<(), Failure>(()), &[network::set_up(supervisor)?.as_fd()])
-    };
+    let create = || init.send(&Ok::<(), Failure>(()), &[network::create(supervisor)?.as_fd()]);
     #[cfg(feature = "faults")]
     if super::stage::faults::OMITTED.get() == Some(&Stage::Network) {
         return Ok(sys::process::fork_and_wait_for_exec(CloneFlags::empty(), &|| create().is_err().into()).map(drop)?);
