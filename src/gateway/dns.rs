@@ -59,8 +59,8 @@ async fn answer(gateway: &Arc<Gateway>, packet: &[u8]) -> Option<Message> {
 
 fn host_in(query: &Query) -> Option<Host> {
     let is_forward = query.query_class() == DNSClass::IN && query.query_type() != RecordType::PTR;
-    // A dot or an odd byte within a label comes out escaped, and so does not parse.
     let is_name = |host: &Host| matches!(host, Host::Name(_)) || query.name().is_localhost();
+    // A dot or an odd byte within a label comes out escaped, and so does not parse.
     query.name().to_ascii().parse().ok().filter(|host| is_forward && is_name(host))
 }
 
