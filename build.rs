@@ -30,14 +30,20 @@ fn order_functions(script: &Path) -> io::Result<()> {
     fs::write(&program, "fn main() {}")?;
     let setting = |name| env::var(name).unwrap_or_default();
     let linked = Command::new(setting("RUSTC"))
-        .args([&format!("--target={}", setting("TARGET")), &format!("-Clink-arg={argument}"), "-o"])
+        .args([
+            &format!("--target={}", setting("TARGET")),
+            &format!("-Clink-arg={argument}"),
+            "-o",
+        ])
         .args([output("empty"), program])
         .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
         .args(setting("CARGO_ENCODED_RUSTFLAGS").split_terminator('\x1f'))
         .output()?;
     match linked.status.success() {
         true => println!("cargo::rustc-link-arg-bins={argument}"),
-        false => println!("cargo::warning=this linker cannot order functions, so launches will be a little slower"),
+        false => println!(
+            "cargo::warning=this linker cannot order functions, so launches will be a little slower"
+        ),
     }
     Ok(())
 }
@@ -49,12 +55,26 @@ fn seal_blueprint(root: &Path) -> io::Result<()> {
         collect(&root.join(folder), prefix, &mut files)?;
     }
     files.sort();
-    let hex = |bytes: &[u8]| Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let hashes = files.iter().map(|(name, path)| Ok((name.as_str(), hex(&fs::read(path)?))));
+    let hex = |bytes: &[u8]| {
+        Sha256::digest(bytes)
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<String>()
+    };
+    let hashes = files
+        .iter()
+        .map(|(name, path)| Ok((name.as_str(), hex(&fs::read(path)?))));
     let version = env!("CARGO_PKG_VERSION");
-    let manifest =
-        render::manifest("default", version, &format!(">={version}"), hashes.collect::<io::Result<Vec<_>>>()?);
-    let entries: String = files.iter().map(|(name, path)| format!("({name:?}, include_bytes!({path:?})),")).collect();
+    let manifest = render::manifest(
+        "default",
+        version,
+        &format!(">={version}"),
+        hashes.collect::<io::Result<Vec<_>>>()?,
+    );
+    let entries: String = files
+        .iter()
+        .map(|(name, path)| format!("({name:?}, include_bytes!({path:?})),"))
+        .collect();
     let source = format!(
         "pub const MANIFEST: &str = {manifest:?};\npub const DIGEST: &str = {:?};\npub const FILES: &[(&str, &[u8])] = &[{entries}];\n",
         hex(manifest.as_bytes())

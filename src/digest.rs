@@ -19,7 +19,10 @@ impl Digest {
     pub fn hex(&self) -> String {
         // Several times faster than `hex::encode`, and each record of the log needs four.
         let mut digits = vec![0; 64];
-        hex::encode_to_slice(self.0, &mut digits).ok().and_then(|()| String::from_utf8(digits).ok()).unwrap_or_default()
+        hex::encode_to_slice(self.0, &mut digits)
+            .ok()
+            .and_then(|()| String::from_utf8(digits).ok())
+            .unwrap_or_default()
     }
 
     pub fn from_hex(text: &str) -> Result<Self> {
@@ -39,7 +42,10 @@ impl FromStr for Digest {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::from_hex(text.strip_prefix("sha256:").context("a digest is written sha256:HEX")?)
+        Self::from_hex(
+            text.strip_prefix("sha256:")
+                .context("a digest is written sha256:HEX")?,
+        )
     }
 }
 

@@ -18,7 +18,10 @@ pub const NOT_FOUND: u8 = 127;
 pub const CLOSED_PIPE: u8 = 128 + nix::sys::signal::Signal::SIGPIPE as u8;
 
 pub fn of_status(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(REFUSED, |code| code as u8)
+    status
+        .code()
+        .or(status.signal().map(|signal| 128 + signal))
+        .map_or(REFUSED, |code| code as u8)
 }
 
 /// Why a command did not start, with the status to exit with.
@@ -33,14 +36,23 @@ impl NotStarted {
     pub fn of_exec(program: &Path, error: &io::Error) -> Self {
         let program = text::path(program);
         match error.kind() {
-            ErrorKind::NotFound => Self { status: NOT_FOUND, reason: format!("{program}: command not found") },
-            _ => Self { status: CANNOT_RUN, reason: format!("{program}: cannot run it: {error}") },
+            ErrorKind::NotFound => Self {
+                status: NOT_FOUND,
+                reason: format!("{program}: command not found"),
+            },
+            _ => Self {
+                status: CANNOT_RUN,
+                reason: format!("{program}: cannot run it: {error}"),
+            },
         }
     }
 
     /// Any other error is nemogate's own refusal.
     pub fn of(error: anyhow::Error) -> Self {
-        error.downcast().unwrap_or_else(|error| Self { status: REFUSED, reason: format!("{error:#}") })
+        error.downcast().unwrap_or_else(|error| Self {
+            status: REFUSED,
+            reason: format!("{error:#}"),
+        })
     }
 
     /// Tells the operator, and gives the status.

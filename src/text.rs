@@ -46,7 +46,15 @@ pub fn safe_json(json: &str) -> Cow<'_, str> {
     if !json.contains(obeyed) {
         return json.into();
     }
-    json.chars().map(|c| if obeyed(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
+    json.chars()
+        .map(|c| {
+            if obeyed(c) {
+                format!("\\u{:04x}", u32::from(c))
+            } else {
+                c.into()
+            }
+        })
+        .collect()
 }
 
 /// A word that a shell reads back as the same text, for commands that we suggest.
@@ -182,7 +190,10 @@ mod tests {
 
     #[test]
     fn control_characters_are_shown_not_obeyed() {
-        assert_eq!(line("a\x1b[2J\nb\u{202e}\u{9b}"), r"a\u{1b}[2J\nb\u{202e}\u{9b}");
+        assert_eq!(
+            line("a\x1b[2J\nb\u{202e}\u{9b}"),
+            r"a\u{1b}[2J\nb\u{202e}\u{9b}"
+        );
         assert_eq!(block("a\r\n\tb"), "a\\r\n\tb");
     }
 

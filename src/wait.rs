@@ -11,7 +11,12 @@ pub fn until_readable<'a>(
     fds: impl IntoIterator<Item = BorrowedFd<'a>>,
     deadline: Option<Instant>,
 ) -> nix::Result<Vec<bool>> {
-    until_ready(fds.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect(), deadline)
+    until_ready(
+        fds.into_iter()
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .collect(),
+        deadline,
+    )
 }
 
 pub fn until_ready(mut fds: Vec<PollFd>, deadline: Option<Instant>) -> nix::Result<Vec<bool>> {

@@ -31,15 +31,25 @@ impl Handler for Desk {
         matches!(&target.host, Host::Name(name) if name == HOST)
     }
 
-    fn handle(self: Arc<Self>, _: Arc<Gateway>, _: Origin, request: Request<Body>) -> BoxFuture<Response<Body>> {
+    fn handle(
+        self: Arc<Self>,
+        _: Arc<Gateway>,
+        _: Origin,
+        request: Request<Body>,
+    ) -> BoxFuture<Response<Body>> {
         Box::pin(async move {
             let (status, answer) = match self.hear(request.into_body()).await {
                 Ok(answer) => (StatusCode::OK, answer),
-                Err(error) => (StatusCode::BAD_REQUEST, json!({ "error": format!("{error:#}") }).to_string()),
+                Err(error) => (
+                    StatusCode::BAD_REQUEST,
+                    json!({ "error": format!("{error:#}") }).to_string(),
+                ),
             };
             let mut response = Response::new(whole(answer));
             *response.status_mut() = status;
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             response
         })
     }
@@ -47,9 +57,14 @@ impl Handler for Desk {
 
 impl Desk {
     async fn hear(self: &Arc<Self>, mut body: Body) -> Result<String> {
-        let is_large = body.size_hint().upper().is_none_or(|size| size > SMALL_MESSAGE);
+        let is_large = body
+            .size_hint()
+            .upper()
+            .is_none_or(|size| size > SMALL_MESSAGE);
         let room = is_large.then(|| ROOM_FOR_LARGE.try_acquire()).transpose();
-        let _room = room.ok().context("too many large messages are in flight; try again")?;
+        let _room = room
+            .ok()
+            .context("too many large messages are in flight; try again")?;
         let call = match serde_json::from_slice(&read_whole(&mut body, LARGEST_MESSAGE).await?) {
             Ok(call) => call,
             Err(error) => return self.refuse_malformed(error).await,
@@ -57,11 +72,23 @@ impl Desk {
         let (policy, tainted) = (self.gate.policy(), self.gate.taint());
         let catalog = &policy.profile.actions;
         let answer = match call {
-            Call::List {} => catalog.iter().map(|action| explain(action, &tainted)).collect(),
+            Call::List {} => catalog
+                .iter()
+                .map(|action| explain(action, &tainted))
+                .collect(),
             Call::Explain { action } => explain(actions::find(catalog, &action)?, &tainted),
-            Call::Simulate { action, params } => simulate(catalog, &action, &params, tainted.is_some()),
-            Call::Propose { action, params, idempotency_key } => {
-                self.in_turn(&self.proposing, move |desk| desk.propose(&action, &params, idempotency_key)).await?
+            Call::Simulate { action, params } => {
+                simulate(catalog, &action, &params, tainted.is_some())
+            }
+            Call::Propose {
+                action,
+                params,
+                idempotency_key,
+            } => {
+                self.in_turn(&self.proposing, move |desk| {
+                    desk.propose(&action, &params, idempotency_key)
+                })
+                .await?
             }
             Call::Execute { id, no_wait } => return self.execute(&id, no_wait).await,
             Call::VerifyReceipt { receipt } => {
@@ -78,15 +105,24 @@ impl Desk {
     }
 
     async fn refuse_malformed(self: &Arc<Self>, error: serde_json::Error) -> Result<String> {
-        let denial = Decision::deny("actions.malformed", format!("it is not a call of this endpoint: {error}"));
-        let refuse = |desk: &Arc<Self>| desk.refuse(Receipt::new(new_id()?), Outcome::Refused, denial);
+        let denial = Decision::deny(
+            "actions.malformed",
+            format!("it is not a call of this endpoint: {error}"),
+        );
+        let refuse =
+            |desk: &Arc<Self>| desk.refuse(Receipt::new(new_id()?), Outcome::Refused, denial);
         Ok(self.in_turn(&self.proposing, refuse).await?.line)
     }
 }
 
 /// The commands are left out: they are the operator's, and may name what the agent should not know.
 fn explain(action: &Action, tainted: &Option<String>) -> Value {
-    let Decision { verdict, rule, reason, .. } = action.decide(tainted.is_some());
+    let Decision {
+        verdict,
+        rule,
+        reason,
+        ..
+    } = action.decide(tainted.is_some());
     json!({
         "name": action.name,
         "description": action.description,
@@ -104,7 +140,15 @@ fn explain(action: &Action, tainted: &Option<String>) -> Value {
 
 /// What a proposal would be told now. Nothing runs, nobody is asked, and nothing is granted.
 fn simulate(catalog: &[Action], name: &str, params: &Params, tainted: bool) -> Value {
-    let (Decision { verdict, rule, reason, .. }, inputs) = match super::propose::bind(catalog, name, params) {
+    let (
+        Decision {
+            verdict,
+            rule,
+            reason,
+            ..
+        },
+        inputs,
+    ) = match super::propose::bind(catalog, name, params) {
         Ok((action, bound)) => (action.decide(tainted), bound.inputs),
         Err(denial) => (denial, Vec::new()),
     };

@@ -17,7 +17,11 @@ use crate::staging::{Limits, Manifest, Node, Tree};
 use crate::state::files;
 use crate::text::{self, OsText};
 
-const LIMITS: Limits = Limits { entries: 10_000, bytes: 1 << 30, depth: 32 };
+const LIMITS: Limits = Limits {
+    entries: 10_000,
+    bytes: 1 << 30,
+    depth: 32,
+};
 const FILES_SHOWN: usize = 20;
 
 /// A copy that no sandbox can change. It is deleted when dropped.
@@ -50,15 +54,28 @@ impl Desk {
     pub(super) fn freeze(&self, inputs: &[PathBuf]) -> Result<Frozen> {
         let folder = work_folder(&self.state, self.gate.log().run()).join(new_id()?);
         files::make_private_folder(&folder)?;
-        let mut frozen = Frozen { folder, digest: Digest::of(""), listing: String::new() };
+        let mut frozen = Frozen {
+            folder,
+            digest: Digest::of(""),
+            listing: String::new(),
+        };
         let mut manifest = Manifest::default();
         if !inputs.is_empty() {
-            let workspace = &self.plan.workspace.as_ref().context("it has inputs, and this run has no workspace")?.path;
+            let workspace = &self
+                .plan
+                .workspace
+                .as_ref()
+                .context("it has inputs, and this run has no workspace")?
+                .path;
             let view = Tree::of_descriptor(self.inside.open_folder(workspace)?, workspace);
             let copy = Tree::open(&frozen.folder)?.insistent();
             for input in inputs {
                 let found = view.freeze(input, LIMITS, &copy)?;
-                ensure!(!found.0.is_empty(), "its input {} is missing, or behind a link", text::path(input));
+                ensure!(
+                    !found.0.is_empty(),
+                    "its input {} is missing, or behind a link",
+                    text::path(input)
+                );
                 manifest.0.extend(found.0);
             }
         }
@@ -90,7 +107,11 @@ impl Desk {
 
     /// An action that writes where the agent reads can deliver untrusted data before it has ended.
     pub(super) fn taint_ahead(&self, exact: &Exact) -> Result<()> {
-        let Profile { filesystem, network, .. } = &exact.policy;
+        let Profile {
+            filesystem,
+            network,
+            ..
+        } = &exact.policy;
         let is_shared = |path: &OsText| {
             let real = resolve(path).map_or_else(|_| path.to_path_buf(), |found| found.real);
             self.plan
@@ -99,18 +120,30 @@ impl Desk {
                 .filter_map(|step| step.action.source())
                 .any(|seen| seen.starts_with(&real) || real.starts_with(seen))
         };
-        if (exact.taints || network.allow.iter().any(|rule| !rule.trusted)) && filesystem.write.iter().any(is_shared) {
-            self.gate
-                .raise_taint(|| format!("the action {} could write untrusted data where it reads", exact.bound.name))?;
+        if (exact.taints || network.allow.iter().any(|rule| !rule.trusted))
+            && filesystem.write.iter().any(is_shared)
+        {
+            self.gate.raise_taint(|| {
+                format!(
+                    "the action {} could write untrusted data where it reads",
+                    exact.bound.name
+                )
+            })?;
         }
         Ok(())
     }
 
     /// Call before anything that a command printed goes to the agent.
     pub(super) fn admit(&self, exact: &Exact, ran: &Ran) -> Result<()> {
-        let why = ran.tainted.as_deref().or(exact.taints.then_some("the catalog says that it taints"));
+        let why = ran
+            .tainted
+            .as_deref()
+            .or(exact.taints.then_some("the catalog says that it taints"));
         let name = &exact.bound.name;
-        why.map_or(Ok(()), |why| self.gate.raise_taint(|| format!("it read the output of the action {name} ({why})")))
+        why.map_or(Ok(()), |why| {
+            self.gate
+                .raise_taint(|| format!("it read the output of the action {name} ({why})"))
+        })
     }
 }
 
@@ -118,7 +151,9 @@ fn listing(manifest: &Manifest) -> Result<String> {
     let mut lines = Vec::new();
     for (path, node) in &manifest.0 {
         match node {
-            Node::File { digest, size, .. } => lines.push(format!("{path} ({size} bytes, {digest})")),
+            Node::File { digest, size, .. } => {
+                lines.push(format!("{path} ({size} bytes, {digest})"))
+            }
             Node::Folder { .. } => {}
             _ => bail!("its input {path} is a link; an action takes only files and folders"),
         }
@@ -134,15 +169,27 @@ pub(super) fn may_have_changed(path: &Path, since: i64) -> bool {
     let is_untouched = |metadata: &std::fs::Metadata| {
         let at = crate::staging::changed_at(metadata);
         // Some file systems keep whole seconds, or pairs of them.
-        let at = if at % SECOND == 0 { at + 2 * SECOND } else { at };
+        let at = if at % SECOND == 0 {
+            at + 2 * SECOND
+        } else {
+            at
+        };
         at < since && (metadata.is_file() || metadata.is_dir() || metadata.is_symlink())
     };
     let look = || {
         let top = path.metadata()?;
         ensure!(is_untouched(&top));
-        let limits = Limits { entries: 1_000_000, ..Limits::NONE };
-        let below = |_: &Path, metadata: &_| is_untouched(metadata).then_some(true).context("changed");
-        if top.is_dir() { Tree::open(path)?.visit(Path::new(""), limits, below) } else { Ok(()) }
+        let limits = Limits {
+            entries: 1_000_000,
+            ..Limits::NONE
+        };
+        let below =
+            |_: &Path, metadata: &_| is_untouched(metadata).then_some(true).context("changed");
+        if top.is_dir() {
+            Tree::open(path)?.visit(Path::new(""), limits, below)
+        } else {
+            Ok(())
+        }
     };
     look().is_err()
 }

@@ -34,22 +34,44 @@ pub(super) struct Claim {
 }
 
 pub(super) fn check(key: &str) -> Result<()> {
-    let is_plain = (1..=LONGEST).contains(&key.len()) && key.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(is_plain, "an idempotency key has 1 to {LONGEST} printable ASCII characters, and no space");
+    let is_plain =
+        (1..=LONGEST).contains(&key.len()) && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(
+        is_plain,
+        "an idempotency key has 1 to {LONGEST} printable ASCII characters, and no space"
+    );
     Ok(())
 }
 
 pub(super) fn reused(by: &str) -> Decision {
-    Decision::deny(RULE, format!("its idempotency key belongs to {by}, which is another action or has other inputs"))
+    Decision::deny(
+        RULE,
+        format!("its idempotency key belongs to {by}, which is another action or has other inputs"),
+    )
 }
 
 impl Desk {
     pub(super) fn claim(&self, key: &str, action: Digest, inputs: Digest) -> Claim {
-        let project = self.plan.workspace.as_ref().map_or(&self.plan.request.cwd, |workspace| &workspace.project);
+        let project = self
+            .plan
+            .workspace
+            .as_ref()
+            .map_or(&self.plan.request.cwd, |workspace| &workspace.project);
         let digest = Digest::of(key);
-        let path = self.state.root.join(format!("actions/keys/{}/{}.json", key_for(project), digest.hex()));
-        let slot = digest.0[..7].iter().fold(0, |slot, byte| slot << 8 | i64::from(*byte));
-        Claim { path, slot, action, inputs }
+        let path = self.state.root.join(format!(
+            "actions/keys/{}/{}.json",
+            key_for(project),
+            digest.hex()
+        ));
+        let slot = digest.0[..7]
+            .iter()
+            .fold(0, |slot, byte| slot << 8 | i64::from(*byte));
+        Claim {
+            path,
+            slot,
+            action,
+            inputs,
+        }
     }
 }
 
@@ -60,7 +82,13 @@ impl Claim {
         files::make_private_folder(&folder)?;
         let file = files::private().create(true).open(folder.join("lock"))?;
         let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-        let byte = libc::flock { l_type, l_whence, l_start: self.slot, l_len: 1, l_pid: 0 };
+        let byte = libc::flock {
+            l_type,
+            l_whence,
+            l_start: self.slot,
+            l_len: 1,
+            l_pid: 0,
+        };
         fcntl(&file, FcntlArg::F_OFD_SETLKW(&byte)).context("cannot lock the idempotency key")?;
         Ok(file)
     }
@@ -68,12 +96,22 @@ impl Claim {
     /// Where the receipt is if this was done before, or the denial if the key was used for something else.
     pub fn earlier(&self) -> Result<Result<Option<Place>, Decision>> {
         Ok(match files::load::<Use>(&self.path, FORMAT_VERSION)? {
-            Some(used) if (used.action, used.inputs) != (self.action, self.inputs) => Err(reused(&used.receipt.id)),
+            Some(used) if (used.action, used.inputs) != (self.action, self.inputs) => {
+                Err(reused(&used.receipt.id))
+            }
             used => Ok(used.map(|used| used.receipt)),
         })
     }
 
     pub fn record(&self, receipt: Place) -> Result<()> {
-        files::store(&self.path, FORMAT_VERSION, &Use { action: self.action, inputs: self.inputs, receipt })
+        files::store(
+            &self.path,
+            FORMAT_VERSION,
+            &Use {
+                action: self.action,
+                inputs: self.inputs,
+                receipt,
+            },
+        )
     }
 }

@@ -20,7 +20,12 @@ const INSTRUCTIONS: &str = "These tools ask the program outside your sandbox to 
 /// Serves until its input ends. Calls run side by side, since one may wait minutes for a person.
 pub async fn serve() -> Result<()> {
     let (sender, mut lines) = tokio::sync::mpsc::channel(1);
-    std::thread::spawn(move || while next_line().transpose().is_some_and(|line| sender.blocking_send(line).is_ok()) {});
+    std::thread::spawn(move || {
+        while next_line()
+            .transpose()
+            .is_some_and(|line| sender.blocking_send(line).is_ok())
+        {}
+    });
     let (mut calls, mut running) = (JoinSet::new(), HashMap::<String, AbortHandle>::new());
     while let Some(line) = lines.recv().await.transpose()? {
         while calls.try_join_next().is_some() {}
@@ -28,14 +33,21 @@ pub async fn serve() -> Result<()> {
         match serde_json::from_slice::<Value>(&line) {
             Err(_) if line.trim_ascii().is_empty() => {}
             Err(error) => reply(&Value::Null, Err((-32700, error.to_string()))),
-            Ok(message) if !message.is_object() => reply(&Value::Null, Err((-32600, "send one object a line".into()))),
+            Ok(message) if !message.is_object() => {
+                reply(&Value::Null, Err((-32600, "send one object a line".into())))
+            }
             Ok(message) if message["method"] == "notifications/cancelled" => {
-                running.get(&message["params"]["requestId"].to_string()).inspect(|call| call.abort());
+                running
+                    .get(&message["params"]["requestId"].to_string())
+                    .inspect(|call| call.abort());
             }
             Ok(message) if message.get("id").is_none() || message.get("method").is_none() => {}
             Ok(message) => {
                 let id = message["id"].to_string();
-                running.insert(id, calls.spawn(async move { reply(&message["id"], answer(&message).await) }));
+                running.insert(
+                    id,
+                    calls.spawn(async move { reply(&message["id"], answer(&message).await) }),
+                );
             }
         }
     }
@@ -45,25 +57,38 @@ pub async fn serve() -> Result<()> {
 
 fn next_line() -> Result<Option<Vec<u8>>> {
     let mut line = Vec::new();
-    std::io::stdin().lock().take(LARGEST_MESSAGE as u64 + 1).read_until(b'\n', &mut line)?;
-    ensure!(line.len() <= LARGEST_MESSAGE, "a message is larger than the limit of 1 MiB");
+    std::io::stdin()
+        .lock()
+        .take(LARGEST_MESSAGE as u64 + 1)
+        .read_until(b'\n', &mut line)?;
+    ensure!(
+        line.len() <= LARGEST_MESSAGE,
+        "a message is larger than the limit of 1 MiB"
+    );
     Ok(Some(line).filter(|line| !line.is_empty()))
 }
 
 fn reply(id: &Value, answer: Result<Value, (i32, String)>) {
     let message = match answer {
         Ok(result) => json!({ "jsonrpc": "2.0", "id": id, "result": result }),
-        Err((code, message)) => json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } }),
+        Err((code, message)) => {
+            json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } })
+        }
     };
     // A client that has gone closes our input too.
     let _ = writeln!(std::io::stdout(), "{message}");
 }
 
 async fn answer(message: &Value) -> Result<Value, (i32, String)> {
-    let (params, server) = (&message["params"], json!({ "name": "nemogate", "version": env!("CARGO_PKG_VERSION") }));
+    let (params, server) = (
+        &message["params"],
+        json!({ "name": "nemogate", "version": env!("CARGO_PKG_VERSION") }),
+    );
     let mut result = match message["method"].as_str().unwrap_or_default() {
         "initialize" => {
-            let version = WITH_HANDSHAKE.into_iter().find(|known| params["protocolVersion"] == *known);
+            let version = WITH_HANDSHAKE
+                .into_iter()
+                .find(|known| params["protocolVersion"] == *known);
             json!({
                 "protocolVersion": version.unwrap_or(WITH_HANDSHAKE[0]),
                 "capabilities": { "tools": {} },
@@ -84,7 +109,9 @@ async fn answer(message: &Value) -> Result<Value, (i32, String)> {
         other => return Err((-32601, format!("there is no method {other:?}"))),
     };
     // Clients of the older revisions refuse these fields in an empty result.
-    if params["_meta"].get("io.modelcontextprotocol/protocolVersion").is_some()
+    if params["_meta"]
+        .get("io.modelcontextprotocol/protocolVersion")
+        .is_some()
         || message["method"] == "server/discover"
     {
         result["resultType"] = "complete".into();
@@ -109,8 +136,7 @@ async fn call_tool(params: &Value) -> Result<Value, (i32, String)> {
 
 fn tools() -> [Value; 6] {
     let tool = |name: &str, description: &str, properties: Value, required: &[&str]| {
-        let schema =
-            json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
+        let schema = json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
         let annotations = json!({ "readOnlyHint": !matches!(name, "propose" | "execute") });
         json!({ "name": name, "description": description, "inputSchema": schema, "annotations": annotations })
     };
@@ -121,10 +147,17 @@ fn tools() -> [Value; 6] {
         "description": "A string for each of the action's parameters, matching its pattern",
         "additionalProperties": { "type": "string" },
     });
-    let key = text("Any text that names this piece of work. Proposing it again then cannot do it twice");
-    let no_wait = json!({ "type": "boolean", "description": "Return at once if nobody has answered yet" });
+    let key =
+        text("Any text that names this piece of work. Proposing it again then cannot do it twice");
+    let no_wait =
+        json!({ "type": "boolean", "description": "Return at once if nobody has answered yet" });
     [
-        tool("list", "List the actions that can be done for you outside the sandbox.", json!({}), &[]),
+        tool(
+            "list",
+            "List the actions that can be done for you outside the sandbox.",
+            json!({}),
+            &[],
+        ),
         tool(
             "explain",
             "Describe one action: its parameters, its inputs, and what policy says of it now, and why.",

@@ -81,7 +81,13 @@ pub struct Desk {
 }
 
 impl Desk {
-    pub fn new(state: State, plan: Arc<Plan>, blueprint: Arc<Verified>, gate: Arc<Gate>, inside: Network) -> Self {
+    pub fn new(
+        state: State,
+        plan: Arc<Plan>,
+        blueprint: Arc<Verified>,
+        gate: Arc<Gate>,
+        inside: Network,
+    ) -> Self {
         Self {
             state,
             plan,
@@ -124,7 +130,10 @@ impl Desk {
             text::say("waiting for an action to finish, so that it is not left half done");
         }
         let _idle = self.busy.write().unwrap_or_else(PoisonError::into_inner);
-        let waiting = lock(&self.proposals).drain().filter(|(_, proposal)| proposal.is_waiting()).count();
+        let waiting = lock(&self.proposals)
+            .drain()
+            .filter(|(_, proposal)| proposal.is_waiting())
+            .count();
         files::remove_tree(&work_folder(&self.state, self.gate.log().run()))?;
         Ok(waiting)
     }

@@ -56,11 +56,16 @@ impl Proposal {
     }
 
     pub fn ticket(&self) -> Option<Arc<Ticket>> {
-        if let Stage::Open(_, ticket) = self.stage() { ticket } else { None }
+        if let Stage::Open(_, ticket) = self.stage() {
+            ticket
+        } else {
+            None
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.ticket().is_some_and(|ticket| ticket.answer().is_none())
+        self.ticket()
+            .is_some_and(|ticket| ticket.answer().is_none())
     }
 }
 
@@ -78,13 +83,27 @@ impl Terms {
 
     /// What the operator is shown: every command, file and grant.
     pub fn question(&self, id: &str, sandbox: &Profile) -> Question {
-        let line = |argv: &[String]| argv.iter().map(text::shell_word).collect::<Vec<_>>().join(" ");
+        let line = |argv: &[String]| {
+            argv.iter()
+                .map(text::shell_word)
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
         let (files, network) = (&sandbox.filesystem, &sandbox.network);
         let grants = (files.write.iter().map(|path| format!("write {path}")))
             .chain(files.read.iter().map(|path| format!("read {path}")))
             .chain(files.devices.iter().map(|path| format!("use {path}")))
-            .chain(network.allow.iter().map(|rule| format!("connect to {rule}")))
-            .chain(network.credentials().map(|source| format!("the credential in {source}")));
+            .chain(
+                network
+                    .allow
+                    .iter()
+                    .map(|rule| format!("connect to {rule}")),
+            )
+            .chain(
+                network
+                    .credentials()
+                    .map(|source| format!("the credential in {source}")),
+            );
         let shown = [
             ("command", line(&self.bound.run)),
             ("verify", line(&self.bound.verify)),
@@ -95,7 +114,13 @@ impl Terms {
             ("grants", grants.collect::<Vec<_>>().join("\n")),
         ];
         let shown = shown.into_iter().filter(|(_, text)| !text.is_empty());
-        let unlogged = shown.map(|(name, text)| (name.into(), text.into())).collect();
-        Question { unlogged, details: Default::default(), ..self.receipt(id).question() }
+        let unlogged = shown
+            .map(|(name, text)| (name.into(), text.into()))
+            .collect();
+        Question {
+            unlogged,
+            details: Default::default(),
+            ..self.receipt(id).question()
+        }
     }
 }

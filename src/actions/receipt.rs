@@ -114,8 +114,13 @@ impl Receipt {
 
     /// Completes "blocked ...".
     pub fn subject(&self) -> String {
-        let Some(action) = &self.action else { return "a call to the actions endpoint".into() };
-        let params = self.params.iter().map(|(name, value)| format!(" {name}={}", crate::text::shell_word(value)));
+        let Some(action) = &self.action else {
+            return "a call to the actions endpoint".into();
+        };
+        let params = self
+            .params
+            .iter()
+            .map(|(name, value)| format!(" {name}={}", crate::text::shell_word(value)));
         format!("action {action}{}", params.collect::<String>())
     }
 
@@ -134,7 +139,11 @@ pub(super) struct Place {
 
 impl Place {
     pub fn next_in(log: &Log, id: &str) -> Self {
-        Self { run: log.run().clone(), offset: log.length(), id: id.into() }
+        Self {
+            run: log.run().clone(),
+            offset: log.length(),
+            id: id.into(),
+        }
     }
 
     pub fn read(&self, state: &State) -> Result<Option<String>> {
@@ -155,7 +164,12 @@ pub(super) struct Written {
 
 impl Desk {
     /// Records the denial and the receipt of something that had no effect.
-    pub(super) fn refuse(&self, mut receipt: Receipt, outcome: Outcome, denial: Decision) -> Result<Written> {
+    pub(super) fn refuse(
+        &self,
+        mut receipt: Receipt,
+        outcome: Outcome,
+        denial: Decision,
+    ) -> Result<Written> {
         let denial = self.gate.settle(&receipt.question(), denial);
         let earlier = self.refusals.fetch_add(1, Ordering::Relaxed);
         ensure!(
@@ -171,7 +185,10 @@ impl Desk {
     pub(super) fn write(&self, mut receipt: Receipt) -> Result<Written> {
         receipt.reason = shortened(receipt.reason);
         let place = Place::next_in(self.gate.log(), &receipt.id);
-        Ok(Written { line: self.gate.log().append_lasting(RECEIPT, &receipt)?, place })
+        Ok(Written {
+            line: self.gate.log().append_lasting(RECEIPT, &receipt)?,
+            place,
+        })
     }
 }
 
@@ -189,7 +206,11 @@ pub fn next(lines: &mut Lines, kind: &str) -> Result<Option<Stored>> {
         if memchr::memmem::find(line, mark.as_bytes()).is_some()
             && let Some(record) = Some(Record::parse(line)?).filter(|record| record.kind == kind)
         {
-            return Ok(Some(Stored { line: str::from_utf8(line)?.into(), receipt: record.body_as()?, record }));
+            return Ok(Some(Stored {
+                line: str::from_utf8(line)?.into(),
+                receipt: record.body_as()?,
+                record,
+            }));
         }
     }
     Ok(None)
@@ -206,8 +227,13 @@ pub fn runs(state: &State) -> Result<Vec<RunId>> {
 
 /// Checks an exported receipt. That needs nothing but the public key.
 pub fn verify(exported: &[u8], key: &PublicKey) -> Result<Receipt> {
-    let text = str::from_utf8(exported).context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').trim();
-    let record = Record::parse(text.as_bytes()).ok().filter(|record| record.kind == RECEIPT);
+    let text = str::from_utf8(exported)
+        .context("it is not UTF-8 text")?
+        .trim_start_matches('\u{feff}')
+        .trim();
+    let record = Record::parse(text.as_bytes())
+        .ok()
+        .filter(|record| record.kind == RECEIPT);
     let record = record.context("it is not a receipt")?;
     ensure!(
         key.signed(text.as_bytes()),
@@ -225,7 +251,13 @@ pub fn finish_after_crash(state: &State, log: &Log) -> Result<()> {
         last = Some((begun.receipt, lines.offset()?));
     }
     if let Some((receipt, offset)) = last
-        && (Place { run: log.run().clone(), offset, id: receipt.id.clone() }).read(state)?.is_none()
+        && (Place {
+            run: log.run().clone(),
+            offset,
+            id: receipt.id.clone(),
+        })
+        .read(state)?
+        .is_none()
     {
         log.append_lasting(RECEIPT, &receipt)?;
     }

@@ -60,7 +60,11 @@ impl Ran {
             Some(code) => format!("exited with {code}"),
             None => "did not start".into(),
         };
-        Some(shortened(if self.errors.is_empty() { how } else { format!("{how}: {}", self.errors) }))
+        Some(shortened(if self.errors.is_empty() {
+            how
+        } else {
+            format!("{how}: {}", self.errors)
+        }))
     }
 }
 
@@ -69,19 +73,36 @@ impl Desk {
     pub(super) fn run(&self, id: &str, argv: &[String], policy: &Profile, inputs: &Path) -> Ran {
         let mut ran = Ran::default();
         if let Err(error) = self.run_into(&mut ran, id, argv, policy, inputs) {
-            (ran.exit_code, ran.errors) = (ran.reached_a_host.then_some(exit::REFUSED), format!("{error:#}"));
+            (ran.exit_code, ran.errors) = (
+                ran.reached_a_host.then_some(exit::REFUSED),
+                format!("{error:#}"),
+            );
         }
         ran
     }
 
-    fn run_into(&self, ran: &mut Ran, id: &str, argv: &[String], policy: &Profile, inputs: &Path) -> Result<()> {
+    fn run_into(
+        &self,
+        ran: &mut Ran,
+        id: &str,
+        argv: &[String],
+        policy: &Profile,
+        inputs: &Path,
+    ) -> Result<()> {
         let root = resolve(&work_folder(&self.state, self.gate.log().run()).join("state"))?.real;
-        let (name, exposed): (Name, _) = (format!("action-{}", new_id()?).parse()?, self.plan.exposed());
+        let (name, exposed): (Name, _) = (
+            format!("action-{}", new_id()?).parse()?,
+            self.plan.exposed(),
+        );
         let request = &self.plan.request;
         let order = serde_json::to_vec(&Order {
             parent: std::process::id(),
             name: name.clone(),
-            blueprint: (request.blueprint.clone(), request.cwd.clone(), self.plan.blueprint.clone()),
+            blueprint: (
+                request.blueprint.clone(),
+                request.cwd.clone(),
+                self.plan.blueprint.clone(),
+            ),
             state: (&root).into(),
             job: Job {
                 argv: argv.into(),
@@ -90,18 +111,38 @@ impl Desk {
                 exposed: exposed.iter().map(Into::into).collect(),
             },
         })?;
-        for folder in policy.filesystem.read.iter().chain(&policy.filesystem.write) {
+        for folder in policy
+            .filesystem
+            .read
+            .iter()
+            .chain(&policy.filesystem.write)
+        {
             let mark = taint::mark_on(&self.state, &resolve(folder)?.real)?;
-            ran.tainted = ran.tainted.take().or(mark.map(|mark| format!("a tainted run could write {}", mark.folder)));
+            ran.tainted = ran
+                .tainted
+                .take()
+                .or(mark.map(|mark| format!("a tainted run could write {}", mark.folder)));
         }
-        let mut child = own_program(&exposed)?.spawn().context("cannot start its sandbox")?;
+        let mut child = own_program(&exposed)?
+            .spawn()
+            .context("cannot start its sandbox")?;
         ran.reached_a_host = true;
         let heard = converse(&mut child, &order, ran);
         if heard.is_err() {
             child.kill()?;
         }
         ran.exit_code = Some(exit::of_status(child.wait()?));
-        heard.and_then(|()| self.read_its_log(&State { root, ..self.state.clone() }, &name, id, ran))
+        heard.and_then(|()| {
+            self.read_its_log(
+                &State {
+                    root,
+                    ..self.state.clone()
+                },
+                &name,
+                id,
+                ran,
+            )
+        })
     }
 
     /// Copies its sandbox's decisions to the run's own log, and learns from them what it did.
@@ -136,12 +177,23 @@ impl Desk {
 fn own_program(exposed: &[PathBuf]) -> Result<Command> {
     let is_safe = |path: &Path| {
         path.is_absolute()
-            && resolve(path).is_ok_and(|found| !exposed.iter().any(|folder| found.passes_through(folder)))
+            && resolve(path)
+                .is_ok_and(|found| !exposed.iter().any(|folder| found.passes_through(folder)))
     };
-    let path = std::env::join_paths(std::env::split_paths(&search_path()).filter(|folder| is_safe(folder)))?;
+    let path = std::env::join_paths(
+        std::env::split_paths(&search_path()).filter(|folder| is_safe(folder)),
+    )?;
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("nemogate").arg(VERB).current_dir("/").env("PATH", path).process_group(0);
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .arg0("nemogate")
+        .arg(VERB)
+        .current_dir("/")
+        .env("PATH", path)
+        .process_group(0);
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     if std::env::var_os("VIRTUAL_ENV").is_some_and(|folder| !is_safe(folder.as_ref())) {
         command.env_remove("VIRTUAL_ENV");
     }
@@ -149,7 +201,11 @@ fn own_program(exposed: &[PathBuf]) -> Result<Command> {
 }
 
 fn converse(child: &mut std::process::Child, order: &[u8], ran: &mut Ran) -> Result<()> {
-    let streams = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+    let streams = child
+        .stdin
+        .take()
+        .zip(child.stdout.take())
+        .zip(child.stderr.take());
     let ((mut input, output), errors) = streams.context("its sandbox has no streams")?;
     // If it has gone already, it has said why.
     let _ = input.write_all(order);
@@ -159,7 +215,13 @@ fn converse(child: &mut std::process::Child, order: &[u8], ran: &mut Ran) -> Res
     ran.digest = Some(whole.digest());
     ran.output_cut = whole.into_file(0).size() > LARGEST_OUTPUT;
     ran.output = output;
-    ran.errors = errors.join().ok().context("cannot read its errors")??.0.trim().into();
+    ran.errors = errors
+        .join()
+        .ok()
+        .context("cannot read its errors")??
+        .0
+        .trim()
+        .into();
     Ok(())
 }
 

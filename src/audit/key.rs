@@ -34,13 +34,21 @@ impl Key {
             }
         };
         let stored = stored.with_context(|| format!("cannot read {}", text::path(&path)))?;
-        let seed = stored.strip_prefix(HEADER).and_then(|seed| seed.try_into().ok());
+        let seed = stored
+            .strip_prefix(HEADER)
+            .and_then(|seed| seed.try_into().ok());
         let seed = seed.with_context(|| format!("{} is not a signing key", text::path(&path)))?;
-        Ok(Self { seed, pair: OnceLock::new(), mac: hmac::Key::new(hmac::HMAC_SHA256, &stored) })
+        Ok(Self {
+            seed,
+            pair: OnceLock::new(),
+            mac: hmac::Key::new(hmac::HMAC_SHA256, &stored),
+        })
     }
 
     fn pair(&self) -> &Ed25519KeyPair {
-        self.pair.get_or_init(|| Ed25519KeyPair::from_seed_unchecked(&self.seed).expect("any 32 bytes are a seed"))
+        self.pair.get_or_init(|| {
+            Ed25519KeyPair::from_seed_unchecked(&self.seed).expect("any 32 bytes are a seed")
+        })
     }
 
     pub fn public(&self) -> PublicKey {
@@ -59,11 +67,17 @@ pub struct PublicKey(Vec<u8>);
 impl PublicKey {
     /// Whether this key signed this line of a log.
     pub fn signed(&self, line: &[u8]) -> bool {
-        let Some((signed, signature)) = Trailer::of(line).and_then(|trailer| trailer.signature) else { return false };
+        let Some((signed, signature)) = Trailer::of(line).and_then(|trailer| trailer.signature)
+        else {
+            return false;
+        };
         // Upper-case digits would give the same signature a second spelling.
         !signature.iter().any(u8::is_ascii_uppercase)
-            && hex::decode(signature)
-                .is_ok_and(|signature| UnparsedPublicKey::new(&ED25519, &self.0).verify(signed, &signature).is_ok())
+            && hex::decode(signature).is_ok_and(|signature| {
+                UnparsedPublicKey::new(&ED25519, &self.0)
+                    .verify(signed, &signature)
+                    .is_ok()
+            })
     }
 }
 
@@ -77,7 +91,13 @@ impl FromStr for PublicKey {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let bytes = text.trim().strip_prefix("ed25519:").and_then(|digits| hex::decode(digits).ok());
-        bytes.filter(|bytes| bytes.len() == 32).map(Self).context("a public key is \"ed25519:\" and 64 hex digits")
+        let bytes = text
+            .trim()
+            .strip_prefix("ed25519:")
+            .and_then(|digits| hex::decode(digits).ok());
+        bytes
+            .filter(|bytes| bytes.len() == 32)
+            .map(Self)
+            .context("a public key is \"ed25519:\" and 64 hex digits")
     }
 }

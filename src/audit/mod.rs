@@ -32,8 +32,15 @@ impl<'a> Trailer<'a> {
         };
         let fields = line.strip_suffix(b"}")?;
         let signature = field(fields, br#","sig":""#, 128);
-        let (_, previous) = field(signature.map_or(fields, |(signed, _)| signed), br#","prev":""#, 64)?;
-        Some(Self { previous, signature })
+        let (_, previous) = field(
+            signature.map_or(fields, |(signed, _)| signed),
+            br#","prev":""#,
+            64,
+        )?;
+        Some(Self {
+            previous,
+            signature,
+        })
     }
 }
 

@@ -29,7 +29,11 @@ pub struct Record {
 impl Record {
     pub fn parse(line: &[u8]) -> Result<Self> {
         let record: Self = serde_json::from_slice(line).context("the log has a damaged record")?;
-        ensure!(record.v == FORMAT_VERSION, "the log has format version {}, which this nemogate cannot read", record.v);
+        ensure!(
+            record.v == FORMAT_VERSION,
+            "the log has format version {}, which this nemogate cannot read",
+            record.v
+        );
         Ok(record)
     }
 
@@ -38,15 +42,20 @@ impl Record {
     }
 
     pub fn body_as<T: DeserializeOwned>(&self) -> Result<T> {
-        T::deserialize(&self.body).with_context(|| format!("the log has a damaged {} record", self.kind))
+        T::deserialize(&self.body)
+            .with_context(|| format!("the log has a damaged {} record", self.kind))
     }
 }
 
 /// Reads a whole line, without its line break. At the end, `line` is left with any half line.
 pub(super) fn next_line(log: &mut impl BufRead, line: &mut Vec<u8>) -> Result<bool> {
     line.clear();
-    log.take(LONGEST_RECORD as u64 + 1).read_until(b'\n', line)?;
-    ensure!(line.len() <= LONGEST_RECORD, "the log has a line that is longer than any record");
+    log.take(LONGEST_RECORD as u64 + 1)
+        .read_until(b'\n', line)?;
+    ensure!(
+        line.len() <= LONGEST_RECORD,
+        "the log has a line that is longer than any record"
+    );
     Ok(line.pop_if(|last| *last == b'\n').is_some())
 }
 
@@ -62,7 +71,10 @@ pub struct Lines {
 
 impl Lines {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { log: BufReader::new(open(path)?), line: Vec::new() })
+        Ok(Self {
+            log: BufReader::new(open(path)?),
+            line: Vec::new(),
+        })
     }
 
     /// `offset` is where a line starts.
@@ -90,7 +102,12 @@ impl Lines {
 /// Every whole record of a log, in order.
 pub fn records(path: &Path) -> Result<impl Iterator<Item = Result<Record>> + use<>> {
     let mut lines = Lines::open(path)?;
-    Ok(std::iter::from_fn(move || lines.next_whole().transpose().map(|line| Record::parse(line?))))
+    Ok(std::iter::from_fn(move || {
+        lines
+            .next_whole()
+            .transpose()
+            .map(|line| Record::parse(line?))
+    }))
 }
 
 pub fn first_record(path: &Path) -> Result<Option<Record>> {
@@ -106,7 +123,10 @@ pub fn last_record(path: &Path) -> Result<Option<Record>> {
         let mut tail = Vec::new();
         (&file).take(window).read_to_end(&mut tail)?;
         let mut lines = tail.rsplit(|&byte| byte == b'\n').skip(1);
-        if let Some(line) = lines.next().filter(|_| start == 0 || lines.next().is_some()) {
+        if let Some(line) = lines
+            .next()
+            .filter(|_| start == 0 || lines.next().is_some())
+        {
             return Record::parse(line).map(Some);
         }
     }

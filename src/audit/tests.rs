@@ -16,19 +16,37 @@ impl Fixture {
         let home = tempfile::tempdir().unwrap();
         let state = State::under(home.path());
         let run = RunId::new("demo".parse().unwrap());
-        let log = Log::create(&state, run.clone(), state.claim(&run.name).unwrap().unwrap()).unwrap();
+        let log = Log::create(
+            &state,
+            run.clone(),
+            state.claim(&run.name).unwrap().unwrap(),
+        )
+        .unwrap();
         (0..4).for_each(|n| log.append("note", &json!({ "n": n })).unwrap());
-        (Self { _home: home, state, run }, log)
+        (
+            Self {
+                _home: home,
+                state,
+                run,
+            },
+            log,
+        )
     }
 
     fn verify(&self) -> Result<Condition, String> {
         let public = Key::load(&self.state).unwrap().public();
-        verify(&self.state, &self.run, &public).map(|verified| verified.condition).map_err(|error| error.to_string())
+        verify(&self.state, &self.run, &public)
+            .map(|verified| verified.condition)
+            .map_err(|error| error.to_string())
     }
 
     fn rewrite(&self, change: impl Fn(&mut Vec<String>)) {
         let path = self.state.log_path(&self.run);
-        let mut lines = fs::read_to_string(&path).unwrap().split_inclusive('\n').map(String::from).collect();
+        let mut lines = fs::read_to_string(&path)
+            .unwrap()
+            .split_inclusive('\n')
+            .map(String::from)
+            .collect();
         change(&mut lines);
         fs::write(path, lines.concat()).unwrap();
     }
@@ -36,7 +54,8 @@ impl Fixture {
     fn recover(&self) {
         let live = self.state.claim(&self.run.name).unwrap().unwrap();
         let (log, intact) = Log::resume(&self.state, live).unwrap().unwrap();
-        log.close(&json!({ "ended": "crashed", "intact": intact })).unwrap();
+        log.close(&json!({ "ended": "crashed", "intact": intact }))
+            .unwrap();
     }
 }
 
@@ -53,7 +72,11 @@ const TAMPERINGS: [fn(&mut Vec<String>); 7] = [
 #[test]
 fn every_tampering_with_an_ended_log_is_detected() {
     let edit_end: fn(&mut Vec<String>) = |lines| lines[4] = lines[4].replace("exited", "signalled");
-    for tamper in TAMPERINGS.into_iter().chain([edit_end, |lines| drop(lines.pop()), |lines| lines.push("x".into())]) {
+    for tamper in TAMPERINGS.into_iter().chain([
+        edit_end,
+        |lines| drop(lines.pop()),
+        |lines| lines.push("x".into()),
+    ]) {
         let (fixture, log) = Fixture::with_four_records();
         assert_eq!(fixture.verify(), Ok(Condition::Running));
         log.close(&json!({ "ended": "exited" })).unwrap();
@@ -71,7 +94,13 @@ fn a_crash_in_the_middle_of_a_record_is_not_tampering() {
     assert_eq!(fixture.verify(), Ok(Condition::Crashed));
     fixture.recover();
     assert_eq!(fixture.verify(), Ok(Condition::Crashed));
-    assert_eq!(last_record(&fixture.state.log_path(&fixture.run)).unwrap().unwrap().seq, 3);
+    assert_eq!(
+        last_record(&fixture.state.log_path(&fixture.run))
+            .unwrap()
+            .unwrap()
+            .seq,
+        3
+    );
 }
 
 #[test]
@@ -89,8 +118,15 @@ fn recovery_does_not_launder_a_tampered_log() {
 #[test]
 fn a_lasting_record_can_be_checked_alone() {
     let (fixture, log) = Fixture::with_four_records();
-    let line = log.append_lasting("receipt", &json!({ "outcome": "refused" })).unwrap();
-    let public: PublicKey = Key::load(&fixture.state).unwrap().public().to_string().parse().unwrap();
+    let line = log
+        .append_lasting("receipt", &json!({ "outcome": "refused" }))
+        .unwrap();
+    let public: PublicKey = Key::load(&fixture.state)
+        .unwrap()
+        .public()
+        .to_string()
+        .parse()
+        .unwrap();
     assert!(public.signed(line.as_bytes()));
     assert!(!public.signed(line.replace("refused", "succeeded").as_bytes()));
 }

@@ -22,7 +22,11 @@ pub(super) struct Chain {
 impl Chain {
     /// Starting from the run's id ties a log to its file name.
     pub fn empty(run: &RunId) -> Self {
-        Self { head: Digest::of(run.to_string()), records: 0, length: 0 }
+        Self {
+            head: Digest::of(run.to_string()),
+            records: 0,
+            length: 0,
+        }
     }
 }
 
@@ -44,20 +48,33 @@ pub(super) fn follow_chain(run: &RunId, log: impl BufRead) -> Result<Followed> {
     follow_chain_watching(run, log, |_| ())
 }
 
-fn follow_chain_watching(run: &RunId, mut log: impl BufRead, mut passed: impl FnMut(Digest)) -> Result<Followed> {
+fn follow_chain_watching(
+    run: &RunId,
+    mut log: impl BufRead,
+    mut passed: impl FnMut(Digest),
+) -> Result<Followed> {
     let mut chain = Chain::empty(run);
     let (mut line, mut last_line, mut broken_at) = (Vec::new(), Vec::new(), None);
     passed(chain.head);
     while next_line(&mut log, &mut line)? {
-        if Trailer::of(&line).is_none_or(|trailer| trailer.previous != chain.head.hex().as_bytes()) {
+        if Trailer::of(&line).is_none_or(|trailer| trailer.previous != chain.head.hex().as_bytes())
+        {
             broken_at.get_or_insert(chain.records + 1);
         }
-        chain =
-            Chain { head: Digest::of(&line), records: chain.records + 1, length: chain.length + line.len() as u64 + 1 };
+        chain = Chain {
+            head: Digest::of(&line),
+            records: chain.records + 1,
+            length: chain.length + line.len() as u64 + 1,
+        };
         passed(chain.head);
         std::mem::swap(&mut line, &mut last_line);
     }
-    Ok(Followed { chain, broken_at, last_line, half_line_follows: !line.is_empty() })
+    Ok(Followed {
+        chain,
+        broken_at,
+        last_line,
+        half_line_follows: !line.is_empty(),
+    })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -79,25 +96,41 @@ pub fn verify(state: &State, run: &RunId, public: &PublicKey) -> Result<Verified
     // Read first: a live log may grow past its anchor, but never falls short of it.
     let anchor = read_anchor(state, run)?;
     let was_live = state.is_live(&run.name)?;
-    let log = BufReader::with_capacity(1 << 16, File::open(state.log_path(run)).context("cannot open the log")?);
+    let log = BufReader::with_capacity(
+        1 << 16,
+        File::open(state.log_path(run)).context("cannot open the log")?,
+    );
     let mut reached_anchor = false;
-    let is_anchor = |head| anchor.as_ref().is_some_and(|anchor| anchor.heads.contains(&head));
+    let is_anchor = |head| {
+        anchor
+            .as_ref()
+            .is_some_and(|anchor| anchor.heads.contains(&head))
+    };
     let followed = follow_chain_watching(run, log, |head| reached_anchor |= is_anchor(head))?;
     if let Some(line) = followed.broken_at {
-        bail!("line {line} does not follow from the line before it: a record was edited, removed, inserted or moved");
+        bail!(
+            "line {line} does not follow from the line before it: a record was edited, removed, inserted or moved"
+        );
     }
     let condition = if followed.has_ended() {
         ensure!(
             public.signed(&followed.last_line),
             "its signature is wrong: it was rewritten, or signed with another key"
         );
-        ensure!(!followed.half_line_follows, "text was added after its last record");
+        ensure!(
+            !followed.half_line_follows,
+            "text was added after its last record"
+        );
         let end = Record::parse(&followed.last_line)?;
         ensure!(
             end.body.get("intact") != Some(&false.into()),
             "its run crashed, and the log was then found changed or cut (a power cut can do that too)"
         );
-        if end.text("ended") == Some("crashed") { Condition::Crashed } else { Condition::Ended }
+        if end.text("ended") == Some("crashed") {
+            Condition::Crashed
+        } else {
+            Condition::Ended
+        }
     } else if was_live && reached_anchor {
         Condition::Running
     } else if is_anchor(followed.chain.head) {
@@ -108,13 +141,18 @@ pub fn verify(state: &State, run: &RunId, public: &PublicKey) -> Result<Verified
             followed.chain.records
         );
     };
-    Ok(Verified { records: followed.chain.records, condition })
+    Ok(Verified {
+        records: followed.chain.records,
+        condition,
+    })
 }
 
 fn read_anchor(state: &State, run: &RunId) -> Result<Option<Anchor>> {
     // A busy run can rewrite the marker while it is being read.
     for _ in 0..8 {
-        let Some(marker) = state.marker(&run.name)? else { break };
+        let Some(marker) = state.marker(&run.name)? else {
+            break;
+        };
         if let Some(anchor) = Anchor::open(&marker, &Key::load(state)?) {
             return Ok(Some(anchor).filter(|anchor| anchor.run == *run));
         }

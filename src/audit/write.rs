@@ -42,9 +42,25 @@ impl Log {
         state.folder("runs")?;
         let key = Key::load(state)?;
         let chain = Chain::empty(&run);
-        live.write_marker(&Anchor { run: run.clone(), heads: [chain.head; 2] }.seal(&key))?;
-        let file = files::private().create_new(true).open(state.log_path(&run)).context("cannot create the log")?;
-        Ok(Self { state: state.clone(), run, key, live, file, chain: Some(chain).into() })
+        live.write_marker(
+            &Anchor {
+                run: run.clone(),
+                heads: [chain.head; 2],
+            }
+            .seal(&key),
+        )?;
+        let file = files::private()
+            .create_new(true)
+            .open(state.log_path(&run))
+            .context("cannot create the log")?;
+        Ok(Self {
+            state: state.clone(),
+            run,
+            key,
+            live,
+            file,
+            chain: Some(chain).into(),
+        })
     }
 
     /// Takes over the log of a crashed run, with whether it ends where its anchor says.
@@ -52,7 +68,9 @@ impl Log {
     pub fn resume(state: &State, live: Live) -> Result<Option<(Self, bool)>> {
         let key = Key::load(state)?;
         let anchor = Anchor::open(&live.read_marker()?, &key);
-        let file = anchor.as_ref().map(|anchor| files::if_present(files::private().open(state.log_path(&anchor.run))));
+        let file = anchor
+            .as_ref()
+            .map(|anchor| files::if_present(files::private().open(state.log_path(&anchor.run))));
         if let (Some(Anchor { run, heads }), Some(file)) = (anchor, file.transpose()?.flatten()) {
             let followed = follow_chain(&run, BufReader::new(&file))?;
             if !followed.has_ended() {
@@ -61,9 +79,19 @@ impl Log {
                     // All that can follow is half a record, whose decision never took effect.
                     file.set_len(followed.chain.length)?;
                 }
-                let chain = Chain { length: file.metadata()?.len(), ..followed.chain };
+                let chain = Chain {
+                    length: file.metadata()?.len(),
+                    ..followed.chain
+                };
                 return Ok(Some((
-                    Self { state: state.clone(), run, key, live, file, chain: Some(chain).into() },
+                    Self {
+                        state: state.clone(),
+                        run,
+                        key,
+                        live,
+                        file,
+                        chain: Some(chain).into(),
+                    },
                     intact,
                 )));
             }
@@ -112,13 +140,25 @@ impl Log {
         let mut line = Vec::with_capacity(512);
         serde_json::to_writer(
             &mut line,
-            &Fields { v: FORMAT_VERSION, seq: chain.records, time, run: &self.run, kind, body },
+            &Fields {
+                v: FORMAT_VERSION,
+                seq: chain.records,
+                time,
+                run: &self.run,
+                kind,
+                body,
+            },
         )?;
         if signed {
             // It cannot be escaped once it is signed, and an exported line is shown as it is.
-            line = crate::text::safe_json(str::from_utf8(&line)?).into_owned().into();
+            line = crate::text::safe_json(str::from_utf8(&line)?)
+                .into_owned()
+                .into();
         }
-        ensure!(line.len() <= super::read::LONGEST_RECORD - 256, "the record is too long for the log");
+        ensure!(
+            line.len() <= super::read::LONGEST_RECORD - 256,
+            "the record is too long for the log"
+        );
         line.pop();
         write!(line, r#","prev":"{}""#, chain.head.hex())?;
         if signed {
@@ -127,7 +167,13 @@ impl Log {
         }
         line.push(b'}');
         let head = Digest::of(&line);
-        self.live.write_marker(&Anchor { run: self.run.clone(), heads: [chain.head, head] }.seal(&self.key))?;
+        self.live.write_marker(
+            &Anchor {
+                run: self.run.clone(),
+                heads: [chain.head, head],
+            }
+            .seal(&self.key),
+        )?;
         line.push(b'\n');
         if let Err(error) = self.file.write_all_at(&line, chain.length) {
             self.file.set_len(chain.length)?;

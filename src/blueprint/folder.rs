@@ -27,23 +27,41 @@ pub fn read(path: &Path) -> Result<(Vec<u8>, Files)> {
         "it has no {MANIFEST}; `nemogate blueprint new` makes a blueprint"
     );
     read_into(&mut files, &root, "", &mut entries)?;
-    let manifest = files.remove(MANIFEST).with_context(|| format!("its {MANIFEST} is not a file"))?;
+    let manifest = files
+        .remove(MANIFEST)
+        .with_context(|| format!("its {MANIFEST} is not a file"))?;
     Ok((manifest.into_owned(), files))
 }
 
 fn read_into(files: &mut Files, folder: &File, prefix: &str, entries: &mut usize) -> Result<()> {
-    ensure!(prefix.matches('/').count() <= DEEPEST, "its folders nest deeper than {DEEPEST}");
+    ensure!(
+        prefix.matches('/').count() <= DEEPEST,
+        "its folders nest deeper than {DEEPEST}"
+    );
     for entry in Dir::from_fd(folder.try_clone()?.into())? {
         let entry = entry?;
         let name = std::ffi::OsStr::from_bytes(entry.file_name().to_bytes());
         if name == "." || name == ".." {
             continue;
         }
-        let plain = name.to_str().filter(|name| !name.contains(|c: char| c.is_control() || c == '\\'));
-        let path = format!("{prefix}{}", plain.with_context(|| format!("the file name {name:?} is not plain text"))?);
+        let plain = name
+            .to_str()
+            .filter(|name| !name.contains(|c: char| c.is_control() || c == '\\'));
+        let path = format!(
+            "{prefix}{}",
+            plain.with_context(|| format!("the file name {name:?} is not plain text"))?
+        );
         *entries += 1;
-        ensure!(*entries <= MOST_ENTRIES, "it has more than {MOST_ENTRIES} files and folders");
-        let file = match openat(folder, name, OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty()) {
+        ensure!(
+            *entries <= MOST_ENTRIES,
+            "it has more than {MOST_ENTRIES} files and folders"
+        );
+        let file = match openat(
+            folder,
+            name,
+            OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        ) {
             Err(Errno::ELOOP) => bail!("{path} is a symlink"),
             opened => File::from(opened.with_context(|| format!("cannot open {path}"))?),
         };
@@ -52,7 +70,8 @@ fn read_into(files: &mut Files, folder: &File, prefix: &str, entries: &mut usize
             read_into(files, &file, &format!("{path}/"), entries)?;
         } else {
             ensure!(kind.is_file(), "{path} is not a regular file");
-            let bytes = read_limited(file, LARGEST_FILE).with_context(|| format!("cannot read {path}"))?;
+            let bytes =
+                read_limited(file, LARGEST_FILE).with_context(|| format!("cannot read {path}"))?;
             files.insert(path, bytes.into());
         }
     }
@@ -60,9 +79,14 @@ fn read_into(files: &mut Files, folder: &File, prefix: &str, entries: &mut usize
 }
 
 pub fn write(folder: &Path, manifest: &[u8], files: &Files) -> Result<()> {
-    for (name, bytes) in files.iter().map(|(name, bytes)| (name.as_str(), &**bytes)).chain([(MANIFEST, manifest)]) {
+    for (name, bytes) in files
+        .iter()
+        .map(|(name, bytes)| (name.as_str(), &**bytes))
+        .chain([(MANIFEST, manifest)])
+    {
         let path = folder.join(name);
-        let written = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| fs::write(&path, bytes));
+        let written = fs::create_dir_all(path.parent().unwrap_or(folder))
+            .and_then(|()| fs::write(&path, bytes));
         written.with_context(|| format!("cannot write {}", text::path(&path)))?;
     }
     Ok(())

@@ -9,6 +9,9 @@ pub fn manifest<'a>(
     nemogate: &str,
     files: impl IntoIterator<Item = (&'a str, String)>,
 ) -> String {
-    let hashes: String = files.into_iter().map(|(path, hash)| format!("{hash}  {path}\n")).collect();
+    let hashes: String = files
+        .into_iter()
+        .map(|(path, hash)| format!("{hash}  {path}\n"))
+        .collect();
     format!("{FIRST_LINE}\n# name: {name}\n# version: {version}\n# nemogate: {nemogate}\n{hashes}")
 }

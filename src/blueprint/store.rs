@@ -26,16 +26,31 @@ pub struct Listed {
 pub fn list(state: &State) -> Result<Vec<Listed>> {
     let Manifest { name, version, .. } = Manifest::parse(built_in::MANIFEST.as_bytes())?;
     let mut listed = vec![Listed {
-        identity: Identity { name, version, digest: Digest::from_hex(built_in::DIGEST)? },
+        identity: Identity {
+            name,
+            version,
+            digest: Digest::from_hex(built_in::DIGEST)?,
+        },
         folder: None,
     }];
     let records = state.config.join("blueprints");
-    for record in files::names_in(&records)?.iter().filter(|name| name.ends_with(".json")) {
+    for record in files::names_in(&records)?
+        .iter()
+        .filter(|name| name.ends_with(".json"))
+    {
         if let Some(identity) = files::load::<Identity>(&records.join(record), RECORD_VERSION)? {
-            listed.push(Listed { folder: Some(state.root.join("blueprints").join(identity.digest.hex())), identity });
+            listed.push(Listed {
+                folder: Some(state.root.join("blueprints").join(identity.digest.hex())),
+                identity,
+            });
         }
     }
-    listed[1..].sort_by_key(|listed| (listed.identity.name.clone(), listed.identity.version.clone()));
+    listed[1..].sort_by_key(|listed| {
+        (
+            listed.identity.name.clone(),
+            listed.identity.version.clone(),
+        )
+    });
     Ok(listed)
 }
 
@@ -47,9 +62,18 @@ pub fn new(path: &Path) -> Result<Digest> {
         "{shown} is not empty"
     );
     let built_in = resolve_built_in()?.verify(&[])?;
-    let name = path.file_name().and_then(|name| name.to_str()).filter(|name| *name != BUILT_IN);
-    let name = name.and_then(|name| name.parse().ok()).map_or_else(|| "custom".parse(), Ok)?;
-    let manifest = Manifest { name, version: semver::Version::new(0, 1, 0), ..Manifest::parse(&built_in.manifest)? };
+    let name = path
+        .file_name()
+        .and_then(|name| name.to_str())
+        .filter(|name| *name != BUILT_IN);
+    let name = name
+        .and_then(|name| name.parse().ok())
+        .map_or_else(|| "custom".parse(), Ok)?;
+    let manifest = Manifest {
+        name,
+        version: semver::Version::new(0, 1, 0),
+        ..Manifest::parse(&built_in.manifest)?
+    };
     let text = manifest.sealing(&built_in.files);
     folder::write(path, text.as_bytes(), &built_in.files)?;
     Ok(Digest::of(text))
@@ -67,14 +91,21 @@ pub fn seal(path: &Path) -> Result<Digest> {
 }
 
 pub fn install(state: &State, blueprint: &Verified) -> Result<()> {
-    let Identity { name, version, digest } = &blueprint.identity;
+    let Identity {
+        name,
+        version,
+        digest,
+    } = &blueprint.identity;
     ensure!(
         name.as_str() != BUILT_IN,
         "the name {BUILT_IN:?} belongs to the built-in blueprint; change it in the MANIFEST"
     );
-    let record = state.config.join(format!("blueprints/{name}@{version}.json"));
+    let record = state
+        .config
+        .join(format!("blueprints/{name}@{version}.json"));
     ensure!(
-        files::load::<Identity>(&record, RECORD_VERSION)?.is_none_or(|installed| installed.digest == *digest),
+        files::load::<Identity>(&record, RECORD_VERSION)?
+            .is_none_or(|installed| installed.digest == *digest),
         "{name}@{version} is already installed with other content; raise the version in its MANIFEST and seal it again"
     );
     let installed = state.folder("blueprints")?.join(digest.hex());

@@ -66,8 +66,13 @@ impl Request {
     fn params(&self) -> Result<Params> {
         let mut params = Params::new();
         for pair in &self.params {
-            let (key, value) = pair.split_once('=').with_context(|| format!("{pair:?} is not KEY=VALUE"))?;
-            ensure!(params.insert(key.into(), value.into()).is_none(), "the parameter {key:?} is given twice");
+            let (key, value) = pair
+                .split_once('=')
+                .with_context(|| format!("{pair:?} is not KEY=VALUE"))?;
+            ensure!(
+                params.insert(key.into(), value.into()).is_none(),
+                "the parameter {key:?} is given twice"
+            );
         }
         Ok(params)
     }
@@ -79,20 +84,36 @@ impl Agent {
         let call = match self {
             Self::Catalog { .. } => Call::List {},
             Self::Explain { name } => Call::Explain { action: name },
-            Self::Simulate(request) => Call::Simulate { params: request.params()?, action: request.name },
-            Self::Propose { request, idempotency_key } => {
-                Call::Propose { params: request.params()?, action: request.name, idempotency_key }
-            }
+            Self::Simulate(request) => Call::Simulate {
+                params: request.params()?,
+                action: request.name,
+            },
+            Self::Propose {
+                request,
+                idempotency_key,
+            } => Call::Propose {
+                params: request.params()?,
+                action: request.name,
+                idempotency_key,
+            },
             Self::Execute { id, no_wait } => Call::Execute { id, no_wait },
-            Self::Verify { file } => {
-                Call::VerifyReceipt { receipt: String::from_utf8(read_exported(file.as_deref())?)? }
-            }
+            Self::Verify { file } => Call::VerifyReceipt {
+                receipt: String::from_utf8(read_exported(file.as_deref())?)?,
+            },
             Self::Mcp => return runtime.block_on(mcp::serve()).map(|()| 0),
         };
         let reply = runtime.block_on(client::send(&call))?;
         let is_receipt = reply.json.get("sig").is_some();
-        if is_receipt { print_signed(&reply.text) } else { print_json(&reply.json) }?;
+        if is_receipt {
+            print_signed(&reply.text)
+        } else {
+            print_json(&reply.json)
+        }?;
         let still_waits = matches!(call, Call::Execute { .. }) && !is_receipt;
-        Ok(if reply.is_good() && !still_waits { 0 } else { NOT_DONE })
+        Ok(if reply.is_good() && !still_waits {
+            0
+        } else {
+            NOT_DONE
+        })
     }
 }

@@ -48,18 +48,34 @@ impl Blueprint {
         match self {
             Self::New { dir } => print(blueprint::new(&dir)?),
             Self::Seal { dir } => print(blueprint::seal(&dir)?),
-            Self::Verify { dir, digest } => print(format_args!("verified {}", verify(&dir, digest)?.identity())),
+            Self::Verify { dir, digest } => print(format_args!(
+                "verified {}",
+                verify(&dir, digest)?.identity()
+            )),
             Self::Install { dir, digest } => {
                 let verified = verify(&dir, digest)?;
                 blueprint::install(state, &verified)?;
                 print(format_args!("installed {}", verified.identity()))
             }
             Self::List { json: true } => print_json(&blueprint::list(state)?),
-            Self::List { json: false } => print_table(blueprint::list(state)?.into_iter().map(|listed| {
-                let (identity, origin) =
-                    (listed.identity, if listed.folder.is_some() { "installed" } else { "built-in" });
-                [identity.name.to_string(), identity.version.to_string(), origin.into(), identity.digest.to_string()]
-            })),
+            Self::List { json: false } => {
+                print_table(blueprint::list(state)?.into_iter().map(|listed| {
+                    let (identity, origin) = (
+                        listed.identity,
+                        if listed.folder.is_some() {
+                            "installed"
+                        } else {
+                            "built-in"
+                        },
+                    );
+                    [
+                        identity.name.to_string(),
+                        identity.version.to_string(),
+                        origin.into(),
+                        identity.digest.to_string(),
+                    ]
+                }))
+            }
         }
     }
 }

@@ -18,7 +18,9 @@ impl Console {
     pub fn run(self, state: &State) -> Result<()> {
         let console = console::Console::open(state.clone(), self.port.unwrap_or(0))?;
         print(console.url())?;
-        text::say("open that in a browser. Whoever has it can approve requests, until Ctrl-C ends this");
+        text::say(
+            "open that in a browser. Whoever has it can approve requests, until Ctrl-C ends this",
+        );
         console.serve()
     }
 }

@@ -80,7 +80,10 @@ fn add_below(command: Command, words: &str) -> Command {
         let words = format!("{words} {}", below.get_name());
         add_below(below, &words)
     });
-    let own = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    let own = command
+        .get_after_help()
+        .map(ToString::to_string)
+        .unwrap_or_default();
     let examples: Vec<(&str, &str)> = EXAMPLES
         .lines()
         .filter(|line| format!("{line} ").starts_with(&format!("{words} ")))
@@ -89,8 +92,18 @@ fn add_below(command: Command, words: &str) -> Command {
     if own.contains("Example") || examples.is_empty() {
         return command;
     }
-    let width = examples.iter().map(|(line, _)| line.len()).max().unwrap_or(0);
-    let lines: String =
-        examples.iter().map(|(line, remark)| format!("\n  {line:<width$}  {remark}").trim_end().to_owned()).collect();
+    let width = examples
+        .iter()
+        .map(|(line, _)| line.len())
+        .max()
+        .unwrap_or(0);
+    let lines: String = examples
+        .iter()
+        .map(|(line, remark)| {
+            format!("\n  {line:<width$}  {remark}")
+                .trim_end()
+                .to_owned()
+        })
+        .collect();
     command.after_help(format!("Examples:{lines}\n\n{own}").trim_end().to_owned())
 }

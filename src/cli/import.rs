@@ -32,14 +32,29 @@ impl Import {
         let file = OperatorFile::read(&std::path::absolute(&self.file)?)?;
         let imported = import::from_yaml(&file.bytes, &self.accept)
             .with_context(|| format!("cannot import {}", text::path(&self.file)))?;
-        let accepted = imported.findings.iter().filter(|finding| finding.outcome == Outcome::Accepted);
-        let comments: String = accepted.map(|finding| format!("# {}\n", describe(finding))).collect();
+        let accepted = imported
+            .findings
+            .iter()
+            .filter(|finding| finding.outcome == Outcome::Accepted);
+        let comments: String = accepted
+            .map(|finding| format!("# {}\n", describe(finding)))
+            .collect();
         let toml = without_defaults(&imported.profile)?;
-        print(format_args!("# Imported from {}\n{comments}\n{toml}", text::line(&self.file.to_string_lossy())))?;
+        print(format_args!(
+            "# Imported from {}\n{comments}\n{toml}",
+            text::line(&self.file.to_string_lossy())
+        ))?;
         if !imported.findings.is_empty() {
-            let lines: String = imported.findings.iter().map(|finding| format!("\n  {}", describe(finding))).collect();
+            let lines: String = imported
+                .findings
+                .iter()
+                .map(|finding| format!("\n  {}", describe(finding)))
+                .collect();
             let kept = imported.profile.network.allow.len();
-            text::say(format_args!("network rules imported: {kept}{lines}{}", self.remedies(&imported.findings)));
+            text::say(format_args!(
+                "network rules imported: {kept}{lines}{}",
+                self.remedies(&imported.findings)
+            ));
         }
         Ok(())
     }
@@ -48,24 +63,41 @@ impl Import {
     fn remedies(&self, findings: &[Finding]) -> String {
         let held: BTreeSet<&str> = findings
             .iter()
-            .filter_map(|finding| if let Outcome::Held(field) = &finding.outcome { Some(&**field) } else { None })
+            .filter_map(|finding| {
+                if let Outcome::Held(field) = &finding.outcome {
+                    Some(&**field)
+                } else {
+                    None
+                }
+            })
             .collect();
-        let (paths, rules): (Vec<&str>, Vec<&str>) = held.into_iter().partition(|field| PATH_FIELDS.contains(field));
+        let (paths, rules): (Vec<&str>, Vec<&str>) = held
+            .into_iter()
+            .partition(|field| PATH_FIELDS.contains(field));
         let mut fields: Vec<&str> = self.accept.iter().map(String::as_str).collect();
         let mut remedies = String::new();
-        for (what, more) in
-            [("network rules", rules), ("paths too", paths)].into_iter().filter(|(_, more)| !more.is_empty())
+        for (what, more) in [("network rules", rules), ("paths too", paths)]
+            .into_iter()
+            .filter(|(_, more)| !more.is_empty())
         {
             fields.extend(more);
-            let [file, fields] = [self.file.as_os_str(), fields.join(",").as_ref()].map(text::shell_word);
-            remedies +=
-                &format!("\nto accept that, and keep the {what}:\n  nemogate profile import {file} --accept {fields}");
+            let [file, fields] =
+                [self.file.as_os_str(), fields.join(",").as_ref()].map(text::shell_word);
+            remedies += &format!(
+                "\nto accept that, and keep the {what}:\n  nemogate profile import {file} --accept {fields}"
+            );
         }
         remedies
     }
 }
 
-fn describe(Finding { outcome, place, detail }: &Finding) -> String {
+fn describe(
+    Finding {
+        outcome,
+        place,
+        detail,
+    }: &Finding,
+) -> String {
     let label = match outcome {
         Outcome::Held(_) | Outcome::Dropped => "left out",
         Outcome::Accepted => "accepted",
@@ -78,7 +110,8 @@ fn without_defaults(profile: &Profile) -> Result<String> {
     fn prune(table: &mut toml::Table) {
         table.retain(|_, value| {
             value.as_table_mut().map(prune);
-            !value.as_table().is_some_and(toml::Table::is_empty) && !value.as_array().is_some_and(Vec::is_empty)
+            !value.as_table().is_some_and(toml::Table::is_empty)
+                && !value.as_array().is_some_and(Vec::is_empty)
         });
     }
     let mut table = toml::Table::try_from(profile)?;

@@ -33,14 +33,22 @@ impl Lab {
         throwaway::run(|throwaway| {
             let started = Instant::now();
             let rows = lab::run(throwaway, self.scenario.as_deref())?;
-            let (kept, seconds) = (rows.iter().filter(|row| row.as_promised).count(), started.elapsed().as_secs_f64());
+            let (kept, seconds) = (
+                rows.iter().filter(|row| row.as_promised).count(),
+                started.elapsed().as_secs_f64(),
+            );
             let passed = kept == rows.len();
             if self.json {
-                print_json(&json!({ "v": FORMAT_VERSION, "passed": passed, "seconds": seconds, "scenarios": rows }))?;
+                print_json(
+                    &json!({ "v": FORMAT_VERSION, "passed": passed, "seconds": seconds, "scenarios": rows }),
+                )?;
             } else {
                 let titles = ["SCENARIO", "GOVERNED", "TAU (--unsandboxed)"].map(String::from);
                 print_table([titles].into_iter().chain(rows.iter().flat_map(lines)))?;
-                print(format_args!("\n{kept} of {} scenarios went as promised, in {seconds:.1} s", rows.len()))?;
+                print(format_args!(
+                    "\n{kept} of {} scenarios went as promised, in {seconds:.1} s",
+                    rows.len()
+                ))?;
             }
             Ok((!passed).into())
         })
@@ -48,19 +56,35 @@ impl Lab {
 }
 
 fn lines(row: &Row) -> Vec<[String; 3]> {
-    let cell = |cell: &Cell| [&cell.outcome].into_iter().chain(&cell.notes).flat_map(|text| wrapped(text)).collect();
+    let cell = |cell: &Cell| {
+        [&cell.outcome]
+            .into_iter()
+            .chain(&cell.notes)
+            .flat_map(|text| wrapped(text))
+            .collect()
+    };
     let mut title = wrapped(row.scenario);
     title.extend((!row.as_promised).then(|| "*** NOT AS PROMISED ***".into()));
     let columns: [Vec<String>; 3] = [title, cell(&row.governed), cell(&row.tau)];
     let height = columns.iter().map(Vec::len).max().unwrap_or(0);
-    let line = |index: usize| columns.each_ref().map(|column| column.get(index).cloned().unwrap_or_default());
-    [std::array::from_fn(|_| "-".repeat(COLUMN))].into_iter().chain((0..height).map(line)).collect()
+    let line = |index: usize| {
+        columns
+            .each_ref()
+            .map(|column| column.get(index).cloned().unwrap_or_default())
+    };
+    [std::array::from_fn(|_| "-".repeat(COLUMN))]
+        .into_iter()
+        .chain((0..height).map(line))
+        .collect()
 }
 
 fn wrapped(text: &str) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in text.split(' ') {
-        match lines.last_mut().filter(|line| line.chars().chain(word.chars()).count() < COLUMN) {
+        match lines
+            .last_mut()
+            .filter(|line| line.chars().chain(word.chars()).count() < COLUMN)
+        {
             Some(line) => line.extend([" ", word]),
             None => lines.push(word.into()),
         }

@@ -35,7 +35,10 @@ type Hosts = BTreeMap<String, BTreeSet<u16>>;
 impl Learn {
     pub fn run(self, state: State) -> Result<u8> {
         let mut request = self.options.into_request(self.command)?;
-        ensure!(!request.unsandboxed && !request.detach, "nothing can be learned with --unsandboxed or --detach");
+        ensure!(
+            !request.unsandboxed && !request.detach,
+            "nothing can be learned with --unsandboxed or --detach"
+        );
         request.flags.network.unlisted = Some(Unlisted::Learn);
         // The name finds the log again. It should not leave a home behind.
         let name = request.name.clone().map_or_else(Name::random, Ok)?;
@@ -44,14 +47,21 @@ impl Learn {
         }
         let prepared = supervisor::prepare(&request)?;
         let (plan, blueprint) = asking_for_trust(&state, || request.plan(&state))?;
-        let project =
-            plan.workspace.as_ref().context("hosts are learned for a project: run this in its folder")?.project.clone();
+        let project = plan
+            .workspace
+            .as_ref()
+            .context("hosts are learned for a project: run this in its folder")?
+            .project
+            .clone();
         let status = prepared.run(state.clone(), plan, blueprint)?;
         // The run had taken these over, and Ctrl-C must work at the question.
         nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGINT).thread_unblock()?;
         let mut hosts = reached(&state, &state.find_run(name.as_str())?)?;
         for rule @ Allow { host, .. } in &request.flags.network.allow {
-            hosts.entry(host.to_string()).or_default().extend(rule.ports());
+            hosts
+                .entry(host.to_string())
+                .or_default()
+                .extend(rule.ports());
         }
         offer(&state, &project, &hosts, self.yes)?;
         Ok(status)
@@ -63,9 +73,14 @@ fn reached(state: &State, run: &RunId) -> Result<Hosts> {
     let (mut hosts, mut refused) = (Hosts::new(), BTreeSet::new());
     for record in audit::records(&state.log_path(run))? {
         let record = record?;
-        let port = record.body.get("port").and_then(|port| port.as_u64()?.try_into().ok());
+        let port = record
+            .body
+            .get("port")
+            .and_then(|port| port.as_u64()?.try_into().ok());
         match (record.text("rule"), record.text("host"), port) {
-            (Some("network.learn"), Some(host), Some(port)) => drop(hosts.entry(host.into()).or_default().insert(port)),
+            (Some("network.learn"), Some(host), Some(port)) => {
+                drop(hosts.entry(host.into()).or_default().insert(port))
+            }
             (Some("network.address"), Some(host), _) => drop(refused.insert(host.to_owned())),
             _ => {}
         }
@@ -79,15 +94,24 @@ fn offer(state: &State, project: &Path, hosts: &Hosts, yes: bool) -> Result<()> 
         text::say("the command reached no host that is not allowed already");
         return Ok(());
     }
-    let rule = |(host, ports): (&String, &BTreeSet<u16>)| defaults::rule(host, &Vec::from_iter(ports.clone()));
-    let (rules, file) = (hosts.iter().map(rule).collect::<String>(), state.repository_profile(project));
+    let rule = |(host, ports): (&String, &BTreeSet<u16>)| {
+        defaults::rule(host, &Vec::from_iter(ports.clone()))
+    };
+    let (rules, file) = (
+        hosts.iter().map(rule).collect::<String>(),
+        state.repository_profile(project),
+    );
     let (project, shown) = (text::path(project), text::path(&file));
     text::say(format_args!("the command asked for these hosts:\n{rules}"));
     if !(yes || (can_ask() && confirm(format_args!("Allow them in every run in {project}?"))?)) {
-        text::say(format_args!("nothing was saved; `profile learn --yes` saves them, or put them in {shown}"));
+        text::say(format_args!(
+            "nothing was saved; `profile learn --yes` saves them, or put them in {shown}"
+        ));
         return Ok(());
     }
     defaults::add(state, &project, &rules)?;
-    text::say(format_args!("saved as the default for {project}, in {shown}"));
+    text::say(format_args!(
+        "saved as the default for {project}, in {shown}"
+    ));
     Ok(())
 }

@@ -48,9 +48,13 @@ impl Log {
             (Some(Command::Key), _) => print(Key::load(state)?.public()),
             (Some(Command::Verify { name }), _) => verify(state, name.as_deref()),
             (None, Some(name)) => self.show(state, &state.find_run(name)?),
-            (None, None) => {
-                self.show(state, &state.runs()?.pop().context("there is no log yet; each `nemogate run` writes one")?)
-            }
+            (None, None) => self.show(
+                state,
+                &state
+                    .runs()?
+                    .pop()
+                    .context("there is no log yet; each `nemogate run` writes one")?,
+            ),
         }
     }
 
@@ -60,7 +64,9 @@ impl Log {
             // Asked first, so that nothing written before the end is missed.
             let goes_on = self.follow
                 && state.is_live(&run.name)?
-                && state.marker(&run.name)?.is_some_and(|m| m.contains(&run.to_string()));
+                && state
+                    .marker(&run.name)?
+                    .is_some_and(|m| m.contains(&run.to_string()));
             while let Some(line) = lines.next_whole()? {
                 let record = Record::parse(line)?;
                 if self.json {
@@ -81,28 +87,72 @@ fn describe(record: &Record) -> String {
     let field = |name| record.text(name).unwrap_or_default();
     let (label, what) = match record.kind.as_str() {
         "decision" => {
-            let count =
-                record.body.get("count").map(|count| format!("; {count} under this rule so far")).unwrap_or_default();
-            (field("decision"), format!("{} ({}: {}{count})", field("subject"), field("rule"), field("reason")))
+            let count = record
+                .body
+                .get("count")
+                .map(|count| format!("; {count} under this rule so far"))
+                .unwrap_or_default();
+            (
+                field("decision"),
+                format!(
+                    "{} ({}: {}{count})",
+                    field("subject"),
+                    field("rule"),
+                    field("reason")
+                ),
+            )
         }
         RECEIPT => (
             field("outcome"),
             record.body_as::<Receipt>().map_or_else(
                 |error| error.to_string(),
-                |receipt| format!("{} (receipt {}: {})", receipt.subject(), receipt.id, receipt.reason),
+                |receipt| {
+                    format!(
+                        "{} (receipt {}: {})",
+                        receipt.subject(),
+                        receipt.id,
+                        receipt.reason
+                    )
+                },
             ),
         ),
-        BEGUN => ("began", record.body_as::<Receipt>().map(|begun| begun.subject()).unwrap_or_default()),
-        START => (START, format!("{} as {}", field("program"), record.run.name)),
+        BEGUN => (
+            "began",
+            record
+                .body_as::<Receipt>()
+                .map(|begun| begun.subject())
+                .unwrap_or_default(),
+        ),
+        START => (
+            START,
+            format!("{} as {}", field("program"), record.run.name),
+        ),
         guard::RECORD => (guard::RECORD, "noted how the protected files stand".into()),
-        audit::END => (audit::END, record.body_as::<End>().map(|end| end.to_string()).unwrap_or_default()),
+        audit::END => (
+            audit::END,
+            record
+                .body_as::<End>()
+                .map(|end| end.to_string())
+                .unwrap_or_default(),
+        ),
         kind => {
-            let fields = record.body.iter().filter(|(name, _)| !matches!(name.as_str(), "prev" | "sig"));
+            let fields = record
+                .body
+                .iter()
+                .filter(|(name, _)| !matches!(name.as_str(), "prev" | "sig"));
             let plainly = |value: &Value| match value {
                 Value::String(text) => text.clone(),
-                other => Some(other.to_string()).filter(|json| json.len() <= 200).unwrap_or("(see --json)".into()),
+                other => Some(other.to_string())
+                    .filter(|json| json.len() <= 200)
+                    .unwrap_or("(see --json)".into()),
             };
-            (kind, fields.map(|(name, value)| format!("{name}: {}", plainly(value))).collect::<Vec<_>>().join(", "))
+            (
+                kind,
+                fields
+                    .map(|(name, value)| format!("{name}: {}", plainly(value)))
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            )
         }
     };
     format!("{}  {label:<6} {what}", record.time)
@@ -123,7 +173,10 @@ fn verify(state: &State, name: Option<&str>) -> Result<()> {
                     Condition::Running => "still running",
                     Condition::Crashed => "its run crashed",
                 };
-                print(format_args!("ok      {run}: {} records, {condition}", verified.records))?;
+                print(format_args!(
+                    "ok      {run}: {} records, {condition}",
+                    verified.records
+                ))?;
             }
             // Another run has just pruned it.
             Err(_) if name.is_none() && !state.log_path(run).exists() => {}
@@ -133,6 +186,14 @@ fn verify(state: &State, name: Option<&str>) -> Result<()> {
             }
         }
     }
-    ensure!(changed == 0, "{changed} of {} logs have been tampered with or damaged", runs.len());
-    if runs.is_empty() { print("there is no log yet") } else { Ok(()) }
+    ensure!(
+        changed == 0,
+        "{changed} of {} logs have been tampered with or damaged",
+        runs.len()
+    );
+    if runs.is_empty() {
+        print("there is no log yet")
+    } else {
+        Ok(())
+    }
 }

@@ -125,27 +125,45 @@ enum Command {
 pub fn main() -> u8 {
     crate::sys::names::use_built_in_lookups();
     // These exit with their command's status, so their own failures need a status apart.
-    let stands_for_a_command =
-        std::env::args_os().nth(1).is_some_and(|verb| ["run", "apply", "exec"].iter().any(|own| verb == *own));
+    let stands_for_a_command = std::env::args_os()
+        .nth(1)
+        .is_some_and(|verb| ["run", "apply", "exec"].iter().any(|own| verb == *own));
     // Started before the arguments are parsed, the kernel's work overlaps with that too, and init's
     // memory stays small. If it fails, `run` tries again and says why.
-    let prepared = run::is_plain().then(|| supervisor::prepare(&Default::default()).ok()).flatten();
+    let prepared = run::is_plain()
+        .then(|| supervisor::prepare(&Default::default()).ok())
+        .flatten();
     let command = match parse() {
         Ok(command) => command,
         Err(error) => {
-            let _ = documented().try_get_matches().err().as_ref().unwrap_or(&error).print();
-            return if error.use_stderr() && stands_for_a_command { exit::REFUSED } else { error.exit_code() as u8 };
+            let _ = documented()
+                .try_get_matches()
+                .err()
+                .as_ref()
+                .unwrap_or(&error)
+                .print();
+            return if error.use_stderr() && stands_for_a_command {
+                exit::REFUSED
+            } else {
+                error.exit_code() as u8
+            };
         }
     };
     dispatch(command, prepared).unwrap_or_else(|error| {
-        if output::is_closed_pipe(&error) { exit::CLOSED_PIPE } else { exit::NotStarted::of(error).report() }
+        if output::is_closed_pipe(&error) {
+            exit::CLOSED_PIPE
+        } else {
+            exit::NotStarted::of(error).report()
+        }
     })
 }
 
 /// Describing every verb to the parser takes a tenth of a launch, so `run` is parsed by itself.
 fn parse() -> Result<Command, clap::Error> {
     match std::env::args_os().nth(1) {
-        Some(verb) if verb == "run" => run::Run::try_parse_from(std::env::args_os().skip(1)).map(Command::Run),
+        Some(verb) if verb == "run" => {
+            run::Run::try_parse_from(std::env::args_os().skip(1)).map(Command::Run)
+        }
         _ => Cli::try_parse().map(|cli| cli.command),
     }
 }

@@ -99,7 +99,17 @@ impl Options {
         let cwd = std::env::current_dir().context("cannot tell which folder this is")?;
         // On the command line a path starts from the current folder; in a profile, from the workspace.
         let absolute = |paths: Vec<PathBuf>| {
-            paths.into_iter().map(|path| if path.starts_with("~") { path } else { cwd.join(path) }.into()).collect()
+            paths
+                .into_iter()
+                .map(|path| {
+                    if path.starts_with("~") {
+                        path
+                    } else {
+                        cwd.join(path)
+                    }
+                    .into()
+                })
+                .collect()
         };
         let mut flags = Profile::default();
         flags.filesystem.read = absolute(self.read);
@@ -110,15 +120,26 @@ impl Options {
         flags.process.timeout = self.timeout;
         flags.process.memory = self.memory;
         flags.process.max_processes = self.max_processes;
-        flags.network.allow.extend(self.allow_host.into_iter().map(Allow::from));
-        flags.network.allow.extend(self.host_port.into_iter().map(Allow::host_port));
+        flags
+            .network
+            .allow
+            .extend(self.allow_host.into_iter().map(Allow::from));
+        flags
+            .network
+            .allow
+            .extend(self.host_port.into_iter().map(Allow::host_port));
         flags.network.publish = self.publish;
         for variable in self.env {
             let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=');
-            let name =
-                String::from_utf8(parts.next().unwrap_or_default().to_vec()).context("--env: the name is not UTF-8")?;
+            let name = String::from_utf8(parts.next().unwrap_or_default().to_vec())
+                .context("--env: the name is not UTF-8")?;
             match parts.next() {
-                Some(value) => drop(flags.process.env.insert(name, std::ffi::OsStr::from_bytes(value).into())),
+                Some(value) => drop(
+                    flags
+                        .process
+                        .env
+                        .insert(name, std::ffi::OsStr::from_bytes(value).into()),
+                ),
                 None => flags.process.pass_env.push(name),
             }
         }
@@ -148,8 +169,13 @@ pub fn asking_for_trust<T>(state: &State, work: impl Fn() -> Result<T>) -> Resul
             Ok(done) => return Ok(done),
             Err(error) => error,
         };
-        let Some(Untrusted(file)) = error.downcast_ref().filter(|_| output::can_ask()) else { return Err(error) };
-        let (path, content) = (text::path(&file.path.real), String::from_utf8_lossy(&file.bytes).replace("\r\n", "\n"));
+        let Some(Untrusted(file)) = error.downcast_ref().filter(|_| output::can_ask()) else {
+            return Err(error);
+        };
+        let (path, content) = (
+            text::path(&file.path.real),
+            String::from_utf8_lossy(&file.bytes).replace("\r\n", "\n"),
+        );
         if !output::confirm(format_args!(
             "{content}\nnemogate: {path}, above, is where an agent can write. Trust this content?"
         ))? {

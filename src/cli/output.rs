@@ -11,11 +11,21 @@ use crate::text;
 /// Prints text and a line break. Control characters are shown, not obeyed.
 pub fn print(message: impl Display) -> Result<()> {
     let message = message.to_string();
-    Ok(writeln!(io::stdout(), "{}", text::block(message.trim_end_matches('\n'))).map_err(ClosedOutput)?)
+    Ok(writeln!(
+        io::stdout(),
+        "{}",
+        text::block(message.trim_end_matches('\n'))
+    )
+    .map_err(ClosedOutput)?)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", text::safe_json(&serde_json::to_string_pretty(value)?)).map_err(ClosedOutput)?)
+    Ok(writeln!(
+        io::stdout(),
+        "{}",
+        text::safe_json(&serde_json::to_string_pretty(value)?)
+    )
+    .map_err(ClosedOutput)?)
 }
 
 /// Prints a signed line of the log. A genuine one has nothing to escape, so it comes out unchanged.
@@ -25,11 +35,23 @@ pub fn print_signed(line: &str) -> Result<()> {
 
 /// Prints rows in columns. Each cell is one line.
 pub fn print_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
-    let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(|cell| text::line(&cell).into_owned())).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200));
+    let rows: Vec<[String; N]> = rows
+        .into_iter()
+        .map(|row| row.map(|cell| text::line(&cell).into_owned()))
+        .collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+            .min(200)
+    });
     let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
+        let cells: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:<width$}  "))
+            .collect();
         cells.trim_end().to_owned() + "\n"
     };
     print(rows.iter().map(line).collect::<String>())
@@ -48,7 +70,9 @@ impl std::error::Error for ClosedOutput {}
 
 /// `| head` closes the pipe early, which needs no message.
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<ClosedOutput>().is_some_and(|error| error.0.kind() == io::ErrorKind::BrokenPipe)
+    error
+        .downcast_ref::<ClosedOutput>()
+        .is_some_and(|error| error.0.kind() == io::ErrorKind::BrokenPipe)
 }
 
 pub fn can_ask() -> bool {
@@ -57,7 +81,10 @@ pub fn can_ask() -> bool {
 
 /// Asks at the terminal. Anything but a yes is a no.
 pub fn confirm(question: impl Display) -> Result<bool> {
-    Ok(matches!(prompt(format_args!("{question} [y/N]"))?.as_str(), "y" | "yes"))
+    Ok(matches!(
+        prompt(format_args!("{question} [y/N]"))?.as_str(),
+        "y" | "yes"
+    ))
 }
 
 /// Asks at the terminal, and gives the answer in lower case.

@@ -55,24 +55,46 @@ impl Profile {
         match self {
             Self::Learn(learn) => return learn.run(state.clone()),
             Self::List(origin) => list(state, &origin),
-            Self::Schema => {
-                print_json(&SchemaSettings::draft07().into_generator().root_schema_for::<policy::Profile>())
-            }
+            Self::Schema => print_json(
+                &SchemaSettings::draft07()
+                    .into_generator()
+                    .root_schema_for::<policy::Profile>(),
+            ),
             Self::Import(import) => import.run(),
-            Self::Show { profiles, profile, origin: Origin { blueprint, digest }, json } => {
-                let options =
-                    Options { profile: [profiles, profile].concat(), blueprint, digest, ..Options::default() };
+            Self::Show {
+                profiles,
+                profile,
+                origin: Origin { blueprint, digest },
+                json,
+            } => {
+                let options = Options {
+                    profile: [profiles, profile].concat(),
+                    blueprint,
+                    digest,
+                    ..Options::default()
+                };
                 let policy = options.into_request(Vec::new())?.preview(state)?;
-                if json { print_json(&policy) } else { print(toml::to_string_pretty(&policy)?) }
+                if json {
+                    print_json(&policy)
+                } else {
+                    print(toml::to_string_pretty(&policy)?)
+                }
             }
             Self::Trust { file } => {
                 let path = std::path::absolute(file)?;
                 let file = OperatorFile::read(&path)?;
                 if Saved::read(&path).is_err() {
-                    policy::from_toml::<policy::Profile>(&text::path(&path).to_string(), &file.bytes)?;
+                    policy::from_toml::<policy::Profile>(
+                        &text::path(&path).to_string(),
+                        &file.bytes,
+                    )?;
                 }
                 state.trust(&file.path.real, file.digest())?;
-                print(format_args!("trusted {} {}", text::path(&file.path.real), file.digest()))
+                print(format_args!(
+                    "trusted {} {}",
+                    text::path(&file.path.real),
+                    file.digest()
+                ))
             }
         }
         .map(|()| 0)
@@ -80,15 +102,23 @@ impl Profile {
 }
 
 fn list(state: &State, origin: &Origin) -> Result<()> {
-    let blueprint =
-        blueprint::resolve(state, origin.blueprint.as_deref(), &std::env::current_dir()?)?.verify(&origin.digest)?;
+    let blueprint = blueprint::resolve(
+        state,
+        origin.blueprint.as_deref(),
+        &std::env::current_dir()?,
+    )?
+    .verify(&origin.digest)?;
     print_table(profiles::names(state, &blueprint)?.into_iter().map(|name| {
         let file = format!("profiles/{name}.toml");
-        let bytes = blueprint
-            .file(&file)
-            .map_or_else(|| std::fs::read(state.config.join(&file)).unwrap_or_default(), <[u8]>::to_vec);
-        let description =
-            policy::from_toml::<policy::Profile>(&file, &bytes).map(|profile| profile.description.unwrap_or_default());
-        [name, description.unwrap_or_else(|error| format!("invalid: {error}"))]
+        let bytes = blueprint.file(&file).map_or_else(
+            || std::fs::read(state.config.join(&file)).unwrap_or_default(),
+            <[u8]>::to_vec,
+        );
+        let description = policy::from_toml::<policy::Profile>(&file, &bytes)
+            .map(|profile| profile.description.unwrap_or_default());
+        [
+            name,
+            description.unwrap_or_else(|error| format!("invalid: {error}")),
+        ]
     }))
 }

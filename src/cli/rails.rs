@@ -32,10 +32,27 @@ impl Rails {
         let Self::Check(options) = self;
         let request = options.into_request(Vec::new())?;
         let (plan, blueprint) = asking_for_trust(state, || request.plan(state))?;
-        let held = plan.policy.credentials().filter_map(|held| secret::stored(held).ok());
-        let rails = Compiled::new(&blueprint, &plan, &plan.policy, held.map(|secret| secret.value).collect())?;
-        let all_read = check(&rails, &Sandbox { plan: &plan, policy: &plan.policy })?;
-        ensure!(all_read, "some lines could not be read, and were answered with BLOCKED");
+        let held = plan
+            .policy
+            .credentials()
+            .filter_map(|held| secret::stored(held).ok());
+        let rails = Compiled::new(
+            &blueprint,
+            &plan,
+            &plan.policy,
+            held.map(|secret| secret.value).collect(),
+        )?;
+        let all_read = check(
+            &rails,
+            &Sandbox {
+                plan: &plan,
+                policy: &plan.policy,
+            },
+        )?;
+        ensure!(
+            all_read,
+            "some lines could not be read, and were answered with BLOCKED"
+        );
         Ok(())
     }
 }
@@ -70,8 +87,17 @@ struct Answer {
 
 impl Answer {
     fn new(rail: Option<Rail>, decision: Decision) -> Self {
-        let status = if decision.verdict == Verdict::Allow { "ALLOWED" } else { "BLOCKED" };
-        Self { status, rail, decision, replacement: None }
+        let status = if decision.verdict == Verdict::Allow {
+            "ALLOWED"
+        } else {
+            "BLOCKED"
+        };
+        Self {
+            status,
+            rail,
+            decision,
+            replacement: None,
+        }
     }
 }
 
@@ -81,7 +107,12 @@ fn check(rails: &Compiled, sandbox: &Sandbox) -> Result<bool> {
     let (mut line, mut all_read) = (Vec::new(), true);
     for number in 1.. {
         line.clear();
-        if input.by_ref().take(MAX_BODY_BYTES as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+        if input
+            .by_ref()
+            .take(MAX_BODY_BYTES as u64 + 1)
+            .read_until(b'\n', &mut line)?
+            == 0
+        {
             break;
         }
         if !line.ends_with(b"\n") && line.len() > MAX_BODY_BYTES {
@@ -89,19 +120,37 @@ fn check(rails: &Compiled, sandbox: &Sandbox) -> Result<bool> {
         } else if line.trim_ascii().is_empty() {
             continue;
         }
-        let answer = parse(&line).map(|line| judge(line, rails, sandbox)).unwrap_or_else(|error| {
-            all_read = false;
-            Answer::new(None, Decision::deny("rails.unreadable", format!("line {number} cannot be read: {error:#}")))
-        });
+        let answer = parse(&line)
+            .map(|line| judge(line, rails, sandbox))
+            .unwrap_or_else(|error| {
+                all_read = false;
+                Answer::new(
+                    None,
+                    Decision::deny(
+                        "rails.unreadable",
+                        format!("line {number} cannot be read: {error:#}"),
+                    ),
+                )
+            });
         writeln!(output, "{}", serde_json::to_string(&answer)?)?;
     }
     Ok(all_read)
 }
 
 fn parse(line: &[u8]) -> Result<Line> {
-    ensure!(line.len() <= MAX_BODY_BYTES, "it is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-    let text = str::from_utf8(line).ok().context("it is not UTF-8")?.trim_start_matches('\u{feff}');
-    ensure!(text.trim_start().starts_with('{'), "it is not a JSON object");
+    ensure!(
+        line.len() <= MAX_BODY_BYTES,
+        "it is over the limit of {} MiB",
+        MAX_BODY_BYTES >> 20
+    );
+    let text = str::from_utf8(line)
+        .ok()
+        .context("it is not UTF-8")?
+        .trim_start_matches('\u{feff}');
+    ensure!(
+        text.trim_start().starts_with('{'),
+        "it is not a JSON object"
+    );
     let line: Line = serde_json::from_str(text)?;
     ensure!(
         line.input.is_some() || line.output.is_some() || line.action.is_some(),
@@ -111,19 +160,38 @@ fn parse(line: &[u8]) -> Result<Line> {
 }
 
 fn judge(line: Line, rails: &Compiled, sandbox: &Sandbox) -> Answer {
-    let provenance = if line.provenance == "operator" { Provenance::Operator } else { Provenance::Untrusted };
+    let provenance = if line.provenance == "operator" {
+        Provenance::Operator
+    } else {
+        Provenance::Untrusted
+    };
     let input = line.input.unwrap_or_default();
     let findings = rails.input.check(&input, provenance);
-    if let Some(decision) = findings.iter().map(|finding| finding.decision.clone()).reduce(Decision::tighten) {
-        return Answer { replacement: Some(withhold(&input, &findings)), ..Answer::new(Some(Rail::Input), decision) };
+    if let Some(decision) = findings
+        .iter()
+        .map(|finding| finding.decision.clone())
+        .reduce(Decision::tighten)
+    {
+        return Answer {
+            replacement: Some(withhold(&input, &findings)),
+            ..Answer::new(Some(Rail::Input), decision)
+        };
     }
-    if let Some(decision) = rails.dialog.check(&mut Recent::default(), &line.output.unwrap_or_default()) {
+    if let Some(decision) = rails
+        .dialog
+        .check(&mut Recent::default(), &line.output.unwrap_or_default())
+    {
         return Answer::new(Some(Rail::Dialog), decision);
     }
     let action = line.action.map(|Action { tool, arguments }| {
         // OpenAI's calls carry their arguments as JSON in a string.
-        let inner = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()).filter(Value::is_object);
-        rails.action.check(&ToolCall::new(tool, inner.unwrap_or(arguments)), sandbox)
+        let inner = arguments
+            .as_str()
+            .and_then(|text| serde_json::from_str(text).ok())
+            .filter(Value::is_object);
+        rails
+            .action
+            .check(&ToolCall::new(tool, inner.unwrap_or(arguments)), sandbox)
     });
     match action.filter(|decision| !decision.is_allowed()) {
         Some(decision) => Answer::new(Some(Rail::Action), decision),

@@ -45,14 +45,22 @@ impl Receipt {
             Self::Export { id } => {
                 let last = stored(state, |stored| stored.receipt.id == id)?.pop();
                 print_signed(
-                    &last.with_context(|| format!("no receipt has the id {id:?}; see `nemogate receipt list`"))?.line,
+                    &last
+                        .with_context(|| {
+                            format!("no receipt has the id {id:?}; see `nemogate receipt list`")
+                        })?
+                        .line,
                 )
             }
             Self::Verify { file, key } => {
                 let key = key.map_or_else(|| Key::load(state).map(|own| own.public()), Ok)?;
-                let genuine =
-                    receipt::verify(&read_exported(file.as_deref())?, &key).context("the receipt is not valid")?;
-                print(format_args!("ok: {} {}, signed by {key}", text::line(&genuine.subject()), genuine.outcome))
+                let genuine = receipt::verify(&read_exported(file.as_deref())?, &key)
+                    .context("the receipt is not valid")?;
+                print(format_args!(
+                    "ok: {} {}, signed by {key}",
+                    text::line(&genuine.subject()),
+                    genuine.outcome
+                ))
             }
         }
     }
@@ -63,7 +71,9 @@ pub fn read_exported(file: Option<&Path>) -> Result<Vec<u8>> {
     let Some(file) = file.filter(|file| *file != Path::new("-")) else {
         return files::read_limited(std::io::stdin(), LARGEST);
     };
-    let read = File::open(file).map_err(Into::into).and_then(|file| files::read_limited(file, LARGEST));
+    let read = File::open(file)
+        .map_err(Into::into)
+        .and_then(|file| files::read_limited(file, LARGEST));
     read.with_context(|| format!("cannot read {}", text::path(file)))
 }
 
@@ -71,7 +81,9 @@ fn stored(state: &State, is_wanted: impl Fn(&Stored) -> bool) -> Result<Vec<Stor
     let mut found = Vec::new();
     for run in receipt::runs(state)? {
         let mut lines = Lines::open(&state.log_path(&run))?;
-        while let Some(stored) = receipt::next(&mut lines, RECEIPT).with_context(|| format!("in the log of {run}"))? {
+        while let Some(stored) =
+            receipt::next(&mut lines, RECEIPT).with_context(|| format!("in the log of {run}"))?
+        {
             found.extend(Some(stored).filter(&is_wanted));
         }
     }
@@ -87,17 +99,42 @@ fn list(state: &State, name: Option<&str>, json: bool) -> Result<()> {
     let key = Key::load(state)?.public();
     let is_signed = |stored: &Stored| key.signed(stored.line.as_bytes());
     if json {
-        print_json(&found.iter().map(|stored| &stored.record).collect::<Vec<_>>())?;
+        print_json(
+            &found
+                .iter()
+                .map(|stored| &stored.record)
+                .collect::<Vec<_>>(),
+        )?;
     } else if found.is_empty() {
         print("no receipts yet; each action that is executed or refused leaves one")?;
     } else {
-        let rows = found.iter().map(|stored @ Stored { record, receipt, .. }| {
-            let outcome = if is_signed(stored) { receipt.outcome.to_string() } else { "FORGED".into() };
-            [receipt.id.clone(), record.time.clone(), record.run.name.to_string(), outcome, receipt.subject()]
-        });
-        print_table(std::iter::once(["ID", "TIME", "SANDBOX", "OUTCOME", "WHAT"].map(String::from)).chain(rows))?;
+        let rows = found.iter().map(
+            |stored @ Stored {
+                 record, receipt, ..
+             }| {
+                let outcome = if is_signed(stored) {
+                    receipt.outcome.to_string()
+                } else {
+                    "FORGED".into()
+                };
+                [
+                    receipt.id.clone(),
+                    record.time.clone(),
+                    record.run.name.to_string(),
+                    outcome,
+                    receipt.subject(),
+                ]
+            },
+        );
+        print_table(
+            std::iter::once(["ID", "TIME", "SANDBOX", "OUTCOME", "WHAT"].map(String::from))
+                .chain(rows),
+        )?;
     }
     let forged = found.iter().filter(|stored| !is_signed(stored)).count();
-    ensure!(forged == 0, "{forged} of these receipts have a wrong signature; `nemogate log verify` says more");
+    ensure!(
+        forged == 0,
+        "{forged} of these receipts have a wrong signature; `nemogate log verify` says more"
+    );
     Ok(())
 }

@@ -29,7 +29,8 @@ pub struct Run {
 /// Whether this is a `run` that surely has neither of the flags that change how it is prepared.
 pub fn is_plain() -> bool {
     let mut words = std::env::args_os().skip(1).take_while(|word| word != "--");
-    words.next().is_some_and(|verb| verb == "run") && !words.any(|word| word == "--detach" || word == "--unsandboxed")
+    words.next().is_some_and(|verb| verb == "run")
+        && !words.any(|word| word == "--detach" || word == "--unsandboxed")
 }
 
 impl Run {
@@ -62,7 +63,10 @@ impl Apply {
             self.unsandboxed || !plan.request.unsandboxed,
             "this plan runs with no sandbox, which no file can ask for; `apply --unsandboxed` does"
         );
-        ensure!(!self.unsandboxed || plan.request.unsandboxed, "this plan was not made with --unsandboxed");
+        ensure!(
+            !self.unsandboxed || plan.request.unsandboxed,
+            "this plan was not made with --unsandboxed"
+        );
         supervisor::prepare(&plan.request)?.run(state, plan, blueprint)
     }
 }

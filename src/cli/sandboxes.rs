@@ -17,7 +17,11 @@ pub struct Exec {
 
 impl Exec {
     pub fn run(self, state: &State) -> Result<u8> {
-        attach::exec(state, &self.name, self.command.into_iter().map(Into::into).collect())
+        attach::exec(
+            state,
+            &self.name,
+            self.command.into_iter().map(Into::into).collect(),
+        )
     }
 }
 

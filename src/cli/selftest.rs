@@ -29,7 +29,12 @@ impl Selftest {
     pub fn run(self) -> Result<u8> {
         throwaway::run(|throwaway| {
             let findings = selftest::run(throwaway, self.group.as_deref())?;
-            let count = |result| findings.iter().filter(|finding| finding.result == result).count();
+            let count = |result| {
+                findings
+                    .iter()
+                    .filter(|finding| finding.result == result)
+                    .count()
+            };
             let [passed, failed, not_applicable] =
                 [Judgement::Pass, Judgement::Fail, Judgement::NotApplicable].map(count);
             if self.json {
@@ -38,8 +43,10 @@ impl Selftest {
                 )?;
             } else {
                 print_table(
-                    std::iter::once(["GROUP", "PROBE", "UNSANDBOXED", "STRICT", "RESULT"].map(String::from))
-                        .chain(findings.iter().map(row)),
+                    std::iter::once(
+                        ["GROUP", "PROBE", "UNSANDBOXED", "STRICT", "RESULT"].map(String::from),
+                    )
+                    .chain(findings.iter().map(row)),
                 )?;
                 print(format_args!(
                     "\n{passed} probes stopped, {failed} got through the sandbox, {not_applicable} not applicable on this host"
@@ -51,18 +58,32 @@ impl Selftest {
 }
 
 fn row(finding: &Finding) -> [String; 5] {
-    let prefix = if matches!(finding.result, Judgement::NotApplicable) { "" } else { "stopped: " };
-    let cell =
-        |attempt: &Attempt| match attempt.detail.split(" (os error").next().and_then(|text| text.rsplit(": ").next()) {
-            Some(detail) if !attempt.got_through => format!("{prefix}{}", detail.to_lowercase()),
-            _ => "got through".into(),
-        };
+    let prefix = if matches!(finding.result, Judgement::NotApplicable) {
+        ""
+    } else {
+        "stopped: "
+    };
+    let cell = |attempt: &Attempt| match attempt
+        .detail
+        .split(" (os error")
+        .next()
+        .and_then(|text| text.rsplit(": ").next())
+    {
+        Some(detail) if !attempt.got_through => format!("{prefix}{}", detail.to_lowercase()),
+        _ => "got through".into(),
+    };
     let result = match finding.result {
         Judgement::Pass => "pass",
         Judgement::Fail => "FAIL",
         Judgement::NotApplicable => "not applicable",
     };
-    [finding.group.into(), finding.name.into(), cell(&finding.unsandboxed), cell(&finding.sandboxed), result.into()]
+    [
+        finding.group.into(),
+        finding.name.into(),
+        cell(&finding.unsandboxed),
+        cell(&finding.sandboxed),
+        result.into(),
+    ]
 }
 
 #[derive(Args)]
@@ -85,6 +106,11 @@ impl Probe {
         if self.idle.is_some() {
             return Ok(std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop)?);
         }
-        print(selftest::inside::attempt(&self.group, self.scene, self.bystander, self.alone.as_deref())?)
+        print(selftest::inside::attempt(
+            &self.group,
+            self.scene,
+            self.bystander,
+            self.alone.as_deref(),
+        )?)
     }
 }

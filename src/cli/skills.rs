@@ -96,26 +96,42 @@ struct Chosen {
 impl Skills {
     pub fn run(self, state: &State) -> Result<()> {
         let named = self.store.map(|name| Store::named(state, name.as_str()));
-        let stores = named.clone().map_or_else(|| Store::all(state), |store| Ok(vec![store]))?;
+        let stores = named
+            .clone()
+            .map_or_else(|| Store::all(state), |store| Ok(vec![store]))?;
         match self.verb {
             Verb::List { all, json } => print_rows(
                 &listing::rows(&stores, all)?,
                 json,
                 "no skills yet; an agent can write one, or `nemogate skills add DIR`",
             ),
-            Verb::Search { task, json } => {
-                print_rows(&listing::search(&stores, &task.join(" "))?, json, "no active skill shares a word with that")
-            }
+            Verb::Search { task, json } => print_rows(
+                &listing::search(&stores, &task.join(" "))?,
+                json,
+                "no active skill shares a word with that",
+            ),
             Verb::Show(Shown { skill, json }) => {
                 let details = holder(&stores, &skill)?.details(&skill)?;
-                if json { print_json(&details) } else { print(details) }
+                if json {
+                    print_json(&details)
+                } else {
+                    print(details)
+                }
             }
             Verb::History(Shown { skill, json }) => {
                 let mut history = holder(&stores, &skill)?.history(&skill.name)?;
-                history.retain(|entry| skill.version.is_none_or(|version| version == entry.version));
-                if json { print_json(&history) } else { print_table(history.iter().map(history_line)) }
+                history
+                    .retain(|entry| skill.version.is_none_or(|version| version == entry.version));
+                if json {
+                    print_json(&history)
+                } else {
+                    print_table(history.iter().map(history_line))
+                }
             }
-            Verb::Add { folders } => add(&named.unwrap_or_else(|| Store::named(state, DEFAULT_STORE)), &folders),
+            Verb::Add { folders } => add(
+                &named.unwrap_or_else(|| Store::named(state, DEFAULT_STORE)),
+                &folders,
+            ),
             Verb::Approve { chosen, force } => chosen.rule(&stores, Ruling::Approved, force),
             Verb::Reject(chosen) => chosen.rule(&stores, Ruling::Rejected, false),
             Verb::Revoke(chosen) => chosen.rule(&stores, Ruling::Revoked, false),
@@ -127,12 +143,17 @@ impl Skills {
 /// A line on the skills that wait for a person, if any do.
 pub fn held(state: &State) -> Result<Option<String>> {
     let rows = listing::rows(&Store::all(state)?, false)?;
-    let mut held: Vec<String> = rows.iter().filter(|row| row.status == Status::Held).map(Row::label).collect();
+    let mut held: Vec<String> = rows
+        .iter()
+        .filter(|row| row.status == Status::Held)
+        .map(Row::label)
+        .collect();
     if held.len() > MOST_NAMED {
         held.splice(MOST_NAMED.., ["...".into()]);
     }
     let commands = "nemogate skills show NAME, then skills approve NAME or skills reject NAME";
-    Ok((!held.is_empty()).then(|| format!("skills that are held: {}\n  {commands}", held.join(", "))))
+    Ok((!held.is_empty())
+        .then(|| format!("skills that are held: {}\n  {commands}", held.join(", "))))
 }
 
 /// The one store that knows a skill.
@@ -144,21 +165,37 @@ fn holder<'a>(stores: &'a [Store], Choice { name, .. }: &Choice) -> Result<&'a S
     match holders[..] {
         [] => bail!(unknown(name)),
         [only] => Ok(only),
-        [one, other, ..] => bail!("the stores {} and {} both have {name}; choose with --store", one.name, other.name),
+        [one, other, ..] => bail!(
+            "the stores {} and {} both have {name}; choose with --store",
+            one.name,
+            other.name
+        ),
     }
 }
 
 impl Chosen {
     fn rule(self, stores: &[Store], ruling: Ruling, force: bool) -> Result<()> {
         let store = holder(stores, &self.skill)?;
-        let version = store.rule(ruling, &self.skill, Terms { digest: self.digest, force })?;
+        let version = store.rule(
+            ruling,
+            &self.skill,
+            Terms {
+                digest: self.digest,
+                force,
+            },
+        )?;
         let what = match version.proposal.change {
             Change::Content(digest) => digest.to_string(),
             _ => "a deletion".into(),
         };
-        print(format_args!("{ruling} {}@{} ({what})", self.skill.name, version.number))?;
+        print(format_args!(
+            "{ruling} {}@{} ({what})",
+            self.skill.name, version.number
+        ))?;
         if ruling != Ruling::Rejected && store.has_older_view_in_use()? {
-            text::say("a running sandbox keeps the skills that it began with; `nemogate status` lists those to stop");
+            text::say(
+                "a running sandbox keeps the skills that it began with; `nemogate status` lists those to stop",
+            );
         }
         Ok(())
     }
@@ -166,10 +203,16 @@ impl Chosen {
 
 fn add(store: &Store, folders: &[PathBuf]) -> Result<()> {
     let decided = store.add(&rail_of(&blueprint::built_in()?, &[])?, folders)?;
-    let (added, rejected): (Vec<&Decided>, Vec<_>) = decided.iter().partition(|one| one.proposal.decision.is_allowed());
-    added.iter().try_for_each(|one| print(format_args!("added {}@{}", one.name, one.version)))?;
+    let (added, rejected): (Vec<&Decided>, Vec<_>) = decided
+        .iter()
+        .partition(|one| one.proposal.decision.is_allowed());
+    added
+        .iter()
+        .try_for_each(|one| print(format_args!("added {}@{}", one.name, one.version)))?;
     let lines = rejected.iter().map(|one| {
-        let remedy = one.remedy(store).map(|remedy| format!("\n  if you have read it and want it: {remedy}"));
+        let remedy = one
+            .remedy(store)
+            .map(|remedy| format!("\n  if you have read it and want it: {remedy}"));
         format!(
             "rejected {} ({}){}",
             one.subject(),
@@ -177,8 +220,15 @@ fn add(store: &Store, folders: &[PathBuf]) -> Result<()> {
             remedy.unwrap_or_default()
         )
     });
-    ensure!(rejected.is_empty(), lines.collect::<Vec<_>>().join("\nnemogate: "));
-    if decided.is_empty() { print("nothing to add: the store has these very bytes") } else { Ok(()) }
+    ensure!(
+        rejected.is_empty(),
+        lines.collect::<Vec<_>>().join("\nnemogate: ")
+    );
+    if decided.is_empty() {
+        print("nothing to add: the store has these very bytes")
+    } else {
+        Ok(())
+    }
 }
 
 fn print_rows(rows: &[Row], json: bool, if_none: &str) -> Result<()> {
@@ -194,20 +244,54 @@ fn print_rows(rows: &[Row], json: bool, if_none: &str) -> Result<()> {
             gist.replace_range(end.., "…");
         }
         let (status, provenance) = (row.status.to_string(), row.provenance.to_string());
-        [row.label(), row.store.clone(), status, provenance, row.activations.to_string(), gist]
+        [
+            row.label(),
+            row.store.clone(),
+            status,
+            provenance,
+            row.activations.to_string(),
+            gist,
+        ]
     };
-    let titles = ["SKILL", "STORE", "STATUS", "PROVENANCE", "ACTIVATIONS", "ABOUT"].map(String::from);
+    let titles = [
+        "SKILL",
+        "STORE",
+        "STATUS",
+        "PROVENANCE",
+        "ACTIVATIONS",
+        "ABOUT",
+    ]
+    .map(String::from);
     print_table([titles].into_iter().chain(rows.iter().map(line)))
 }
 
-fn history_line(Entry { time, name, version, event }: &Entry) -> [String; 4] {
+fn history_line(
+    Entry {
+        time,
+        name,
+        version,
+        event,
+    }: &Entry,
+) -> [String; 4] {
     let (who, what) = match event {
         Event::Ruled(ruling) => ("you".into(), ruling.to_string()),
         Event::Proposed(proposal) => {
-            let who =
-                proposal.run.as_ref().map_or("you".into(), |run| format!("{} ({})", run.name, proposal.provenance));
-            let deletion = if proposal.change == Change::Deletion { "deletion " } else { "" };
-            (who, format!("{deletion}{}: {}", proposal.fate(), proposal.decision.reason))
+            let who = proposal.run.as_ref().map_or("you".into(), |run| {
+                format!("{} ({})", run.name, proposal.provenance)
+            });
+            let deletion = if proposal.change == Change::Deletion {
+                "deletion "
+            } else {
+                ""
+            };
+            (
+                who,
+                format!(
+                    "{deletion}{}: {}",
+                    proposal.fate(),
+                    proposal.decision.reason
+                ),
+            )
         }
     };
     [time.clone(), format!("{name}@{version}"), who, what]

@@ -68,11 +68,16 @@ pub struct Import {
 impl Snapshot {
     pub fn run(self, state: &State) -> Result<()> {
         match self {
-            Self::Create { name, label } => print(claim(state, &name)?.snapshot(label.as_ref())?.id),
+            Self::Create { name, label } => {
+                print(claim(state, &name)?.snapshot(label.as_ref())?.id)
+            }
             Self::List { name, json } => list(state, name, json),
             Self::Restore { name, id } => {
                 let chosen = snapshot::find(state, &name, id.as_deref())?;
-                tell_replaced(&name, claim(state, &name)?.replace_from(&chosen.path, None)?);
+                tell_replaced(
+                    &name,
+                    claim(state, &name)?.replace_from(&chosen.path, None)?,
+                );
                 print(format_args!("restored {name} to {}", chosen.id))
             }
             Self::Export { name, file, id } => {
@@ -89,7 +94,9 @@ impl Snapshot {
                 print(digest)
             }
             Self::Import(import) => import.run(state),
-            Self::Rm { name, id } => Ok(std::fs::remove_file(snapshot::find(state, &name, Some(&id))?.path)?),
+            Self::Rm { name, id } => Ok(std::fs::remove_file(
+                snapshot::find(state, &name, Some(&id))?.path,
+            )?),
         }
     }
 }
@@ -98,8 +105,13 @@ impl Import {
     fn run(self, state: &State) -> Result<()> {
         let name = self.name.or(self.named);
         if self.source.is_dir() {
-            ensure!(self.digest.is_none(), "--digest is for an exported file, and this is a folder");
-            let name = name.context("name the sandbox that gets the folder: nemogate snapshot import DIR NAME")?;
+            ensure!(
+                self.digest.is_none(),
+                "--digest is for an exported file, and this is a folder"
+            );
+            let name = name.context(
+                "name the sandbox that gets the folder: nemogate snapshot import DIR NAME",
+            )?;
             return migrate(state, &name, &self.source, self.force);
         }
         let name = name.map_or_else(|| snapshot::name_in(&self.source), Ok)?;
@@ -124,13 +136,19 @@ fn migrate(state: &State, name: &Name, folder: &Path, replace: bool) -> Result<(
     let shapes = Secrets::new(&Rules::parse(built_in.files_under("rails/"), &[])?, &[])?;
     let done = claim(state, name)?.migrate(folder, replace, &shapes)?;
     for (paths, what) in [
-        (&done.left_out, "left out, as credentials or too large to search"),
+        (
+            &done.left_out,
+            "left out, as credentials or too large to search",
+        ),
         (&done.scrubbed, "copied without the credentials in them"),
     ] {
         if !paths.is_empty() {
             text::say(format_args!(
                 "{what}:{}",
-                paths.iter().map(|path| format!("\n  {}", text::path(path))).collect::<String>()
+                paths
+                    .iter()
+                    .map(|path| format!("\n  {}", text::path(path)))
+                    .collect::<String>()
             ));
         }
     }
@@ -144,24 +162,40 @@ fn migrate(state: &State, name: &Name, folder: &Path, replace: bool) -> Result<(
 
 fn tell_replaced(name: &Name, replaced: Option<snapshot::Snapshot>) {
     if let Some(replaced) = replaced {
-        text::say(format_args!("to undo this: nemogate snapshot restore {name} {}", replaced.id));
+        text::say(format_args!(
+            "to undo this: nemogate snapshot restore {name} {}",
+            replaced.id
+        ));
     }
 }
 
 fn list(state: &State, name: Option<Name>, as_json: bool) -> Result<()> {
     let mut all = Vec::new();
     for name in name.map_or_else(|| snapshot::names(state), |name| Ok(vec![name]))? {
-        let taken = |snapshot: &snapshot::Snapshot| humantime::format_rfc3339_seconds(snapshot.created).to_string();
+        let taken = |snapshot: &snapshot::Snapshot| {
+            humantime::format_rfc3339_seconds(snapshot.created).to_string()
+        };
         all.extend(
-            snapshot::list(state, &name)?.into_iter().map(|snapshot| (name.clone(), taken(&snapshot), snapshot)),
+            snapshot::list(state, &name)?
+                .into_iter()
+                .map(|snapshot| (name.clone(), taken(&snapshot), snapshot)),
         );
     }
     if as_json {
         let described = all.iter().map(|(name, taken, snapshot)| json!({ "name": name, "id": snapshot.id, "taken": taken, "bytes": snapshot.bytes }));
         return print_json(&described.collect::<Vec<_>>());
     }
-    let rows = all
-        .into_iter()
-        .map(|(name, taken, snapshot)| [name.to_string(), snapshot.id, taken, snapshot::size(snapshot.bytes)]);
-    print_table([["NAME", "ID", "TAKEN", "SIZE"].map(String::from)].into_iter().chain(rows))
+    let rows = all.into_iter().map(|(name, taken, snapshot)| {
+        [
+            name.to_string(),
+            snapshot.id,
+            taken,
+            snapshot::size(snapshot.bytes),
+        ]
+    });
+    print_table(
+        [["NAME", "ID", "TAKEN", "SIZE"].map(String::from)]
+            .into_iter()
+            .chain(rows),
+    )
 }

@@ -25,11 +25,14 @@ pub struct Status {
 
 impl Status {
     pub fn run(self, state: &State) -> Result<()> {
-        let Some(name) = &self.name else { return self.list(state) };
+        let Some(name) = &self.name else {
+            return self.list(state);
+        };
         let run = state.find_run(name)?;
         let read = || {
-            status::Status::of(state, &run)?
-                .with_context(|| format!("no sandbox is named {name:?}; `nemogate status` lists them"))
+            status::Status::of(state, &run)?.with_context(|| {
+                format!("no sandbox is named {name:?}; `nemogate status` lists them")
+            })
         };
         let mut status = read()?;
         if let Err(error) = status.observe(state) {
@@ -39,7 +42,11 @@ impl Status {
                 text::say(format_args!("its layers are not shown: {error:#}"));
             }
         }
-        if self.json { print_json(&status) } else { show(state, &status) }
+        if self.json {
+            print_json(&status)
+        } else {
+            show(state, &status)
+        }
     }
 
     fn list(&self, state: &State) -> Result<()> {
@@ -50,13 +57,23 @@ impl Status {
         } else if all.is_empty() {
             return print("no sandboxes yet; `nemogate run -- CMD` starts one");
         }
-        let mut room = if self.all { usize::MAX } else { ENDED_RUNS_LISTED };
+        let mut room = if self.all {
+            usize::MAX
+        } else {
+            ENDED_RUNS_LISTED
+        };
         all.retain(|status| {
             let has_own_home = status.start.home.as_ref() == Some(&status.name);
-            status.is_running() || has_own_home || room.checked_sub(1).map(|left| room = left).is_some()
+            status.is_running()
+                || has_own_home
+                || room.checked_sub(1).map(|left| room = left).is_some()
         });
         let rows = all.iter().map(|status| {
-            let workspace = status.start.workspace.as_ref().map_or("-".into(), |workspace| workspace.path.to_string());
+            let workspace = status
+                .start
+                .workspace
+                .as_ref()
+                .map_or("-".into(), |workspace| workspace.path.to_string());
             [
                 status.name.to_string(),
                 status.status.into(),
@@ -67,8 +84,10 @@ impl Status {
             ]
         });
         print_table(
-            std::iter::once(["NAME", "STATUS", "STATE", "STARTED", "PROGRAM", "WORKSPACE"].map(String::from))
-                .chain(rows),
+            std::iter::once(
+                ["NAME", "STATUS", "STATE", "STARTED", "PROGRAM", "WORKSPACE"].map(String::from),
+            )
+            .chain(rows),
         )
     }
 }
@@ -92,25 +111,81 @@ fn show(state: &State, status: &status::Status) -> Result<()> {
         ["status".into(), status.status.into()],
         ["state".into(), progress(status)],
     ];
-    let mut add = |name: &str, value: Option<String>| rows.extend(value.map(|value| [name.into(), value]));
-    add("reason", status.end.as_ref().and_then(|end| end.reason.clone()));
+    let mut add =
+        |name: &str, value: Option<String>| rows.extend(value.map(|value| [name.into(), value]));
+    add(
+        "reason",
+        status.end.as_ref().and_then(|end| end.reason.clone()),
+    );
     add("started", Some(to_the_second(&status.started_at)));
     add("ended", status.ended_at.as_deref().map(to_the_second));
-    let words = status.observed.as_ref().map_or(std::slice::from_ref(&start.program), |observed| &observed.command);
-    add("command", Some(words.iter().map(|word| text::shell_word(&word.0)).collect::<Vec<_>>().join(" ")));
-    add("pid", status.observed.as_ref().map(|observed| observed.pid.to_string()));
-    add("workspace", start.workspace.as_ref().map(|workspace| workspace.path.to_string()));
-    add("home", start.home.as_ref().map(|home| format!("{home} (persistent)")));
+    let words = status
+        .observed
+        .as_ref()
+        .map_or(std::slice::from_ref(&start.program), |observed| {
+            &observed.command
+        });
+    add(
+        "command",
+        Some(
+            words
+                .iter()
+                .map(|word| text::shell_word(&word.0))
+                .collect::<Vec<_>>()
+                .join(" "),
+        ),
+    );
+    add(
+        "pid",
+        status
+            .observed
+            .as_ref()
+            .map(|observed| observed.pid.to_string()),
+    );
+    add(
+        "workspace",
+        start
+            .workspace
+            .as_ref()
+            .map(|workspace| workspace.path.to_string()),
+    );
+    add(
+        "home",
+        start
+            .home
+            .as_ref()
+            .map(|home| format!("{home} (persistent)")),
+    );
     add("output", status.output.as_ref().map(ToString::to_string));
-    add("holding", crate::supervisor::guard::release::reminder(state, &status.name)?);
+    add(
+        "holding",
+        crate::supervisor::guard::release::reminder(state, &status.name)?,
+    );
     add("blueprint", Some(start.blueprint.to_string()));
-    add("profiles", Some(start.profiles.iter().map(|profile| profile.name.to_string()).collect::<Vec<_>>().join(", ")));
+    add(
+        "profiles",
+        Some(
+            start
+                .profiles
+                .iter()
+                .map(|profile| profile.name.to_string())
+                .collect::<Vec<_>>()
+                .join(", "),
+        ),
+    );
     add("plan", Some(start.plan_digest.to_string()));
-    for (topic, value) in status.observed.iter().flat_map(|observed| &observed.details) {
+    for (topic, value) in status
+        .observed
+        .iter()
+        .flat_map(|observed| &observed.details)
+    {
         add(topic, Some(plainly(value)).filter(|text| !text.is_empty()));
     }
     print_table(rows)?;
-    status.observed.as_ref().map_or(Ok(()), |observed| print_layers(&observed.layers))
+    status
+        .observed
+        .as_ref()
+        .map_or(Ok(()), |observed| print_layers(&observed.layers))
 }
 
 pub fn plainly(value: &Value) -> String {
@@ -125,7 +200,10 @@ pub fn plainly(value: &Value) -> String {
 fn print_layers(layers: &[Layer]) -> Result<()> {
     print("\nlayers, as the kernel reports them")?;
     print_table(layers.iter().flat_map(|layer| {
-        let notes = layer.notes.iter().map(|note| [String::new(), String::new(), note.clone()]);
+        let notes = layer
+            .notes
+            .iter()
+            .map(|note| [String::new(), String::new(), note.clone()]);
         std::iter::once([
             format!("  {}", layer.name),
             if layer.active { "on" } else { "OFF" }.into(),

@@ -36,7 +36,9 @@ impl Taint {
             Self::Show { json: false } => show(state),
             Self::Clear { workspace, all } => {
                 let folder = workspace.unwrap_or_else(|| ".".into());
-                let folder = folder.canonicalize().with_context(|| format!("cannot find {}", text::path(&folder)))?;
+                let folder = folder
+                    .canonicalize()
+                    .with_context(|| format!("cannot find {}", text::path(&folder)))?;
                 let cleared = taint::clear(state, Some(&*folder).filter(|_| !all))?;
                 if cleared.is_empty() {
                     return print(format_args!(
@@ -44,7 +46,9 @@ impl Taint {
                         text::path(&folder)
                     ));
                 }
-                cleared.iter().try_for_each(|folder| print(format_args!("cleared {folder}")))
+                cleared
+                    .iter()
+                    .try_for_each(|folder| print(format_args!("cleared {folder}")))
             }
         }
     }
@@ -55,7 +59,12 @@ fn show(state: &State) -> Result<()> {
     if marks.is_empty() {
         return print("clean: no workspace or home is marked");
     }
-    let rows =
-        marks.iter().map(|mark| [mark.folder.to_string(), mark.cause.run.name.to_string(), mark.cause.reason.clone()]);
+    let rows = marks.iter().map(|mark| {
+        [
+            mark.folder.to_string(),
+            mark.cause.run.name.to_string(),
+            mark.cause.reason.clone(),
+        ]
+    });
     print_table(std::iter::once(["TAINTED", "BY", "BECAUSE"].map(String::from)).chain(rows))
 }

@@ -49,7 +49,15 @@ impl Event {
             _ => return None,
         };
         let (reason, remedy) = (field("reason"), field("remedy"));
-        Some(Self { time: record.time, sandbox: record.run.name, verdict, subject, reason, remedy, count: 1 })
+        Some(Self {
+            time: record.time,
+            sandbox: record.run.name,
+            verdict,
+            subject,
+            reason,
+            remedy,
+            count: 1,
+        })
     }
 }
 
@@ -65,12 +73,20 @@ impl Tail {
             && let Some(line) = lines.next_whole()?
         {
             // After a jump, the first line is only the end of one.
-            let Some(mut event) = Record::parse(line).ok().and_then(Event::of) else { continue };
-            let is_repeat = |last: &mut Event| (&last.verdict, &last.subject) == (&event.verdict, &event.subject);
-            event.count += self.events.pop_back_if(is_repeat).map_or(0, |last| last.count);
+            let Some(mut event) = Record::parse(line).ok().and_then(Event::of) else {
+                continue;
+            };
+            let is_repeat = |last: &mut Event| {
+                (&last.verdict, &last.subject) == (&event.verdict, &event.subject)
+            };
+            event.count += self
+                .events
+                .pop_back_if(is_repeat)
+                .map_or(0, |last| last.count);
             self.events.push_back(event);
         }
-        self.events.drain(..self.events.len().saturating_sub(EVENTS_KEPT));
+        self.events
+            .drain(..self.events.len().saturating_sub(EVENTS_KEPT));
         self.offset = lines.offset()?;
         Ok(())
     }
@@ -86,14 +102,19 @@ impl Panel for Activity {
     }
 
     fn view(&mut self, state: &State) -> Result<Value> {
-        let ((live, ended), mut known) = (recent_runs(state, ENDED_RUNS)?, std::mem::take(&mut self.0));
+        let ((live, ended), mut known) =
+            (recent_runs(state, ENDED_RUNS)?, std::mem::take(&mut self.0));
         for run in live.into_iter().chain(ended) {
             let mut tail = known.remove(&run).unwrap_or_default();
             // A log that has been pruned or damaged is `log verify`'s to report.
             let _ = tail.catch_up(state, &run);
             self.0.insert(run, tail);
         }
-        let mut events: Vec<_> = self.0.values().flat_map(|tail| tail.events.iter().rev()).collect();
+        let mut events: Vec<_> = self
+            .0
+            .values()
+            .flat_map(|tail| tail.events.iter().rev())
+            .collect();
         events.sort_by(|one, other| (&other.time, &other.sandbox).cmp(&(&one.time, &one.sandbox)));
         Ok(json!(events))
     }

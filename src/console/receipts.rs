@@ -30,14 +30,18 @@ impl Tail {
         if path.metadata()?.len() == self.offset {
             return Ok(());
         }
-        let (mut lines, key) = (Lines::open_at(&path, self.offset)?, Key::load(state)?.public());
+        let (mut lines, key) = (
+            Lines::open_at(&path, self.offset)?,
+            Key::load(state)?.public(),
+        );
         while let Some(stored) = receipt::next(&mut lines, RECEIPT)? {
             let mut shown = json!(stored.record);
             shown["signed"] = key.signed(stored.line.as_bytes()).into();
             shown["subject"] = stored.receipt.subject().into();
             shown["output"] = shortened(stored.receipt.output).into();
             self.receipts.push_back((shown, stored.line));
-            self.receipts.drain(..self.receipts.len().saturating_sub(KEPT_FOR_A_RUN));
+            self.receipts
+                .drain(..self.receipts.len().saturating_sub(KEPT_FOR_A_RUN));
         }
         self.offset = lines.offset()?;
         Ok(())
@@ -63,7 +67,8 @@ impl Panel for Receipts {
         let mut known = std::mem::take(&mut self.0);
         for run in receipt::runs(state)?.into_iter().rev().take(RUNS_READ) {
             let mut tail = known.remove(&run).unwrap_or_default();
-            tail.catch_up(state, &run).with_context(|| format!("in the log of {run}"))?;
+            tail.catch_up(state, &run)
+                .with_context(|| format!("in the log of {run}"))?;
             self.0.insert(run, tail);
         }
         let mut shown: Vec<_> = self.all().map(|(shown, _)| shown).collect();
@@ -73,8 +78,10 @@ impl Panel for Receipts {
 
     /// Exports the receipt with this signature.
     fn act(&mut self, _: &State, request: Value) -> Result<Value> {
-        let (_, line) =
-            self.all().find(|(shown, _)| shown["sig"] == request["sig"]).context("it is no longer listed")?;
+        let (_, line) = self
+            .all()
+            .find(|(shown, _)| shown["sig"] == request["sig"])
+            .context("it is no longer listed")?;
         Ok(json!({ "line": line }))
     }
 }

@@ -36,14 +36,19 @@ impl Panel for Sandboxes {
     }
 
     fn view(&mut self, state: &State) -> Result<Value> {
-        let ((live, ended), mut known) = (recent_runs(state, ENDED_SHOWN)?, std::mem::take(&mut self.0));
+        let ((live, ended), mut known) = (
+            recent_runs(state, ENDED_SHOWN)?,
+            std::mem::take(&mut self.0),
+        );
         let mut shown = Vec::new();
         for run in live.iter().chain(&ended) {
             let is_current = |(at, seen): &(Instant, Value)| {
                 seen["state"] == "ended" || (live.contains(run) && at.elapsed() < OBSERVE_EVERY)
             };
-            if let Some(found) =
-                known.remove(run).filter(is_current).or_else(|| Some((Instant::now(), look(state, run)?)))
+            if let Some(found) = known
+                .remove(run)
+                .filter(is_current)
+                .or_else(|| Some((Instant::now(), look(state, run)?)))
             {
                 shown.push(found.1.clone());
                 self.0.insert(run.clone(), found);

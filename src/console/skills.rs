@@ -44,13 +44,17 @@ impl Panel for Skills {
 
     fn view(&mut self, state: &State) -> Result<Value> {
         let stores = Store::all(state)?;
-        let lengths = stores.iter().map(Store::lengths).collect::<Result<Vec<_>>>()?;
+        let lengths = stores
+            .iter()
+            .map(Store::lengths)
+            .collect::<Result<Vec<_>>>()?;
         if let Some((_, view)) = self.0.as_ref().filter(|(then, _)| *then == lengths) {
             return Ok(view.clone());
         }
         let mut rows = listing::rows(&stores, false)?;
         rows.sort_by(|one, other| {
-            (other.status == Status::Held, &other.time).cmp(&(one.status == Status::Held, &one.time))
+            (other.status == Status::Held, &other.time)
+                .cmp(&(one.status == Status::Held, &one.time))
         });
         let held = rows.iter().filter(|row| row.status == Status::Held).count();
         let view = json!({ "held": held, "total": rows.len(), "rows": listed(&rows) });
@@ -60,14 +64,39 @@ impl Panel for Skills {
     fn act(&mut self, state: &State, request: Value) -> Result<Value> {
         match serde_json::from_value(request)? {
             Asked::Search(task) => Ok(listed(&listing::search(&Store::all(state)?, &task)?)),
-            Asked::Version { store, name, version, digest, ruling } => {
-                let (store, choice) = (Store::named(state, store.as_str()), Choice { name, version: Some(version) });
-                ruling.map(|ruling| store.rule(ruling, &choice, Terms { digest, force: false })).transpose()?;
+            Asked::Version {
+                store,
+                name,
+                version,
+                digest,
+                ruling,
+            } => {
+                let (store, choice) = (
+                    Store::named(state, store.as_str()),
+                    Choice {
+                        name,
+                        version: Some(version),
+                    },
+                );
+                ruling
+                    .map(|ruling| {
+                        store.rule(
+                            ruling,
+                            &choice,
+                            Terms {
+                                digest,
+                                force: false,
+                            },
+                        )
+                    })
+                    .transpose()?;
                 let (details, mut versions) = (store.details(&choice)?, store.rows(true)?);
                 versions.retain(|row| row.name == choice.name);
                 versions.reverse();
                 let (facts, diff) = (details.facts(), &details.diff);
-                Ok(json!({ "row": brief(&details.row), "facts": facts, "diff": diff, "versions": listed(&versions) }))
+                Ok(
+                    json!({ "row": brief(&details.row), "facts": facts, "diff": diff, "versions": listed(&versions) }),
+                )
             }
         }
     }
@@ -78,7 +107,16 @@ fn listed(rows: &[Row]) -> Value {
 }
 
 fn brief(row: &Row) -> Value {
-    let Row { store, name, version, digest, status, provenance, activations, .. } = row;
+    let Row {
+        store,
+        name,
+        version,
+        digest,
+        status,
+        provenance,
+        activations,
+        ..
+    } = row;
     json!({
         "id": { "store": store, "name": name, "version": version, "digest": digest },
         "label": text::line(&row.label()), "gist": text::line(&row.gist()),

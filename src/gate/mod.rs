@@ -33,7 +33,10 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(profile: Profile) -> Result<Self> {
-        Ok(Self { digest: Digest::of(serde_json::to_vec(&profile)?), profile })
+        Ok(Self {
+            digest: Digest::of(serde_json::to_vec(&profile)?),
+            profile,
+        })
     }
 }
 
@@ -104,7 +107,13 @@ pub struct Gate {
 impl Gate {
     /// A run that starts on a folder which a tainted run wrote is tainted from here on.
     pub fn new(log: Arc<Log>, profile: Profile, taint: Taint, queue: Queue) -> Result<Self> {
-        let gate = Self { log, policy: Arc::new(Policy::new(profile)?).into(), taint, tally: Mutex::default(), queue };
+        let gate = Self {
+            log,
+            policy: Arc::new(Policy::new(profile)?).into(),
+            taint,
+            tally: Mutex::default(),
+            queue,
+        };
         gate.inherit_taint()?;
         Ok(gate)
     }
@@ -120,7 +129,10 @@ impl Gate {
     /// Puts a policy in force, once the change is on record.
     pub fn set_policy(&self, profile: Profile, change: &str) -> Result<()> {
         let policy = Policy::new(profile)?;
-        self.log.append("policy", &json!({ "change": change, "digest": policy.digest }))?;
+        self.log.append(
+            "policy",
+            &json!({ "change": change, "digest": policy.digest }),
+        )?;
         *lock(&self.policy) = Arc::new(policy);
         self.queue.reconsider(&self.policy());
         Ok(())
@@ -137,14 +149,24 @@ impl Gate {
 
     /// Records a decision that needs no more asking. If it cannot be recorded, it is a denial.
     pub fn settle(&self, question: &Question, settled: Decision) -> Decision {
-        let (reason, remedy) = (shortened(settled.reason), settled.remedy.filter(|text| text.len() <= LONGEST_TEXT));
-        let decision = Decision { reason, remedy, ..settled };
+        let (reason, remedy) = (
+            shortened(settled.reason),
+            settled.remedy.filter(|text| text.len() <= LONGEST_TEXT),
+        );
+        let decision = Decision {
+            reason,
+            remedy,
+            ..settled
+        };
         if !decision.is_allowed() {
             return self.deny(question, decision);
         }
         match self.record(question, &decision, None) {
             Ok(()) => decision,
-            Err(error) => self.deny(question, Decision::deny("audit", format!("it could not be recorded: {error:#}"))),
+            Err(error) => self.deny(
+                question,
+                Decision::deny("audit", format!("it could not be recorded: {error:#}")),
+            ),
         }
     }
 
@@ -166,8 +188,18 @@ impl Gate {
     }
 
     fn record(&self, question: &Question, decision: &Decision, count: Option<u64>) -> Result<()> {
-        ensure!(self.log.length() < LARGEST_LOG, "the log has reached its limit of 1 GiB; start a new run");
-        self.log.append("decision", &Recorded { question, decision, count })
+        ensure!(
+            self.log.length() < LARGEST_LOG,
+            "the log has reached its limit of 1 GiB; start a new run"
+        );
+        self.log.append(
+            "decision",
+            &Recorded {
+                question,
+                decision,
+                count,
+            },
+        )
     }
 
     /// What every layer has denied so far.
@@ -178,37 +210,59 @@ impl Gate {
     /// Call before untrusted data is delivered, and deliver nothing if it fails.
     pub fn raise_taint(&self, reason: impl FnOnce() -> String) -> Result<()> {
         self.taint.raise(|| {
-            let cause = Cause { run: self.log.run().clone(), reason: shortened(reason()) };
-            self.log.append("taint", &json!({ "reason": cause.reason }))?;
+            let cause = Cause {
+                run: self.log.run().clone(),
+                reason: shortened(reason()),
+            };
+            self.log
+                .append("taint", &json!({ "reason": cause.reason }))?;
             Ok(cause)
         })
     }
 
     /// Why the run is tainted, if it is. Another run in the same folders can taint it at any time.
     pub fn taint(&self) -> Option<String> {
-        let unknown = self.inherit_taint().err().map(|error| format!("its taint is unknown: {error:#}"));
+        let unknown = self
+            .inherit_taint()
+            .err()
+            .map(|error| format!("its taint is unknown: {error:#}"));
         self.taint.cause().map(|cause| cause.reason).or(unknown)
     }
 
     fn inherit_taint(&self) -> Result<()> {
-        let Some(mark) = self.taint.inherited()? else { return Ok(()) };
+        let Some(mark) = self.taint.inherited()? else {
+            return Ok(());
+        };
         self.raise_taint(|| mark.as_reason())
     }
 
     /// Marks the run's folders again, since it went on writing after any `taint clear`.
     pub fn finish(&self) -> Result<()> {
-        self.taint.cause().map_or(Ok(()), |cause| self.taint.mark_folders(&cause))
+        self.taint
+            .cause()
+            .map_or(Ok(()), |cause| self.taint.mark_folders(&cause))
     }
 }
 
 /// Records a decision for a run that crashed, and so has no gate.
 pub fn note_after_crash(log: &Log, question: &Question, decision: &Decision) -> Result<()> {
-    log.append("decision", &Recorded { question, decision, count: None })
+    log.append(
+        "decision",
+        &Recorded {
+            question,
+            decision,
+            count: None,
+        },
+    )
 }
 
 pub fn shortened(mut text: String) -> String {
     if text.len() > LONGEST_TEXT {
-        text.truncate((0..LONGEST_TEXT).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0));
+        text.truncate(
+            (0..LONGEST_TEXT)
+                .rfind(|&end| text.is_char_boundary(end))
+                .unwrap_or(0),
+        );
         text.push('…');
     }
     text

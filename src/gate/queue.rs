@@ -47,7 +47,12 @@ struct Held {
 
 impl Held {
     fn open(&mut self) -> Vec<Arc<Ticket>> {
-        let open: Vec<_> = self.tickets.iter().filter_map(Weak::upgrade).filter(|t| t.answer().is_none()).collect();
+        let open: Vec<_> = self
+            .tickets
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|t| t.answer().is_none())
+            .collect();
         self.tickets = open.iter().map(Arc::downgrade).collect();
         open
     }
@@ -61,7 +66,11 @@ pub fn new_id() -> Result<String> {
 impl Queue {
     pub fn new(may_ask: bool) -> Result<Self> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self { may_ask, held: Mutex::default(), bell })
+        Ok(Self {
+            may_ask,
+            held: Mutex::default(),
+            bell,
+        })
     }
 
     /// Can be read once something new waits, until [`Queue::hush`].
@@ -75,17 +84,29 @@ impl Queue {
 
     /// Oldest first.
     pub fn waiting(&self) -> Vec<Waiting> {
-        lock(&self.held).open().iter().map(|ticket| ticket.waiting.clone()).collect()
+        lock(&self.held)
+            .open()
+            .iter()
+            .map(|ticket| ticket.waiting.clone())
+            .collect()
     }
 
     /// What was asked under one policy is not answered under another. A host can be judged again.
     pub(super) fn reconsider(&self, policy: &Policy) {
         for ticket in lock(&self.held).open() {
-            let access = ticket.waiting.host.as_ref().map(|target| policy.profile.network.access(target));
-            let is_plain = access.as_ref().is_some_and(|rules| !rules.is_inspected() && rules.connect_to().is_none());
+            let access = ticket
+                .waiting
+                .host
+                .as_ref()
+                .map(|target| policy.profile.network.access(target));
+            let is_plain = access
+                .as_ref()
+                .is_some_and(|rules| !rules.is_inspected() && rules.connect_to().is_none());
             match access.map(|access| access.connection()) {
                 Some(decision) if decision.verdict == Verdict::Ask => false,
-                Some(decision) if decision.is_allowed() && is_plain => ticket.allow(decision, None, policy.digest),
+                Some(decision) if decision.is_allowed() && is_plain => {
+                    ticket.allow(decision, None, policy.digest)
+                }
                 _ => ticket.refuse("void", "the policy changed while it waited", None),
             };
         }
@@ -96,7 +117,11 @@ impl Gate {
     /// The one place where a live request's "ask" is settled. It waits for as long as that takes.
     pub(super) async fn ask(&self, question: &Question, proposed: Decision) -> Decision {
         let approved = unlisted_host(question, &proposed).and_then(|target| {
-            lock(&self.queue.held).hosts.iter().find(|(rule, _)| rule.covers(&target)).map(|(_, by)| by.clone())
+            lock(&self.queue.held)
+                .hosts
+                .iter()
+                .find(|(rule, _)| rule.covers(&target))
+                .map(|(_, by)| by.clone())
         });
         if let Some(by) = approved {
             return Decision::allow(RULE, format!("approved for this run by {by}"));
@@ -112,26 +137,52 @@ impl Gate {
     }
 
     /// Puts a request before the operator, under `id` if it has one. Gives a denial if it cannot.
-    pub fn enqueue(&self, id: Option<&str>, question: &Question, proposed: &Decision) -> Result<Arc<Ticket>, Decision> {
-        self.open_ticket(id, question, proposed).map_err(|why| denial(proposed, &format!("{why:#}")))
+    pub fn enqueue(
+        &self,
+        id: Option<&str>,
+        question: &Question,
+        proposed: &Decision,
+    ) -> Result<Arc<Ticket>, Decision> {
+        self.open_ticket(id, question, proposed)
+            .map_err(|why| denial(proposed, &format!("{why:#}")))
     }
 
-    fn open_ticket(&self, id: Option<&str>, question: &Question, proposed: &Decision) -> Result<Arc<Ticket>> {
+    fn open_ticket(
+        &self,
+        id: Option<&str>,
+        question: &Question,
+        proposed: &Decision,
+    ) -> Result<Arc<Ticket>> {
         ensure!(self.queue.may_ask, "this run has --no-ask");
         let mut held = lock(&self.queue.held);
         let mut alike = held.open();
         alike.retain(|ticket| ticket.waiting.layer == question.layer);
         // Programs open many connections to one host at once, and one of them can carry as much as all.
         let host = unlisted_host(question, proposed);
-        let is_same = |waiting: &Waiting| host.is_some() && waiting.host == host && waiting.subject == question.subject;
+        let is_same = |waiting: &Waiting| {
+            host.is_some() && waiting.host == host && waiting.subject == question.subject
+        };
         if let Some(same) = alike.iter().find(|ticket| is_same(&ticket.waiting)) {
             return Ok(same.clone());
         }
-        ensure!(alike.len() < MOST_WAITING, "{MOST_WAITING} requests of this kind are waiting already");
-        ensure!(held.unanswered < MOST_UNANSWERED, "{MOST_UNANSWERED} requests of this run have gone unanswered");
+        ensure!(
+            alike.len() < MOST_WAITING,
+            "{MOST_WAITING} requests of this kind are waiting already"
+        );
+        ensure!(
+            held.unanswered < MOST_UNANSWERED,
+            "{MOST_UNANSWERED} requests of this run have gone unanswered"
+        );
         let id = id.map_or_else(new_id, |id| Ok(id.into()))?;
         let timeout = self.policy().profile.approvals.timeout().0;
-        let ticket = Arc::new(Ticket::open(self.log.clone(), id, question, proposed.clone(), timeout, self.taint())?);
+        let ticket = Arc::new(Ticket::open(
+            self.log.clone(),
+            id,
+            question,
+            proposed.clone(),
+            timeout,
+            self.taint(),
+        )?);
         held.tickets.push(Arc::downgrade(&ticket));
         held.unanswered += 1;
         self.queue.bell.write(1)?;
@@ -139,20 +190,37 @@ impl Gate {
     }
 
     fn ticket(&self, id: &str) -> Result<Arc<Ticket>> {
-        let found = lock(&self.queue.held).open().into_iter().find(|ticket| ticket.waiting.id == id);
+        let found = lock(&self.queue.held)
+            .open()
+            .into_iter()
+            .find(|ticket| ticket.waiting.id == id);
         found.with_context(|| no_longer_waits(id))
     }
 
     /// `remember` stores a host's rule for later runs. It is called before anything is released.
-    pub fn approve(&self, id: &str, scope: Scope, by: &str, remember: impl FnOnce(&Allow) -> Result<()>) -> Result<()> {
+    pub fn approve(
+        &self,
+        id: &str,
+        scope: Scope,
+        by: &str,
+        remember: impl FnOnce(&Allow) -> Result<()>,
+    ) -> Result<()> {
         let (ticket, policy) = (self.ticket(id)?, self.policy());
         let allow = |ticket: &Ticket, reach: &str| {
-            ticket.allow(Decision::allow(RULE, format!("approved {reach} by {by}")), Some(by), policy.digest)
+            ticket.allow(
+                Decision::allow(RULE, format!("approved {reach} by {by}")),
+                Some(by),
+                policy.digest,
+            )
         };
         if scope == Scope::Once {
             ensure!(allow(&ticket, "once"), no_longer_waits(id));
         } else {
-            let target = ticket.waiting.host.as_ref().context("only an unlisted host can be allowed more than once")?;
+            let target = ticket
+                .waiting
+                .host
+                .as_ref()
+                .context("only an unlisted host can be allowed more than once")?;
             let mut endpoint = target.endpoint();
             // A rule for both web ports would lift the limits of a rule that the host has for one.
             if !policy.profile.network.open_ports(&target.host).is_empty() {
@@ -163,9 +231,20 @@ impl Gate {
                 remember(&rule)?;
             }
             let mut held = lock(&self.queue.held);
-            for covered in held.open().iter().filter(|t| t.waiting.host.as_ref().is_some_and(|host| rule.covers(host)))
-            {
-                allow(covered, if scope == Scope::Run { "for this run" } else { "for good" });
+            for covered in held.open().iter().filter(|t| {
+                t.waiting
+                    .host
+                    .as_ref()
+                    .is_some_and(|host| rule.covers(host))
+            }) {
+                allow(
+                    covered,
+                    if scope == Scope::Run {
+                        "for this run"
+                    } else {
+                        "for good"
+                    },
+                );
             }
             held.hosts.push((rule, by.into()));
         }
@@ -174,8 +253,13 @@ impl Gate {
     }
 
     pub fn reject(&self, id: &str, by: &str, reason: Option<&str>) -> Result<()> {
-        let why = reason.map_or("the operator denied it".into(), |reason| format!("the operator denied it: {reason}"));
-        ensure!(self.ticket(id)?.refuse("denied", &why, Some(by)), no_longer_waits(id));
+        let why = reason.map_or("the operator denied it".into(), |reason| {
+            format!("the operator denied it: {reason}")
+        });
+        ensure!(
+            self.ticket(id)?.refuse("denied", &why, Some(by)),
+            no_longer_waits(id)
+        );
         self.count_answer();
         Ok(())
     }
@@ -187,5 +271,7 @@ impl Gate {
 }
 
 pub fn no_longer_waits(id: &str) -> String {
-    format!("no request {id:?} is waiting: it may have been answered, timed out or withdrawn; see `nemogate approvals`")
+    format!(
+        "no request {id:?} is waiting: it may have been answered, timed out or withdrawn; see `nemogate approvals`"
+    )
 }

@@ -37,7 +37,10 @@ pub struct Mark {
 impl Mark {
     /// Why a run that meets it is tainted.
     pub fn as_reason(&self) -> String {
-        format!("the tainted run {} could write {}", self.cause.run.name, self.folder)
+        format!(
+            "the tainted run {} could write {}",
+            self.cause.run.name, self.folder
+        )
     }
 }
 
@@ -62,7 +65,11 @@ fn touches(folder: &Path) -> impl Fn(&Mark) -> bool {
 }
 
 pub fn marks(state: &State) -> Result<Vec<Mark>> {
-    Ok(files::load::<Marks>(&state.root.join("taint.json"), FORMAT_VERSION)?.unwrap_or_default().marks)
+    Ok(
+        files::load::<Marks>(&state.root.join("taint.json"), FORMAT_VERSION)?
+            .unwrap_or_default()
+            .marks,
+    )
 }
 
 /// The mark that would taint a run which reads this folder.
@@ -76,7 +83,11 @@ fn update(state: &State, change: impl FnOnce(&mut Vec<Mark>) -> bool) -> Result<
     folder.lock()?;
     let mut marks = marks(state)?;
     if change(&mut marks) {
-        files::store(&state.root.join("taint.json"), FORMAT_VERSION, &Marks { marks })
+        files::store(
+            &state.root.join("taint.json"),
+            FORMAT_VERSION,
+            &Marks { marks },
+        )
     } else {
         Ok(())
     }
@@ -92,10 +103,16 @@ pub fn clear(state: &State, folder: Option<&Path>) -> Result<Vec<OsText>> {
     let mut cleared = Vec::new();
     update(state, |marks| {
         let touches = folder.map(|folder| (folder, touches(folder)));
-        let direct =
-            |mark: &Mark| touches.as_ref().is_none_or(|(at, touches)| touches(mark) || overlap(&mark.workspace, at));
-        let workspaces: Vec<_> =
-            marks.iter().filter(|m| direct(m) && m.folder == m.workspace).map(|m| &m.workspace).collect();
+        let direct = |mark: &Mark| {
+            touches
+                .as_ref()
+                .is_none_or(|(at, touches)| touches(mark) || overlap(&mark.workspace, at))
+        };
+        let workspaces: Vec<_> = marks
+            .iter()
+            .filter(|m| direct(m) && m.folder == m.workspace)
+            .map(|m| &m.workspace)
+            .collect();
         cleared = marks
             .iter()
             .filter(|m| direct(m) || workspaces.contains(&&m.workspace))
@@ -111,7 +128,9 @@ pub fn clear(state: &State, folder: Option<&Path>) -> Result<Vec<OsText>> {
 
 /// Removes the marks on a home that has been deleted.
 pub fn forget(state: &State, home: &Path) -> Result<()> {
-    update(state, |marks| marks.extract_if(.., |mark| *mark.folder == *home).count() > 0)
+    update(state, |marks| {
+        marks.extract_if(.., |mark| *mark.folder == *home).count() > 0
+    })
 }
 
 pub struct Taint {
@@ -124,7 +143,12 @@ pub struct Taint {
 
 impl Taint {
     pub fn new(state: State, workspace: PathBuf, folders: Vec<(PathBuf, bool)>) -> Self {
-        Self { state, workspace, folders, cause: Mutex::default() }
+        Self {
+            state,
+            workspace,
+            folders,
+            cause: Mutex::default(),
+        }
     }
 
     pub(super) fn cause(&self) -> Option<Cause> {
@@ -144,7 +168,11 @@ impl Taint {
 
     /// Another run's mark on one of our folders, while our own label is still down.
     pub(super) fn inherited(&self) -> Result<Option<Mark>> {
-        let marks = if lock(&self.cause).is_some() { Vec::new() } else { marks(&self.state)? };
+        let marks = if lock(&self.cause).is_some() {
+            Vec::new()
+        } else {
+            marks(&self.state)?
+        };
         if marks.is_empty() {
             return Ok(None);
         }
@@ -158,15 +186,29 @@ impl Taint {
         update(&self.state, |marks| {
             let before = marks.len();
             for (folder, _) in self.folders.iter().filter(|(_, writable)| *writable) {
-                let (identity, folder, workspace) = (identity(folder), folder.into(), (&self.workspace).into());
-                if !marks.iter().any(|m| m.folder == folder && m.workspace == workspace && m.identity == identity) {
-                    marks.push(Mark { folder, workspace, identity, cause: cause.clone() });
+                let (identity, folder, workspace) =
+                    (identity(folder), folder.into(), (&self.workspace).into());
+                if !marks.iter().any(|m| {
+                    m.folder == folder && m.workspace == workspace && m.identity == identity
+                }) {
+                    marks.push(Mark {
+                        folder,
+                        workspace,
+                        identity,
+                        cause: cause.clone(),
+                    });
                 }
             }
             let added = marks.len() > before;
             if added && before > TIDY_ABOVE {
-                let (old, mut fresh) = (marks.drain(..before).collect::<Vec<_>>(), std::mem::take(marks));
-                marks.extend(old.into_iter().filter(|mark| mark.folder.try_exists().unwrap_or(true)));
+                let (old, mut fresh) = (
+                    marks.drain(..before).collect::<Vec<_>>(),
+                    std::mem::take(marks),
+                );
+                marks.extend(
+                    old.into_iter()
+                        .filter(|mark| mark.folder.try_exists().unwrap_or(true)),
+                );
                 marks.append(&mut fresh);
             }
             added

@@ -51,25 +51,54 @@ impl Tally {
         if let Some(blocked) = rule.subjects.get_mut(&question.subject) {
             blocked.count += 1;
         } else if rule.subjects.len() < SUBJECTS_PER_RULE {
-            let bare = Question { details: Map::new(), unlogged: Map::new(), ..question.clone() };
-            let blocked = Blocked { question: bare, decision: decision.clone(), count: 1, order: self.total };
+            let bare = Question {
+                details: Map::new(),
+                unlogged: Map::new(),
+                ..question.clone()
+            };
+            let blocked = Blocked {
+                question: bare,
+                decision: decision.clone(),
+                count: 1,
+                order: self.total,
+            };
             rule.subjects.insert(question.subject.clone(), blocked);
             return Some(1);
         }
-        if rule.total <= RECORDS_PER_RULE { Some(1) } else { Some(rule.total).filter(|total| total.is_power_of_two()) }
+        if rule.total <= RECORDS_PER_RULE {
+            Some(1)
+        } else {
+            Some(rule.total).filter(|total| total.is_power_of_two())
+        }
     }
 
     pub fn denials(&self) -> Denials {
-        let mut blocked: Vec<_> = self.rules.values().flat_map(|rule| rule.subjects.values()).cloned().collect();
+        let mut blocked: Vec<_> = self
+            .rules
+            .values()
+            .flat_map(|rule| rule.subjects.values())
+            .cloned()
+            .collect();
         let unlisted = self.total - blocked.iter().map(|blocked| blocked.count).sum::<u64>();
         let is_lookup = |blocked: &Blocked| blocked.decision.rule == LOOKUP_RULE;
-        let dialled: Vec<_> =
-            blocked.iter().filter(|b| !is_lookup(b)).filter_map(|b| b.question.host.clone()).collect();
+        let dialled: Vec<_> = blocked
+            .iter()
+            .filter(|b| !is_lookup(b))
+            .filter_map(|b| b.question.host.clone())
+            .collect();
         blocked.retain(|blocked| {
-            !is_lookup(blocked) || blocked.question.host.as_ref().is_none_or(|host| !dialled.contains(host))
+            !is_lookup(blocked)
+                || blocked
+                    .question
+                    .host
+                    .as_ref()
+                    .is_none_or(|host| !dialled.contains(host))
         });
         blocked.sort_by_key(|blocked| blocked.order);
-        Denials { total: unlisted + blocked.iter().map(|blocked| blocked.count).sum::<u64>(), blocked }
+        Denials {
+            total: unlisted + blocked.iter().map(|blocked| blocked.count).sum::<u64>(),
+            blocked,
+        }
     }
 }
 
@@ -85,18 +114,36 @@ impl Denials {
     pub fn summary(&self) -> Option<String> {
         let shown = &self.blocked[..self.blocked.len().min(SHOWN)];
         let (mut lines, mut flags) = (Vec::new(), Vec::new());
-        for Blocked { question, decision, count, .. } in shown {
-            let times = if *count > 1 { format!(", {count} times") } else { String::new() };
-            lines.push(format!("blocked {}{times} ({})", text::line(&question.subject), text::line(&decision.reason)));
+        for Blocked {
+            question,
+            decision,
+            count,
+            ..
+        } in shown
+        {
+            let times = if *count > 1 {
+                format!(", {count} times")
+            } else {
+                String::new()
+            };
+            lines.push(format!(
+                "blocked {}{times} ({})",
+                text::line(&question.subject),
+                text::line(&decision.reason)
+            ));
             match decision.remedy.as_deref().map(text::line) {
-                Some(flag) if flag.starts_with("--") => flags.extend((!flags.contains(&flag)).then_some(flag)),
+                Some(flag) if flag.starts_with("--") => {
+                    flags.extend((!flags.contains(&flag)).then_some(flag))
+                }
                 Some(remedy) => lines.push(format!("  to allow it: {remedy}")),
                 None => {}
             }
         }
         let more = self.total - shown.iter().map(|blocked| blocked.count).sum::<u64>();
         lines.extend((more > 0).then(|| format!("and {more} more, which `nemogate log` shows")));
-        lines.extend((!flags.is_empty()).then(|| format!("to allow next time: {}", flags.join(" "))));
+        lines.extend(
+            (!flags.is_empty()).then(|| format!("to allow next time: {}", flags.join(" "))),
+        );
         (!lines.is_empty()).then(|| lines.join("\n  "))
     }
 }
@@ -109,9 +156,15 @@ mod tests {
     #[test]
     fn a_flood_gets_few_records_and_hides_no_other_rule() {
         let mut tally = Tally::default();
-        let mut count =
-            |subject: String, rule| tally.count(&Question::new(Layer::Network, subject), &Decision::deny(rule, ""));
-        let records = (0..200_000).filter_map(|n| count(format!("host {n}"), "flooded")).count();
+        let mut count = |subject: String, rule| {
+            tally.count(
+                &Question::new(Layer::Network, subject),
+                &Decision::deny(rule, ""),
+            )
+        };
+        let records = (0..200_000)
+            .filter_map(|n| count(format!("host {n}"), "flooded"))
+            .count();
         assert_eq!(records, 1008);
         assert_eq!(count("secret".into(), "other"), Some(1));
         assert_eq!(tally.denials().total, 200_001);

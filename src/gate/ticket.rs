@@ -43,11 +43,16 @@ pub struct Moment {
 
 impl Moment {
     pub fn now() -> Self {
-        Self { wall: SystemTime::now(), steady: Instant::now() }
+        Self {
+            wall: SystemTime::now(),
+            steady: Instant::now(),
+        }
     }
 
     pub fn age(&self) -> Duration {
-        self.steady.elapsed().max(self.wall.elapsed().unwrap_or_default())
+        self.steady
+            .elapsed()
+            .max(self.wall.elapsed().unwrap_or_default())
     }
 
     /// The time of day, this much later.
@@ -97,18 +102,33 @@ impl Ticket {
             rule,
             reason,
             host: unlisted_host(question, &proposed),
-            details: question.details.clone().into_iter().chain(question.unlogged.clone()).collect(),
+            details: question
+                .details
+                .clone()
+                .into_iter()
+                .chain(question.unlogged.clone())
+                .collect(),
             tainted,
             asked_at: asked.after(Duration::ZERO),
             times_out_at: asked.after(timeout),
         };
-        Ok(Self { waiting, proposed, asked, timeout, log, answer: watch::Sender::new(None) })
+        Ok(Self {
+            waiting,
+            proposed,
+            asked,
+            timeout,
+            log,
+            answer: watch::Sender::new(None),
+        })
     }
 
     /// The answer so far. Once there is one, it never changes.
     pub fn answer(&self) -> Option<Answer> {
         if self.asked.age() >= self.timeout {
-            let why = format!("nobody answered within {}", humantime::format_duration(self.timeout));
+            let why = format!(
+                "nobody answered within {}",
+                humantime::format_duration(self.timeout)
+            );
             self.refuse("timed_out", &why, None);
         }
         self.answer.borrow().clone()
@@ -120,18 +140,38 @@ impl Ticket {
             if let Some(answer) = self.answer() {
                 return answer;
             }
-            let _ = tokio::time::timeout(self.timeout.saturating_sub(self.asked.age()), changes.changed()).await;
+            let _ = tokio::time::timeout(
+                self.timeout.saturating_sub(self.asked.age()),
+                changes.changed(),
+            )
+            .await;
         }
     }
 
     /// Tells whether this was the answer that counts.
     pub(super) fn allow(&self, decision: Decision, by: Option<&str>, policy: Digest) -> bool {
-        self.settle("approved", Answer { decision, by: by.map(String::from), at: Moment::now(), policy })
+        self.settle(
+            "approved",
+            Answer {
+                decision,
+                by: by.map(String::from),
+                at: Moment::now(),
+                policy,
+            },
+        )
     }
 
     pub(super) fn refuse(&self, state: &str, why: &str, by: Option<&str>) -> bool {
         let (decision, policy) = (denial(&self.proposed, why), Digest([0; 32]));
-        self.settle(state, Answer { decision, by: by.map(String::from), at: Moment::now(), policy })
+        self.settle(
+            state,
+            Answer {
+                decision,
+                by: by.map(String::from),
+                at: Moment::now(),
+                policy,
+            },
+        )
     }
 
     fn settle(&self, state: &str, mut answer: Answer) -> bool {
@@ -158,12 +198,19 @@ impl Drop for Ticket {
 }
 
 pub(super) fn unlisted_host(question: &Question, proposed: &Decision) -> Option<Target> {
-    let target = Target { host: question.host.clone()?, port: question.port? };
+    let target = Target {
+        host: question.host.clone()?,
+        port: question.port?,
+    };
     (proposed.rule == "network.unlisted").then_some(target)
 }
 
 /// What becomes of an "ask" that is not approved. It keeps its rule and its remedy.
 pub(super) fn denial(proposed: &Decision, why: &str) -> Decision {
     let reason = format!("{}; that needs approval, and {why}", proposed.reason);
-    Decision { verdict: Verdict::Deny, reason, ..proposed.clone() }
+    Decision {
+        verdict: Verdict::Deny,
+        reason,
+        ..proposed.clone()
+    }
 }

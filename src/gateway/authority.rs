@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair, KeyUsagePurpose, SanType,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose, SanType,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
@@ -29,7 +29,10 @@ impl Authority {
         let mut params = params("nemogate run CA")?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self { issuer: CertifiedIssuer::self_signed(params, new_key()?)?, servers: Mutex::default() })
+        Ok(Self {
+            issuer: CertifiedIssuer::self_signed(params, new_key()?)?,
+            servers: Mutex::default(),
+        })
     }
 
     pub fn pem(&self) -> String {
@@ -57,7 +60,9 @@ impl Authority {
             Host::Address(address) => vec![SanType::IpAddress(*address)],
         };
         if *host == Host::LOOPBACK {
-            params.subject_alt_names.push(SanType::DnsName("localhost".try_into()?));
+            params
+                .subject_alt_names
+                .push(SanType::DnsName("localhost".try_into()?));
         }
         // Strict verifiers, Python's among them, want all four.
         params.is_ca = IsCa::ExplicitNoCa;
@@ -68,8 +73,10 @@ impl Authority {
         let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let server = ServerConfig::builder_with_provider(super::cryptography());
-        let mut server =
-            server.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
+        let mut server = server
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?;
         server.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
         // Over loopback a ticket costs a client more to take than resuming would save it.
         server.send_tls13_tickets = 0;
@@ -86,7 +93,9 @@ fn params(common_name: &str) -> Result<CertificateParams> {
     let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::UNIX_EPOCH.elapsed()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, common_name);
+    params
+        .distinguished_name
+        .push(DnType::CommonName, common_name);
     params.serial_number = Some(files::random::<16>()?.to_vec().into());
     (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
     Ok(params)

@@ -20,42 +20,78 @@ use crate::sync::lock;
 
 impl Gateway {
     pub(super) fn accept(self: &Arc<Self>, client: TcpStream) {
-        let Some(target) = client.local_addr().ok().and_then(|dialled| self.target_at(dialled)) else {
+        let Some(target) = client
+            .local_addr()
+            .ok()
+            .and_then(|dialled| self.target_at(dialled))
+        else {
             return reset(&client);
         };
         let gateway = self.clone();
         if self.open.count() >= self.open.limit {
             reset(&client);
-            let denial = Decision::deny("network.limit", format!("{} connections are open already", self.open.limit));
-            tokio::spawn(async move { gateway.gate.decide(&about_connection(&target), denial).await });
+            let denial = Decision::deny(
+                "network.limit",
+                format!("{} connections are open already", self.open.limit),
+            );
+            tokio::spawn(async move {
+                gateway
+                    .gate
+                    .decide(&about_connection(&target), denial)
+                    .await
+            });
             return;
         }
         let connection = Connection::new(target);
-        self.open.spawn(Some(connection.clone()), gateway.carry(connection, client));
+        self.open
+            .spawn(Some(connection.clone()), gateway.carry(connection, client));
     }
 
     /// `None` for what was meant for a server inside, or for a name that has been forgotten.
     fn target_at(&self, dialled: SocketAddr) -> Option<Target> {
         let host = match dialled.ip().to_canonical() {
-            IpAddr::V4(address) if GATEWAY_RANGE.contains(&address) => lock(&self.names).host(address)?.clone(),
+            IpAddr::V4(address) if GATEWAY_RANGE.contains(&address) => {
+                lock(&self.names).host(address)?.clone()
+            }
             address => Host::from(address),
         };
-        let target = Target { host, port: dialled.port() };
-        let has_rule = || !self.gate.policy().profile.network.access(&target).rules().is_empty();
+        let target = Target {
+            host,
+            port: dialled.port(),
+        };
+        let has_rule = || {
+            !self
+                .gate
+                .policy()
+                .profile
+                .network
+                .access(&target)
+                .rules()
+                .is_empty()
+        };
         (!target.host.is_loopback() || has_rule()).then_some(target)
     }
 
     async fn carry(self: Arc<Self>, connection: Arc<Connection>, mut client: TcpStream) {
         let mut unread = BytesMut::new();
         let answer = match self.open_tunnel(&connection).await {
-            Ok(Some(server)) => match tunnel::run(&mut client, &mut unread, server, &connection).await {
-                Ok(()) => return,
-                Err(denial) => Answer::Refuse(self.refuse(&about_connection(&connection.target), denial).await),
-            },
+            Ok(Some(server)) => {
+                match tunnel::run(&mut client, &mut unread, server, &connection).await {
+                    Ok(()) => return,
+                    Err(denial) => Answer::Refuse(
+                        self.refuse(&about_connection(&connection.target), denial)
+                            .await,
+                    ),
+                }
+            }
             Ok(None) => Answer::Inspect,
             Err(refusal) => Answer::Refuse(refusal),
         };
-        *lock(&connection.used_for) = if let Answer::Inspect = answer { Use::Waiting } else { Use::Refused };
+        *lock(&connection.used_for) = if let Answer::Inspect = answer {
+            Use::Waiting
+        } else {
+            Use::Refused
+        };
         // Boxed, so that a tunnel does not carry the room for an HTTP server.
         Box::pin(self.serve(connection, client, unread, answer)).await;
     }
@@ -65,21 +101,34 @@ impl Gateway {
         let (policy, target) = (self.gate.policy(), &connection.target);
         let access = policy.profile.network.access(target);
         let proposed = access.connection();
-        let destination = Destination::allowed_by(&access, Origin { target: target.clone(), tls: target.port != 80 });
+        let destination = Destination::allowed_by(
+            &access,
+            Origin {
+                target: target.clone(),
+                tls: target.port != 80,
+            },
+        );
         // Proxies refuse CONNECT to port 80, and want each request handed to them.
-        let by_request = access.is_inspected() || (target.port == 80 && self.upstream.uses_proxy(&destination));
+        let by_request =
+            access.is_inspected() || (target.port == 80 && self.upstream.uses_proxy(&destination));
         if self.handler(&policy, target).is_some() || (by_request && proposed.is_allowed()) {
             return Ok(None);
         }
         let (question, approved) = (about_connection(target), proposed.verdict == Verdict::Ask);
         self.permit(&question, proposed).await?;
-        *lock(&connection.used_for) = Use::Tunnel { approved, address: None };
+        *lock(&connection.used_for) = Use::Tunnel {
+            approved,
+            address: None,
+        };
         self.recheck(&policy, connection, &question).await?;
         let dialled = match self.upstream.dial(&destination).await {
             Ok(dialled) => dialled,
             Err(failure) => return Err(self.explain(&question, failure).await),
         };
-        *lock(&connection.used_for) = Use::Tunnel { approved, address: dialled.resolved };
+        *lock(&connection.used_for) = Use::Tunnel {
+            approved,
+            address: dialled.resolved,
+        };
         if let Err(denial) = self.taint_from(&access, target) {
             return Err(self.refuse(&question, denial).await);
         }
@@ -91,14 +140,25 @@ impl Gateway {
         if access.is_trusted() {
             return Ok(());
         }
-        let raised = self.gate.raise_taint(|| format!("it received data from {target}, which is not trusted"));
-        raised.map_err(|error| Decision::deny("taint", format!("the run's taint could not be stored: {error:#}")))
+        let raised = self
+            .gate
+            .raise_taint(|| format!("it received data from {target}, which is not trusted"));
+        raised.map_err(|error| {
+            Decision::deny(
+                "taint",
+                format!("the run's taint could not be stored: {error:#}"),
+            )
+        })
     }
 
     /// Asks the gate, and turns a denial into what the client is told.
     pub async fn permit(&self, question: &Question, proposed: Decision) -> Result<(), Refusal> {
         let decision = self.gate.decide(question, proposed).await;
-        if decision.is_allowed() { Ok(()) } else { Err(self.refusal(question, &decision)) }
+        if decision.is_allowed() {
+            Ok(())
+        } else {
+            Err(self.refusal(question, &decision))
+        }
     }
 
     pub async fn refuse(&self, question: &Question, denial: Decision) -> Refusal {

@@ -21,8 +21,14 @@ const TTL_SECONDS: u32 = 60;
 pub async fn serve(gateway: Arc<Gateway>, socket: UdpSocket) {
     let mut packet = [0; LARGEST_QUERY];
     loop {
-        let Ok((length, client)) = socket.recv_from(&mut packet).await else { continue };
-        if let Some(Ok(answer)) = answer(&gateway, &packet[..length]).await.as_ref().map(Message::to_vec) {
+        let Ok((length, client)) = socket.recv_from(&mut packet).await else {
+            continue;
+        };
+        if let Some(Ok(answer)) = answer(&gateway, &packet[..length])
+            .await
+            .as_ref()
+            .map(Message::to_vec)
+        {
             let _ = socket.send_to(&answer, client).await;
         }
     }
@@ -37,7 +43,11 @@ async fn answer(gateway: &Arc<Gateway>, packet: &[u8]) -> Option<Message> {
         return None;
     }
     let ([query], OpCode::Query) = (&request.queries[..], request.metadata.op_code) else {
-        return Some(Message::error_msg(id, request.metadata.op_code, ResponseCode::NotImp));
+        return Some(Message::error_msg(
+            id,
+            request.metadata.op_code,
+            ResponseCode::NotImp,
+        ));
     };
     let mut answer = Message::response(id, OpCode::Query);
     answer.metadata.recursion_desired = request.metadata.recursion_desired;
@@ -47,13 +57,18 @@ async fn answer(gateway: &Arc<Gateway>, packet: &[u8]) -> Option<Message> {
         answer.metadata.response_code = ResponseCode::NXDomain;
         return Some(answer);
     };
-    let data = match (query.query_type(), host == Host::LOOPBACK, gateway.look_up(host).await) {
+    let data = match (
+        query.query_type(),
+        host == Host::LOOPBACK,
+        gateway.look_up(host).await,
+    ) {
         (RecordType::A, _, address) => Some(RData::A(address.into())),
         // For a program that asks for IPv6 alone. One that asks for both finds the name in /etc/hosts.
         (RecordType::AAAA, true, _) => Some(RData::AAAA(Ipv6Addr::LOCALHOST.into())),
         _ => None,
     };
-    answer.add_answers(data.map(|data| Record::from_rdata(query.name().clone(), TTL_SECONDS, data)));
+    answer
+        .add_answers(data.map(|data| Record::from_rdata(query.name().clone(), TTL_SECONDS, data)));
     Some(answer)
 }
 
@@ -61,16 +76,26 @@ fn host_in(query: &Query) -> Option<Host> {
     let is_forward = query.query_class() == DNSClass::IN && query.query_type() != RecordType::PTR;
     let is_name = |host: &Host| matches!(host, Host::Name(_)) || query.name().is_localhost();
     // A dot or an odd byte within a label comes out escaped, and so does not parse.
-    query.name().to_ascii().parse().ok().filter(|host| is_forward && is_name(host))
+    query
+        .name()
+        .to_ascii()
+        .parse()
+        .ok()
+        .filter(|host| is_forward && is_name(host))
 }
 
 impl Gateway {
     async fn look_up(self: &Arc<Self>, host: Host) -> Ipv4Addr {
         let policy = self.gate.policy();
         let network = &policy.profile.network;
-        let targets = WEB_PORTS.map(|port| Target { host: host.clone(), port });
-        let leads_nowhere =
-            || network.open_ports(&host).is_empty() && targets.iter().all(|to| self.handler(&policy, to).is_none());
+        let targets = WEB_PORTS.map(|port| Target {
+            host: host.clone(),
+            port,
+        });
+        let leads_nowhere = || {
+            network.open_ports(&host).is_empty()
+                && targets.iter().all(|to| self.handler(&policy, to).is_none())
+        };
         if host == Host::LOOPBACK || (host.is_local() && leads_nowhere()) {
             return Ipv4Addr::LOCALHOST;
         }
@@ -83,9 +108,24 @@ impl Gateway {
                 if denied {
                     // On a port where the gateway does not listen, this is all that it sees.
                     let question = Question::new(Layer::Network, format!("lookup of {host}"));
-                    let reason = format!("{}; for a port other than 80 and 443, allow HOST:PORT", proposed.reason);
-                    let denial = Decision { rule: LOOKUP_RULE.into(), reason, ..proposed };
-                    self.gate.decide(&Question { host: Some(host.clone()), ..question }, denial).await;
+                    let reason = format!(
+                        "{}; for a port other than 80 and 443, allow HOST:PORT",
+                        proposed.reason
+                    );
+                    let denial = Decision {
+                        rule: LOOKUP_RULE.into(),
+                        reason,
+                        ..proposed
+                    };
+                    self.gate
+                        .decide(
+                            &Question {
+                                host: Some(host.clone()),
+                                ..question
+                            },
+                            denial,
+                        )
+                        .await;
                 }
                 lock(&self.names).add(host.clone(), !denied)
             }

@@ -51,8 +51,10 @@ impl Gateway {
         mut request: Request<Body>,
     ) -> Response<Body> {
         let question = about_request(&line.method, origin, line.path.as_str());
-        let is_websocket =
-            request.headers().get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let is_websocket = request
+            .headers()
+            .get(UPGRADE)
+            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let client = is_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut head, mut body) = request.into_parts();
         strip_hop_headers(&mut head.headers);
@@ -60,14 +62,25 @@ impl Gateway {
             Ok(writes) => writes || is_websocket,
             Err(denial) => return turn_away(body, self.refuse(&question, denial).await),
         };
-        let cleared = match self.clear(connection, origin, line, &mut head, &mut body, &question).await {
+        let cleared = match self
+            .clear(connection, origin, line, &mut head, &mut body, &question)
+            .await
+        {
             Ok(cleared) => cleared,
             Err(refusal) => return turn_away(body, refusal),
         };
         if is_websocket {
             ask_for_websocket(&mut head.headers);
         }
-        let sent = self.send(connection, cleared, Request::from_parts(head, body), client, &question).await;
+        let sent = self
+            .send(
+                connection,
+                cleared,
+                Request::from_parts(head, body),
+                client,
+                &question,
+            )
+            .await;
         sent.unwrap_or_else(Refusal::into_response)
     }
 
@@ -89,17 +102,26 @@ impl Gateway {
             Some(held) => {
                 let mut question = question.clone().with("credential", held.to_string());
                 if proposed.verdict == Verdict::Ask {
-                    proposed = preview::add(&mut question, head, body).await.err().unwrap_or(proposed);
+                    proposed = preview::add(&mut question, head, body)
+                        .await
+                        .err()
+                        .unwrap_or(proposed);
                     // The body can take its time, and the policy that asked may be gone.
                     if self.gate.policy().digest != policy.digest {
-                        proposed = Decision::deny("network.reload", "the policy changed meanwhile; send it again");
+                        proposed = Decision::deny(
+                            "network.reload",
+                            "the policy changed meanwhile; send it again",
+                        );
                     }
                 }
                 self.permit(&question, proposed).await?
             }
             None => self.permit(question, proposed).await?,
         }
-        *lock(&connection.used_for) = Use::Request { line, with_credential: credential.is_some() };
+        *lock(&connection.used_for) = Use::Request {
+            line,
+            with_credential: credential.is_some(),
+        };
         self.recheck(&policy, connection, question).await?;
         let failed = |error| Refusal::failed(&question.subject, &error);
         let secret = match credential {
@@ -109,7 +131,10 @@ impl Gateway {
         if access.credentials().next().is_some() {
             inject::replace_credentials(head, secret.as_deref()).map_err(failed)?;
         }
-        Ok(Cleared { destination, secret })
+        Ok(Cleared {
+            destination,
+            secret,
+        })
     }
 
     /// What policy proposes, and the rule whose credential the request would carry.
@@ -127,22 +152,56 @@ impl Gateway {
             Err(denial) => return (denial, None),
         };
         if let Some(name) = overriding(head).filter(|_| access.is_inspected()) {
-            return (Decision::deny("network.override", format!("its {name} could make it another request")), None);
+            return (
+                Decision::deny(
+                    "network.override",
+                    format!("its {name} could make it another request"),
+                ),
+                None,
+            );
         }
-        let holding = || rules.iter().rev().copied().filter(|rule| rule.credential.is_some());
-        let offered = |rule: &&Allow| rule.credential.as_ref().is_some_and(|held| inject::offers(head, held));
-        let chosen = if holding().nth(1).is_some() { holding().find(offered) } else { None };
-        let Some(rule) = chosen.or_else(|| holding().next()) else { return (connection, None) };
+        let holding = || {
+            rules
+                .iter()
+                .rev()
+                .copied()
+                .filter(|rule| rule.credential.is_some())
+        };
+        let offered = |rule: &&Allow| {
+            rule.credential
+                .as_ref()
+                .is_some_and(|held| inject::offers(head, held))
+        };
+        let chosen = if holding().nth(1).is_some() {
+            holding().find(offered)
+        } else {
+            None
+        };
+        let Some(rule) = chosen.or_else(|| holding().next()) else {
+            return (connection, None);
+        };
         if !destination.is_private_channel() {
-            return (Decision::deny("network.cleartext", "its credential would travel unencrypted; use https"), None);
+            return (
+                Decision::deny(
+                    "network.cleartext",
+                    "its credential would travel unencrypted; use https",
+                ),
+                None,
+            );
         }
-        (rule.decide(line, line.writes && self.gate.taint().is_some()), Some(rule))
+        (
+            rule.decide(line, line.writes && self.gate.taint().is_some()),
+            Some(rule),
+        )
     }
 
     async fn send(
         &self,
         connection: &Connection,
-        Cleared { destination, secret }: Cleared,
+        Cleared {
+            destination,
+            secret,
+        }: Cleared,
         request: Request<Body>,
         client: Option<OnUpgrade>,
         question: &Question,
@@ -152,16 +211,23 @@ impl Gateway {
             Err(failure) => return Err(self.explain(question, failure).await),
         };
         let target = &connection.target;
-        if let Err(denial) = self.taint_from(&self.gate.policy().profile.network.access(target), target) {
+        if let Err(denial) =
+            self.taint_from(&self.gate.policy().profile.network.access(target), target)
+        {
             return Err(self.refuse(question, denial).await);
         }
         let failed = |error| Refusal::failed(&question.subject, &error);
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let client = client.ok_or_else(|| failed(anyhow!("the host changed protocol without being asked")))?;
-            let (server, scrubber) = (hyper::upgrade::on(&mut response), secret.clone().map(Scrubber::new));
+            let client = client
+                .ok_or_else(|| failed(anyhow!("the host changed protocol without being asked")))?;
+            let (server, scrubber) = (
+                hyper::upgrade::on(&mut response),
+                secret.clone().map(Scrubber::new),
+            );
             ask_for_websocket(response.headers_mut());
-            *lock(&connection.upgraded) =
-                Some(Box::pin(async { drop(carry_websocket(client, server, scrubber).await) }));
+            *lock(&connection.upgraded) = Some(Box::pin(async {
+                drop(carry_websocket(client, server, scrubber).await)
+            }));
         }
         match secret {
             Some(secret) => self.secrets.clean_answer(secret, response).map_err(failed),
@@ -172,18 +238,29 @@ impl Gateway {
 
 /// Some POSTs only read. To tell a GraphQL query, this reads the body and puts it back.
 async fn writes(head: &Parts, line: &RequestLine, body: &mut Body) -> Result<bool, Decision> {
-    if line.method != "POST" || head.uri.query().is_some() || head.headers.get_all(CONTENT_TYPE).iter().count() != 1 {
+    if line.method != "POST"
+        || head.uri.query().is_some()
+        || head.headers.get_all(CONTENT_TYPE).iter().count() != 1
+    {
         return Ok(line.writes);
     }
-    let content_type = head.headers[CONTENT_TYPE].as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
+    let content_type = head.headers[CONTENT_TYPE]
+        .as_bytes()
+        .split(|&byte| byte == b';')
+        .next()
+        .unwrap_or_default();
     match (line.path.as_str().rsplit('/').next(), content_type) {
         (Some("git-upload-pack"), b"application/x-git-upload-pack-request") => Ok(false),
         (Some("graphql"), b"application/json") if !head.headers.contains_key(CONTENT_ENCODING) => {
             if hyper::body::Body::size_hint(body).lower() > LARGEST_GRAPHQL as u64 {
                 return Ok(true);
             }
-            let read = timeout(HEAD_TIMEOUT, read_whole(body, LARGEST_GRAPHQL)).await.ok().and_then(Result::ok);
-            let bytes = read.ok_or_else(|| malformed("its GraphQL is cut, slow or over 256 KiB"))?;
+            let read = timeout(HEAD_TIMEOUT, read_whole(body, LARGEST_GRAPHQL))
+                .await
+                .ok()
+                .and_then(Result::ok);
+            let bytes =
+                read.ok_or_else(|| malformed("its GraphQL is cut, slow or over 256 KiB"))?;
             *body = whole(bytes.clone());
             Ok(!is_graphql_query(&bytes))
         }
@@ -195,8 +272,15 @@ pub(super) fn overriding(head: &Parts) -> Option<&'static str> {
     // Behind CGI and its heirs, `_` and `-` in a header's name are the same.
     let dashed = |byte| if byte == b'_' { b'-' } else { byte };
     let spells = |name: &str, odd: &str| name.bytes().map(dashed).eq(odd.bytes());
-    let header = head.headers.keys().find_map(|name| OVERRIDES.into_iter().find(|odd| spells(name.as_str(), odd)));
-    header.or_else(|| inject::parameters(head).any(|(name, _)| name == "_method").then_some("_method"))
+    let header = head
+        .headers
+        .keys()
+        .find_map(|name| OVERRIDES.into_iter().find(|odd| spells(name.as_str(), odd)));
+    header.or_else(|| {
+        inject::parameters(head)
+            .any(|(name, _)| name == "_method")
+            .then_some("_method")
+    })
 }
 
 fn ask_for_websocket(headers: &mut HeaderMap) {
@@ -204,7 +288,11 @@ fn ask_for_websocket(headers: &mut HeaderMap) {
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
-async fn carry_websocket(client: OnUpgrade, server: OnUpgrade, scrubber: Option<Scrubber>) -> anyhow::Result<()> {
+async fn carry_websocket(
+    client: OnUpgrade,
+    server: OnUpgrade,
+    scrubber: Option<Scrubber>,
+) -> anyhow::Result<()> {
     let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client.await?));
     let (mut from_server, mut to_server) = tokio::io::split(TokioIo::new(server.await?));
     let outward = async {

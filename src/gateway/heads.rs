@@ -27,7 +27,13 @@ pub struct Watched<S> {
 impl Heads {
     pub fn of<S>(stream: S) -> (Watched<S>, Self) {
         let heads = Self(Arc::new(Some(Vec::new()).into()));
-        (Watched { stream, heads: heads.clone() }, heads)
+        (
+            Watched {
+                stream,
+                heads: heads.clone(),
+            },
+            heads,
+        )
     }
 
     pub fn start(&self) {
@@ -45,7 +51,11 @@ pub fn check_lengths(request: &Request<Body>, sent: &[u8]) -> Result<(), Decisio
     }
     let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
-    if head.parse(sent).is_ok() && head.headers.iter().any(|header| header.name.eq_ignore_ascii_case("content-length"))
+    if head.parse(sent).is_ok()
+        && head
+            .headers
+            .iter()
+            .any(|header| header.name.eq_ignore_ascii_case("content-length"))
     {
         return Err(malformed("its length can be read in two ways"));
     }
@@ -53,10 +63,17 @@ pub fn check_lengths(request: &Request<Body>, sent: &[u8]) -> Result<(), Decisio
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
-        if let Some(head) = lock(&self.heads.0).as_mut().filter(|head| head.len() < LARGEST_HEAD) {
+        if let Some(head) = lock(&self.heads.0)
+            .as_mut()
+            .filter(|head| head.len() < LARGEST_HEAD)
+        {
             head.extend_from_slice(&buffer.filled()[before..]);
         }
         Poll::Ready(Ok(()))
@@ -64,7 +81,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

@@ -5,7 +5,9 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue, SEC_WEBSOCKET_EXTENSIONS};
+use hyper::header::{
+    ACCEPT_ENCODING, AUTHORIZATION, HeaderName, HeaderValue, SEC_WEBSOCKET_EXTENSIONS,
+};
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 
@@ -17,10 +19,20 @@ fn is_credential_header(name: &str) -> bool {
     let is_telling = |word| {
         matches!(
             word,
-            "authorization" | "authentication" | "auth" | "cookie" | "key" | "apikey" | "token" | "secret" | "password"
+            "authorization"
+                | "authentication"
+                | "auth"
+                | "cookie"
+                | "key"
+                | "apikey"
+                | "token"
+                | "secret"
+                | "password"
         )
     };
-    name.split(['-', '_']).any(is_telling) && !name.ends_with("idempotency-key") && name != "sec-websocket-key"
+    name.split(['-', '_']).any(is_telling)
+        && !name.ends_with("idempotency-key")
+        && name != "sec-websocket-key"
 }
 
 fn is_credential_parameter(name: &str) -> bool {
@@ -43,12 +55,23 @@ fn is_credential_parameter(name: &str) -> bool {
 
 /// Each parameter's decoded name, with its whole text.
 pub fn parameters(head: &Parts) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
-    let pairs = head.uri.query().into_iter().flat_map(|query| query.split('&'));
-    pairs.map(|pair| (percent_decode_str(pair.split('=').next().unwrap_or(pair)).decode_utf8_lossy(), pair))
+    let pairs = head
+        .uri
+        .query()
+        .into_iter()
+        .flat_map(|query| query.split('&'));
+    pairs.map(|pair| {
+        (
+            percent_decode_str(pair.split('=').next().unwrap_or(pair)).decode_utf8_lossy(),
+            pair,
+        )
+    })
 }
 
 fn decode_basic(value: &str) -> Option<String> {
-    let (_, encoded) = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    let (_, encoded) = value
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
     String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
 }
 
@@ -59,9 +82,15 @@ fn basic(user_and_password: &str) -> String {
 /// Whether the request carries this credential's placeholder.
 pub fn offers(head: &Parts, credential: &Credential) -> bool {
     let placeholder = credential.placeholder();
-    let mut values = head.headers.values().filter_map(|value| value.to_str().ok());
+    let mut values = head
+        .headers
+        .values()
+        .filter_map(|value| value.to_str().ok());
     values.any(|value| swap(value, &placeholder, "").is_some())
-        || head.uri.path_and_query().is_some_and(|text| text.as_str().contains(&placeholder))
+        || head
+            .uri
+            .path_and_query()
+            .is_some_and(|text| text.as_str().contains(&placeholder))
 }
 
 /// The value with the secret in it, if it is the placeholder alone, after one word, or in Basic.
@@ -76,9 +105,14 @@ fn swap(value: &str, placeholder: &str, secret: &str) -> Option<String> {
         };
     }
     let before = value.strip_suffix(placeholder)?;
-    let is_word =
-        |word: &str| word.len() <= 24 && word.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
-    (before.is_empty() || before.strip_suffix([' ', '=']).is_some_and(is_word)).then(|| format!("{before}{secret}"))
+    let is_word = |word: &str| {
+        word.len() <= 24
+            && word
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    (before.is_empty() || before.strip_suffix([' ', '=']).is_some_and(is_word))
+        .then(|| format!("{before}{secret}"))
 }
 
 /// With no secret, this only removes what was offered.
@@ -95,7 +129,8 @@ pub fn replace_credentials(head: &mut Parts, secret: Option<&Secret>) -> Result<
         head.headers.insert(name, sensitive(value)?);
     }
     // An echo cannot be found in a compressed answer.
-    head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    head.headers
+        .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     Ok(())
 }
@@ -109,8 +144,12 @@ pub fn sensitive(value: String) -> Result<HeaderValue> {
 fn replace_in_headers(head: &mut Parts, secret: Option<&Secret>) -> Result<bool> {
     let own = secret.and_then(|secret| secret.source.header.as_deref());
     let is_own = |name: &HeaderName| own.is_some_and(|own| own.eq_ignore_ascii_case(name.as_str()));
-    let offered: Vec<_> =
-        head.headers.keys().filter(|name| is_own(name) || is_credential_header(name.as_str())).cloned().collect();
+    let offered: Vec<_> = head
+        .headers
+        .keys()
+        .filter(|name| is_own(name) || is_credential_header(name.as_str()))
+        .cloned()
+        .collect();
     let mut placed = false;
     for name in offered {
         let value = head.headers.remove(&name);
@@ -119,7 +158,9 @@ fn replace_in_headers(head: &mut Parts, secret: Option<&Secret>) -> Result<bool>
         let swapped = secret
             .filter(|_| may_hold)
             .zip(value)
-            .and_then(|(secret, value)| swap(value.to_str().ok()?, &secret.placeholder, &secret.value));
+            .and_then(|(secret, value)| {
+                swap(value.to_str().ok()?, &secret.placeholder, &secret.value)
+            });
         if let Some(swapped) = swapped {
             head.headers.insert(name, sensitive(swapped)?);
             placed = true;
@@ -136,7 +177,10 @@ fn replace_in_uri(head: &mut Parts, secret: Option<&Secret>, in_header: bool) ->
         Some(format!(
             "{prefix}{}{}",
             secret.value,
-            head.uri.path().strip_prefix(prefix)?.strip_prefix(&secret.placeholder)?
+            head.uri
+                .path()
+                .strip_prefix(prefix)?
+                .strip_prefix(&secret.placeholder)?
         ))
     });
     let mut placed = in_header || path.is_some();

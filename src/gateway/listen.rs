@@ -30,7 +30,11 @@ pub struct Listeners {
 }
 
 fn every_address(like: SocketAddr) -> SocketAddr {
-    let any: IpAddr = if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr = if like.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     SocketAddr::new(any, like.port())
 }
 
@@ -74,7 +78,9 @@ impl Gateway {
             if tasks.contains_key(&address) || tasks.contains_key(&every_address(address)) {
                 return Ok(());
             }
-            tasks.extract_if(|open, _| every_address(*open) == address).collect()
+            tasks
+                .extract_if(|open, _| every_address(*open) == address)
+                .collect()
         };
         for (_, task) in narrower {
             stop(task).await;
@@ -85,7 +91,9 @@ impl Gateway {
     /// Listens where rules name addresses, and for the names that programs have already looked up.
     pub(super) async fn listen_for_rules(self: &Arc<Self>, network: &Network) -> Result<()> {
         for rule in &network.allow {
-            let Some(range) = rule.host.addresses() else { continue };
+            let Some(range) = rule.host.addresses() else {
+                continue;
+            };
             let context = || format!("cannot open the way to {} inside the sandbox", rule.host);
             if !range.addr().is_loopback() && !lock(&self.listeners.routed).contains(&range) {
                 self.inside.route(range).with_context(context)?;
@@ -94,7 +102,9 @@ impl Gateway {
             for port in rule.ports() {
                 let first = SocketAddr::new(range.addr(), port);
                 let is_one = range.prefix_len() == range.max_prefix_len();
-                self.listen(if is_one { first } else { every_address(first) }).await.with_context(context)?;
+                self.listen(if is_one { first } else { every_address(first) })
+                    .await
+                    .with_context(context)?;
                 if rule.host.matches(&Host::LOOPBACK) {
                     // For programs that take `localhost` as ::1, where the kernel has IPv6.
                     let _ = self.listen((Ipv6Addr::LOCALHOST, port).into()).await;
@@ -102,21 +112,42 @@ impl Gateway {
             }
         }
         let known = lock(&self.names).all();
-        for (host, address) in known.into_iter().filter(|(host, _)| !network.open_ports(host).is_empty()) {
+        for (host, address) in known
+            .into_iter()
+            .filter(|(host, _)| !network.open_ports(host).is_empty())
+        {
             self.listen_for_name(network, &host, address).await;
         }
         Ok(())
     }
 
     /// A port that a server inside has taken on every address stays with that server.
-    pub(super) async fn listen_for_name(self: &Arc<Self>, network: &Network, host: &Host, address: Ipv4Addr) {
+    pub(super) async fn listen_for_name(
+        self: &Arc<Self>,
+        network: &Network,
+        host: &Host,
+        address: Ipv4Addr,
+    ) {
         let _ = self.listen((Ipv4Addr::UNSPECIFIED, SSH_PORT).into()).await;
         let mut ports: BTreeSet<u16> = network.open_ports(host).into_iter().collect();
         // The ports of other names' rules, so that a denial there is explained too.
         if lock(&self.listeners.tasks).len() < MOST_LISTENERS / 4 {
-            let named = network.allow.iter().filter(|rule| rule.host.addresses().is_none());
-            ports.extend(named.flat_map(|rule| rule.ports()).collect::<BTreeSet<_>>().into_iter().take(16));
-            ports.extend(LEARNED_PORTS.into_iter().filter(|_| network.unlisted == Some(Unlisted::Learn)));
+            let named = network
+                .allow
+                .iter()
+                .filter(|rule| rule.host.addresses().is_none());
+            ports.extend(
+                named
+                    .flat_map(|rule| rule.ports())
+                    .collect::<BTreeSet<_>>()
+                    .into_iter()
+                    .take(16),
+            );
+            ports.extend(
+                LEARNED_PORTS
+                    .into_iter()
+                    .filter(|_| network.unlisted == Some(Unlisted::Learn)),
+            );
         }
         for port in ports {
             self.make_room(address);
@@ -128,10 +159,11 @@ impl Gateway {
     fn make_room(&self, spared: Ipv4Addr) {
         let mut tasks = lock(&self.listeners.tasks);
         if tasks.len() >= MOST_LISTENERS {
-            let is_for_name =
-                |open: &&SocketAddr| matches!(open.ip(), IpAddr::V4(ip) if GATEWAY_RANGE.contains(&ip) && ip != spared);
+            let is_for_name = |open: &&SocketAddr| matches!(open.ip(), IpAddr::V4(ip) if GATEWAY_RANGE.contains(&ip) && ip != spared);
             let oldest = tasks.keys().filter(is_for_name).min().copied();
-            oldest.and_then(|oldest| tasks.remove(&oldest)).inspect(JoinHandle::abort);
+            oldest
+                .and_then(|oldest| tasks.remove(&oldest))
+                .inspect(JoinHandle::abort);
         }
     }
 

@@ -58,13 +58,22 @@ impl Origin {
     /// The value of a `Host` header.
     pub fn authority(&self) -> String {
         let Target { host, port } = &self.target;
-        if *port == if self.tls { 443 } else { 80 } { host.to_string() } else { self.target.to_string() }
+        if *port == if self.tls { 443 } else { 80 } {
+            host.to_string()
+        } else {
+            self.target.to_string()
+        }
     }
 }
 
 impl std::fmt::Display for Origin {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{}://{}", if self.tls { "https" } else { "http" }, self.authority())
+        write!(
+            f,
+            "{}://{}",
+            if self.tls { "https" } else { "http" },
+            self.authority()
+        )
     }
 }
 
@@ -117,14 +126,22 @@ impl Gateway {
             published: Default::default(),
             open: open::OpenConnections::new()?,
         });
-        [http, https].into_iter().try_for_each(|listener| gateway.adopt_listener(listener))?;
-        tokio::spawn(dns::serve(gateway.clone(), tokio::net::UdpSocket::from_std(dns)?));
+        [http, https]
+            .into_iter()
+            .try_for_each(|listener| gateway.adopt_listener(listener))?;
+        tokio::spawn(dns::serve(
+            gateway.clone(),
+            tokio::net::UdpSocket::from_std(dns)?,
+        ));
         Ok(gateway)
     }
 
     /// Opens the ports that a policy needs. This allows nothing, so it comes before the policy is
     /// in force, when a port that is taken can still stop it.
-    pub async fn prepare(self: &Arc<Self>, network: &crate::policy::network::Network) -> Result<()> {
+    pub async fn prepare(
+        self: &Arc<Self>,
+        network: &crate::policy::network::Network,
+    ) -> Result<()> {
         self.listen_for_rules(network).await?;
         self.open_published(&network.publish)
     }
@@ -134,17 +151,24 @@ impl Gateway {
     pub async fn enforce(self: &Arc<Self>) -> usize {
         self.upstream.forget();
         self.secrets.forget();
-        self.close_unpublished(&self.gate.policy().profile.network.publish).await;
+        self.close_unpublished(&self.gate.policy().profile.network.publish)
+            .await;
         self.close_denied().await
     }
 
     fn handler(&self, policy: &Policy, target: &Target) -> Option<&Arc<dyn Handler>> {
-        self.handlers.iter().find(|handler| handler.serves(policy, target))
+        self.handlers
+            .iter()
+            .find(|handler| handler.serves(policy, target))
     }
 }
 
 fn question(subject: String, target: &Target) -> Question {
-    Question { host: Some(target.host.clone()), port: Some(target.port), ..Question::new(Layer::Network, subject) }
+    Question {
+        host: Some(target.host.clone()),
+        port: Some(target.port),
+        ..Question::new(Layer::Network, subject)
+    }
 }
 
 #[expect(
@@ -155,5 +179,9 @@ pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
     use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
     // By default P-384 comes first, and costs a millisecond a handshake.
     let kx_groups = vec![X25519, SECP256R1, SECP384R1];
-    rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() }.into()
+    rustls::crypto::CryptoProvider {
+        kx_groups,
+        ..rustls::crypto::ring::default_provider()
+    }
+    .into()
 }

@@ -40,7 +40,10 @@ impl Names {
     }
 
     pub fn all(&self) -> Vec<(Host, Ipv4Addr)> {
-        self.addresses.iter().map(|(host, address)| (host.clone(), *address)).collect()
+        self.addresses
+            .iter()
+            .map(|(host, address)| (host.clone(), *address))
+            .collect()
     }
 
     pub fn add(&mut self, host: Host, allowed: bool) -> Ipv4Addr {
@@ -48,7 +51,9 @@ impl Names {
         let ages = &mut self.ages[usize::from(allowed)];
         ages.push_back(address);
         if ages.len() > REMEMBERED
-            && let Some(oldest) = ages.pop_front().and_then(|oldest| self.hosts.remove(&oldest))
+            && let Some(oldest) = ages
+                .pop_front()
+                .and_then(|oldest| self.hosts.remove(&oldest))
         {
             self.addresses.remove(&oldest);
         }
@@ -62,7 +67,10 @@ impl Names {
         loop {
             self.issued = (self.issued + 1) & GATEWAY_RANGE.hostmask().to_bits();
             let address = Ipv4Addr::from_bits(GATEWAY_RANGE.network().to_bits() | self.issued);
-            if self.issued > 255 && !matches!(address.octets()[3], 0 | 255) && !self.hosts.contains_key(&address) {
+            if self.issued > 255
+                && !matches!(address.octets()[3], 0 | 255)
+                && !self.hosts.contains_key(&address)
+            {
                 return address;
             }
         }
@@ -82,6 +90,9 @@ mod tests {
             assert!(GATEWAY_RANGE.contains(&names.add(Host::Name(format!("{n}.test")), false)));
         }
         assert_eq!(names.host(address), Some(&allowed));
-        assert_eq!((names.hosts.len(), names.addresses.len()), (REMEMBERED + 2, REMEMBERED + 2));
+        assert_eq!(
+            (names.hosts.len(), names.addresses.len()),
+            (REMEMBERED + 2, REMEMBERED + 2)
+        );
     }
 }

@@ -54,7 +54,12 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(target: Target) -> Arc<Self> {
-        Arc::new(Self { target, used_for: Mutex::default(), has_sent_all: false.into(), upgraded: Mutex::default() })
+        Arc::new(Self {
+            target,
+            used_for: Mutex::default(),
+            has_sent_all: false.into(),
+            upgraded: Mutex::default(),
+        })
     }
 }
 
@@ -71,7 +76,10 @@ impl OpenConnections {
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
         // Two sockets each, and a third to spare for listeners, pipes and the supervisor's files.
-        Ok(Self { tasks: Tasks::default(), limit: (hard / 3).min(MOST_CONNECTIONS) as usize })
+        Ok(Self {
+            tasks: Tasks::default(),
+            limit: (hard / 3).min(MOST_CONNECTIONS) as usize,
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -79,7 +87,11 @@ impl OpenConnections {
     }
 
     /// Runs a connection's work. One that comes from outside has no `Connection`.
-    pub fn spawn(&self, connection: Option<Arc<Connection>>, work: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn(
+        &self,
+        connection: Option<Arc<Connection>>,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) {
         let (tasks, work) = (self.tasks.clone(), Box::pin(work));
         let task = tokio::spawn(async move {
             work.await;
@@ -92,9 +104,13 @@ impl OpenConnections {
 impl Gateway {
     /// Once the sandbox has ended, waits a moment for what it sent last to be judged and passed on.
     pub async fn drain(&self) {
-        let is_idle = |connection: &Arc<Connection>| connection.has_sent_all.load(Ordering::Relaxed);
-        let is_drained =
-            || lock(&self.open.tasks).values().all(|(connection, _)| connection.as_ref().is_some_and(is_idle));
+        let is_idle =
+            |connection: &Arc<Connection>| connection.has_sent_all.load(Ordering::Relaxed);
+        let is_drained = || {
+            lock(&self.open.tasks)
+                .values()
+                .all(|(connection, _)| connection.as_ref().is_some_and(is_idle))
+        };
         let started = Instant::now();
         // Each turn polls the sockets, so that what still waits in a backlog is accepted.
         for _ in 0..4 {
@@ -110,7 +126,9 @@ impl Gateway {
         let mut denied = Vec::new();
         let mut is_denied = |connection: &Arc<Connection>| {
             let reason = self.objection(&policy, connection);
-            reason.map(|reason| denied.push((connection.target.clone(), reason))).is_some()
+            reason
+                .map(|reason| denied.push((connection.target.clone(), reason)))
+                .is_some()
         };
         let closing: Vec<_> = lock(&self.open.tasks)
             .extract_if(|_, (connection, _)| connection.as_ref().is_some_and(&mut is_denied))
@@ -121,7 +139,15 @@ impl Gateway {
         }
         for (target, denial) in &denied {
             let question = question(format!("open connection to {target}"), target);
-            self.gate.decide(&question, Decision { verdict: Verdict::Deny, ..denial.clone() }).await;
+            self.gate
+                .decide(
+                    &question,
+                    Decision {
+                        verdict: Verdict::Deny,
+                        ..denial.clone()
+                    },
+                )
+                .await;
         }
         denied.len()
     }
@@ -134,27 +160,58 @@ impl Gateway {
         question: &Question,
     ) -> Result<(), Refusal> {
         let policy = self.gate.policy();
-        match (!Arc::ptr_eq(judged_by, &policy)).then(|| self.objection(&policy, connection)).flatten() {
-            Some(denial) => Err(self.refuse(question, Decision { verdict: Verdict::Deny, ..denial }).await),
+        match (!Arc::ptr_eq(judged_by, &policy))
+            .then(|| self.objection(&policy, connection))
+            .flatten()
+        {
+            Some(denial) => Err(self
+                .refuse(
+                    question,
+                    Decision {
+                        verdict: Verdict::Deny,
+                        ..denial
+                    },
+                )
+                .await),
             None => Ok(()),
         }
     }
 
     fn objection(&self, policy: &Policy, connection: &Connection) -> Option<Decision> {
         let access = policy.profile.network.access(&connection.target);
-        let changed = |what| Some(Decision::deny("network.reload", format!("the new policy {what}")));
-        let (proposed, is_handled) = (access.connection(), self.handler(policy, &connection.target).is_some());
+        let changed = |what| {
+            Some(Decision::deny(
+                "network.reload",
+                format!("the new policy {what}"),
+            ))
+        };
+        let (proposed, is_handled) = (
+            access.connection(),
+            self.handler(policy, &connection.target).is_some(),
+        );
         let objection = match &*lock(&connection.used_for) {
             Use::Refused => return None,
-            Use::Waiting => return Some(proposed).filter(|proposed| proposed.verdict == Verdict::Deny && !is_handled),
+            Use::Waiting => {
+                return Some(proposed)
+                    .filter(|proposed| proposed.verdict == Verdict::Deny && !is_handled);
+            }
             Use::Handled => return changed("no longer serves this host").filter(|_| !is_handled),
             _ if is_handled => changed("serves this host itself"),
             Use::Tunnel { approved: true, .. } if proposed.verdict == Verdict::Ask => None,
             _ if !proposed.is_allowed() => Some(proposed),
-            Use::Tunnel { .. } if access.is_inspected() => changed("checks each request to this host"),
-            Use::Tunnel { address, .. } => address.and_then(|address| access.refuse_address(address)),
-            Use::Request { line, with_credential } => match access.request(line) {
-                Ok(rules) if *with_credential && rules.iter().all(|rule| rule.credential.is_none()) => {
+            Use::Tunnel { .. } if access.is_inspected() => {
+                changed("checks each request to this host")
+            }
+            Use::Tunnel { address, .. } => {
+                address.and_then(|address| access.refuse_address(address))
+            }
+            Use::Request {
+                line,
+                with_credential,
+            } => match access.request(line) {
+                Ok(rules)
+                    if *with_credential && rules.iter().all(|rule| rule.credential.is_none()) =>
+                {
                     changed("has no credential for this request")
                 }
                 allowed => allowed.err(),

@@ -16,7 +16,11 @@ use crate::policy::Decision;
 const SHOWN: usize = 16 << 10;
 
 /// Adds the query and the start of the body. What is shown has arrived, so it is what will be sent.
-pub(super) async fn add(question: &mut Question, head: &Parts, body: &mut Body) -> Result<(), Decision> {
+pub(super) async fn add(
+    question: &mut Question,
+    head: &Parts,
+    body: &mut Body,
+) -> Result<(), Decision> {
     let mut start = Vec::new();
     let read = async {
         while start.len() <= SHOWN
@@ -34,11 +38,24 @@ pub(super) async fn add(question: &mut Question, head: &Parts, body: &mut Body) 
     let mut show = |name: &str, text: String| question.unlogged.insert(name.into(), text.into());
     head.uri.query().map(|query| show("query", query.into()));
     if !start.is_empty() {
-        show("body", String::from_utf8_lossy(&start[..start.len().min(SHOWN)]).into());
+        show(
+            "body",
+            String::from_utf8_lossy(&start[..start.len().min(SHOWN)]).into(),
+        );
     }
     if start.len() > SHOWN {
-        show("body_cut", format!("only the first {} KiB are shown, and it has more", SHOWN >> 10));
-        *body = Resumed { start: start.into(), rest: std::mem::take(body) }.boxed_unsync();
+        show(
+            "body_cut",
+            format!(
+                "only the first {} KiB are shown, and it has more",
+                SHOWN >> 10
+            ),
+        );
+        *body = Resumed {
+            start: start.into(),
+            rest: std::mem::take(body),
+        }
+        .boxed_unsync();
     } else {
         *body = whole(start);
     }
@@ -54,7 +71,10 @@ impl hyper::body::Body for Resumed {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.start.is_empty() {
             return Pin::new(&mut self.rest).poll_frame(context);
         }
@@ -63,6 +83,8 @@ impl hyper::body::Body for Resumed {
 
     fn size_hint(&self) -> SizeHint {
         let exact = self.rest.size_hint().exact();
-        exact.map_or_else(SizeHint::default, |rest| SizeHint::with_exact(rest + self.start.len() as u64))
+        exact.map_or_else(SizeHint::default, |rest| {
+            SizeHint::with_exact(rest + self.start.len() as u64)
+        })
     }
 }

@@ -29,13 +29,17 @@ impl Gateway {
                 format!("cannot publish on the host's port {outside} (choose another, as in HOSTPORT:{inside})")
             })?;
             let gateway = self.clone();
-            published.insert(outside, accept_all(listener, move |visitor| gateway.admit(visitor, outside))?);
+            published.insert(
+                outside,
+                accept_all(listener, move |visitor| gateway.admit(visitor, outside))?,
+            );
         }
         Ok(())
     }
 
     pub(super) async fn close_unpublished(&self, wanted: &[Publish]) {
-        let unwanted = |port: &u16, _: &mut _| !wanted.iter().any(|publish| publish.outside == *port);
+        let unwanted =
+            |port: &u16, _: &mut _| !wanted.iter().any(|publish| publish.outside == *port);
         let closing: Vec<_> = lock(&self.published.0).extract_if(unwanted).collect();
         for (_, task) in closing {
             stop(task).await;
@@ -44,8 +48,14 @@ impl Gateway {
 
     fn admit(self: &Arc<Self>, mut visitor: TcpStream, outside: u16) {
         let policy = self.gate.policy();
-        let publish = policy.profile.network.publish.iter().rfind(|publish| publish.outside == outside);
-        let Some(&Publish { inside, .. }) = publish.filter(|_| self.open.count() < self.open.limit) else {
+        let publish = policy
+            .profile
+            .network
+            .publish
+            .iter()
+            .rfind(|publish| publish.outside == outside);
+        let Some(&Publish { inside, .. }) = publish.filter(|_| self.open.count() < self.open.limit)
+        else {
             return reset(&visitor);
         };
         let gateway = self.clone();
@@ -63,6 +73,8 @@ impl Gateway {
     async fn connect_inside(&self, address: IpAddr, port: u16) -> Result<TcpStream> {
         let socket = std::net::TcpStream::from(self.inside.unconnected(address.is_ipv6())?);
         socket.set_nodelay(true)?;
-        Ok(TcpSocket::from_std_stream(socket).connect((address, port).into()).await?)
+        Ok(TcpSocket::from_std_stream(socket)
+            .connect((address, port).into())
+            .await?)
     }
 }

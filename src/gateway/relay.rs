@@ -28,7 +28,10 @@ pub struct ResetUnlessDone<'a> {
 
 impl<'a> ResetUnlessDone<'a> {
     pub fn new(socket: &'a mut TcpStream) -> Self {
-        Self { socket, done: false }
+        Self {
+            socket,
+            done: false,
+        }
     }
 }
 
@@ -54,7 +57,11 @@ pub async fn all(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>) -> io::Result<
 }
 
 /// Relays `left` bytes. False if the end comes first.
-pub async fn up_to(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>, mut left: u64) -> io::Result<bool> {
+pub async fn up_to(
+    from: &mut ReadHalf<'_>,
+    to: &mut WriteHalf<'_>,
+    mut left: u64,
+) -> io::Result<bool> {
     let mut buffer = Vec::new();
     while left > 0 {
         from.readable().await?;
@@ -76,19 +83,27 @@ pub async fn up_to(from: &mut ReadHalf<'_>, to: &mut WriteHalf<'_>, mut left: u6
 /// Gives the number of bytes moved: none, if no pipe can be had.
 async fn splice_what_is_there(from: &TcpStream, to: &TcpStream, most: u64) -> io::Result<u64> {
     let spare = lock(&SPARE).pop();
-    let Some((outlet, inlet)) = spare.or_else(new_pipe) else { return Ok(0) };
+    let Some((outlet, inlet)) = spare.or_else(new_pipe) else {
+        return Ok(0);
+    };
     let flags = SpliceFFlags::SPLICE_F_MOVE | SpliceFFlags::SPLICE_F_NONBLOCK;
     let mut moved = 0;
     while moved < most {
         let wanted = (most - moved).min(PIPE_SIZE as u64) as usize;
-        let mut held = match from.try_io(Interest::READABLE, || Ok(splice(from, None, &inlet, None, wanted, flags)?)) {
+        let mut held = match from.try_io(Interest::READABLE, || {
+            Ok(splice(from, None, &inlet, None, wanted, flags)?)
+        }) {
             Ok(0) => break,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
             other => other?,
         };
         moved += held as u64;
         while held > 0 {
-            held -= to.async_io(Interest::WRITABLE, || Ok(splice(&outlet, None, to, None, held, flags)?)).await?;
+            held -= to
+                .async_io(Interest::WRITABLE, || {
+                    Ok(splice(&outlet, None, to, None, held, flags)?)
+                })
+                .await?;
         }
         // One fast download must not keep the other connections waiting.
         tokio::task::yield_now().await;

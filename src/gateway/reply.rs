@@ -19,8 +19,15 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 pub async fn read_whole(body: &mut Body, limit: usize) -> anyhow::Result<Bytes> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
-        let data = frame.map_err(anyhow::Error::from_boxed)?.into_data().unwrap_or_default();
-        anyhow::ensure!(bytes.len() + data.len() <= limit, "it is larger than the limit of {} KiB", limit / 1024);
+        let data = frame
+            .map_err(anyhow::Error::from_boxed)?
+            .into_data()
+            .unwrap_or_default();
+        anyhow::ensure!(
+            bytes.len() + data.len() <= limit,
+            "it is larger than the limit of {} KiB",
+            limit / 1024
+        );
         bytes.extend_from_slice(&data);
     }
     Ok(bytes.into())
@@ -35,31 +42,57 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn denied(subject: &str, denial: &Decision, run: &Name) -> Self {
-        let Decision { rule, reason, remedy, .. } = denial;
-        let mut message = format!("nemogate: blocked {}: {} ({rule})\n", text::line(subject), text::line(reason));
+        let Decision {
+            rule,
+            reason,
+            remedy,
+            ..
+        } = denial;
+        let mut message = format!(
+            "nemogate: blocked {}: {} ({rule})\n",
+            text::line(subject),
+            text::line(reason)
+        );
         if let Some(remedy) = remedy.as_deref().map(text::line) {
             message += &match remedy.strip_prefix("--allow-host ") {
                 Some(host) => format!(
                     "Only the operator can allow it, from outside the sandbox.\n  \
                      allow it now:    nemogate policy allow {run} {host}\n  or next time:    {remedy}\n"
                 ),
-                None => format!("Only the operator can allow it, from outside the sandbox: {remedy}\n"),
+                None => {
+                    format!("Only the operator can allow it, from outside the sandbox: {remedy}\n")
+                }
             };
         }
-        Self { status: if rule == MALFORMED_RULE { StatusCode::BAD_REQUEST } else { StatusCode::FORBIDDEN }, message }
+        Self {
+            status: if rule == MALFORMED_RULE {
+                StatusCode::BAD_REQUEST
+            } else {
+                StatusCode::FORBIDDEN
+            },
+            message,
+        }
     }
 
     pub fn failed(subject: &str, error: &anyhow::Error) -> Self {
         let message = format!("{subject} is allowed, but failed: {error:#}");
-        Self { status: StatusCode::BAD_GATEWAY, message: format!("nemogate: {}\n", text::line(&message)) }
+        Self {
+            status: StatusCode::BAD_GATEWAY,
+            message: format!("nemogate: {}\n", text::line(&message)),
+        }
     }
 
     /// It closes the connection, so that a retry meets the policy of that moment.
     pub fn into_response(self) -> Response<Body> {
         let mut response = Response::new(whole(self.message));
         *response.status_mut() = self.status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        response.headers_mut().insert(
+            CONTENT_TYPE,
+            HeaderValue::from_static("text/plain; charset=utf-8"),
+        );
+        response
+            .headers_mut()
+            .insert(CONNECTION, HeaderValue::from_static("close"));
         response
     }
 }

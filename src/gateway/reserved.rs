@@ -16,7 +16,10 @@ pub fn reserve(port: u16) -> io::Result<UnixDatagram> {
 }
 
 pub(super) fn is_reserved(addresses: &[IpAddr], port: u16) -> bool {
-    let is_local = |address: &IpAddr| address.to_canonical().is_loopback() || address.to_canonical().is_unspecified();
+    let is_local = |address: &IpAddr| {
+        address.to_canonical().is_loopback() || address.to_canonical().is_unspecified()
+    };
     let knock = || UnixDatagram::unbound()?.connect_addr(&name_of(port)?);
-    addresses.iter().any(is_local) && !knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    addresses.iter().any(is_local)
+        && !knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }

@@ -31,7 +31,10 @@ pub(super) struct Spellings {
 
 impl Spellings {
     pub fn of(value: &str) -> Self {
-        Self { value: value.into(), finders: OnceLock::new() }
+        Self {
+            value: value.into(),
+            finders: OnceLock::new(),
+        }
     }
 
     fn finders(&self) -> &[Finder<'static>] {
@@ -39,11 +42,20 @@ impl Spellings {
             let value = &self.value;
             let in_json = value.replace('\\', r"\\").replace('"', "\\\"");
             let escaped = |c: char| {
-                if in_url(&c.to_string()).starts_with('%') { in_url(&c.to_string()).to_lowercase() } else { c.into() }
+                if in_url(&c.to_string()).starts_with('%') {
+                    in_url(&c.to_string()).to_lowercase()
+                } else {
+                    c.into()
+                }
             };
-            let mut all = vec![value.clone(), in_url(value), value.chars().map(escaped).collect()];
+            let mut all = vec![
+                value.clone(),
+                in_url(value),
+                value.chars().map(escaped).collect(),
+            ];
             all.extend(
-                [('/', r"\/"), ('+', r"\u002b"), ('+', r"\u002B")].map(|(c, escape)| in_json.replace(c, escape)),
+                [('/', r"\/"), ('+', r"\u002b"), ('+', r"\u002B")]
+                    .map(|(c, escape)| in_json.replace(c, escape)),
             );
             all.push(in_json);
             // Base64 has three alignments. The digits at either end mix in what lies beside it.
@@ -58,12 +70,16 @@ impl Spellings {
             }
             all.sort_unstable();
             all.dedup();
-            all.iter().map(|spelling| Finder::new(spelling).into_owned()).collect()
+            all.iter()
+                .map(|spelling| Finder::new(spelling).into_owned())
+                .collect()
         })
     }
 
     fn occur_in(&self, bytes: &[u8]) -> bool {
-        self.finders().iter().any(|finder| finder.find(bytes).is_some())
+        self.finders()
+            .iter()
+            .any(|finder| finder.find(bytes).is_some())
     }
 
     fn mask(&self, bytes: &mut [u8]) {
@@ -80,8 +96,15 @@ impl Spellings {
     fn unfinished(&self, bytes: &[u8]) -> Option<usize> {
         let begun = |finder: &Finder| {
             let spelling = finder.needle();
-            let tail = bytes[bytes.len().saturating_sub(spelling.len() - 1)..].rsplit(u8::is_ascii_control).next()?;
-            Some(bytes.len() - tail.len() + tail.windows(OPENING).position(|start| spelling.starts_with(start))?)
+            let tail = bytes[bytes.len().saturating_sub(spelling.len() - 1)..]
+                .rsplit(u8::is_ascii_control)
+                .next()?;
+            Some(
+                bytes.len() - tail.len()
+                    + tail
+                        .windows(OPENING)
+                        .position(|start| spelling.starts_with(start))?,
+            )
         };
         self.finders().iter().filter_map(begun).min()
     }
@@ -97,7 +120,11 @@ pub struct Scrubber {
 
 impl Scrubber {
     pub fn new(secret: Arc<Secret>) -> Self {
-        Self { secret, tail: Vec::new(), released: 0 }
+        Self {
+            secret,
+            tail: Vec::new(),
+            released: 0,
+        }
     }
 
     /// Takes the next piece, and gives what may go out now.
@@ -105,7 +132,10 @@ impl Scrubber {
         let mut bytes = [&self.tail, piece].concat();
         self.secret.spellings.mask(&mut bytes);
         let unfinished = self.secret.spellings.unfinished(&bytes);
-        let (start, end) = (self.released, unfinished.unwrap_or(bytes.len()).max(self.released));
+        let (start, end) = (
+            self.released,
+            unfinished.unwrap_or(bytes.len()).max(self.released),
+        );
         let keep = unfinished.unwrap_or(bytes.len().saturating_sub(OPENING - 1));
         (self.tail, self.released) = (bytes[keep..].into(), end - keep);
         Bytes::from(bytes).slice(start..end)
@@ -134,19 +164,35 @@ impl Scrubber {
 /// Scrubs the headers and the body. The request must have asked for no compression.
 pub fn response(secret: Arc<Secret>, response: Response<Body>) -> Result<Response<Body>> {
     let (mut head, body) = response.into_parts();
-    let is_plain = head.headers.get_all(CONTENT_ENCODING).iter().all(|coding| coding == "identity");
+    let is_plain = head
+        .headers
+        .get_all(CONTENT_ENCODING)
+        .iter()
+        .all(|coding| coding == "identity");
     ensure!(
         (is_plain || body.is_end_stream()) && !head.headers.contains_key(SEC_WEBSOCKET_EXTENSIONS),
         "the host compressed its answer though asked not to, so it cannot be checked for the credential"
     );
     // The reason phrase is one of these.
     head.extensions.clear();
-    for value in head.headers.values_mut().filter(|value| secret.spellings.occur_in(value.as_bytes())) {
+    for value in head
+        .headers
+        .values_mut()
+        .filter(|value| secret.spellings.occur_in(value.as_bytes()))
+    {
         let mut bytes = value.as_bytes().to_vec();
         secret.spellings.mask(&mut bytes);
         *value = HeaderValue::from_bytes(&bytes)?;
     }
-    Ok(Response::from_parts(head, Scrubbed { body, scrubber: Scrubber::new(secret), ended: false }.boxed_unsync()))
+    Ok(Response::from_parts(
+        head,
+        Scrubbed {
+            body,
+            scrubber: Scrubber::new(secret),
+            ended: false,
+        }
+        .boxed_unsync(),
+    ))
 }
 
 struct Scrubbed {
@@ -159,16 +205,20 @@ impl hyper::body::Body for Scrubbed {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         while !self.ended {
             // Trailers are dropped.
-            let piece = match ready!(Pin::new(&mut self.body).poll_frame(context)?).map(Frame::into_data) {
-                Some(Ok(piece)) => self.scrubber.push(&piece),
-                _ => {
-                    self.ended = true;
-                    self.scrubber.finish()
-                }
-            };
+            let piece =
+                match ready!(Pin::new(&mut self.body).poll_frame(context)?).map(Frame::into_data) {
+                    Some(Ok(piece)) => self.scrubber.push(&piece),
+                    _ => {
+                        self.ended = true;
+                        self.scrubber.finish()
+                    }
+                };
             if !piece.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
@@ -177,7 +227,8 @@ impl hyper::body::Body for Scrubbed {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.ended || (self.body.is_end_stream() && self.scrubber.tail.len() == self.scrubber.released)
+        self.ended
+            || (self.body.is_end_stream() && self.scrubber.tail.len() == self.scrubber.released)
     }
 }
 
@@ -188,7 +239,11 @@ mod tests {
     const KEY: &str = "sk-made/up+0123456789abcdef";
 
     fn scrubber() -> Scrubber {
-        Scrubber::new(Secret::new(&Default::default(), KEY.as_bytes()).unwrap().into())
+        Scrubber::new(
+            Secret::new(&Default::default(), KEY.as_bytes())
+                .unwrap()
+                .into(),
+        )
     }
 
     #[test]
@@ -196,17 +251,25 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..2000 {
             let basic = BASE64_STANDARD.encode(format!("{}:{KEY}", "u".repeat(random.usize(..6))));
-            let echo = [KEY.into(), in_url(KEY), KEY.replace('/', r"\/"), basic][random.usize(..4)].clone();
-            let (text, mut scrubber, mut out) = (format!("sk-m, then {echo} and sk-made"), scrubber(), Vec::new());
+            let echo = [KEY.into(), in_url(KEY), KEY.replace('/', r"\/"), basic][random.usize(..4)]
+                .clone();
+            let (text, mut scrubber, mut out) = (
+                format!("sk-m, then {echo} and sk-made"),
+                scrubber(),
+                Vec::new(),
+            );
             let mut rest = text.as_bytes();
-            while let Some(piece) =
-                rest.split_off(..random.usize(1..12).min(rest.len())).filter(|piece| !piece.is_empty())
+            while let Some(piece) = rest
+                .split_off(..random.usize(1..12).min(rest.len()))
+                .filter(|piece| !piece.is_empty())
             {
                 out.extend(scrubber.push(piece));
             }
             let out = String::from_utf8([out, scrubber.finish().into()].concat()).unwrap();
             assert!(
-                out.len() == text.len() && out.starts_with("sk-m, then ") && out.ends_with(" and sk-made"),
+                out.len() == text.len()
+                    && out.starts_with("sk-m, then ")
+                    && out.ends_with(" and sk-made"),
                 "{out}"
             );
             assert!(out.matches('*').count() >= KEY.len() - 3, "{out}");
@@ -217,7 +280,11 @@ mod tests {
     fn less_common_spellings_are_overwritten_too() {
         const ODD_KEY: &str = "made/up+key???>>>0123456789";
         let in_base64_for_urls = base64::prelude::BASE64_URL_SAFE.encode(ODD_KEY);
-        for echo in [in_url(ODD_KEY).to_lowercase(), ODD_KEY.replace('+', r"\u002B"), in_base64_for_urls] {
+        for echo in [
+            in_url(ODD_KEY).to_lowercase(),
+            ODD_KEY.replace('+', r"\u002B"),
+            in_base64_for_urls,
+        ] {
             let mut bytes = echo.clone().into_bytes();
             Spellings::of(ODD_KEY).mask(&mut bytes);
             assert!(bytes.iter().all(|&byte| byte == b'*'), "{echo}");

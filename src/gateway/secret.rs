@@ -33,11 +33,24 @@ pub struct Secret {
 
 impl Secret {
     pub fn new(source: &Credential, bytes: &[u8]) -> Result<Self> {
-        let value = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').trim();
+        let value = str::from_utf8(bytes)
+            .ok()
+            .context("it is not UTF-8 text")?
+            .trim_start_matches('\u{feff}')
+            .trim();
         ensure!(!value.is_empty(), "it is empty");
-        ensure!(!value.contains(char::is_control), "it has more than one line, or a control character");
+        ensure!(
+            !value.contains(char::is_control),
+            "it has more than one line, or a control character"
+        );
         let (source, placeholder) = (source.clone(), source.placeholder());
-        Ok(Self { source, placeholder, value: value.into(), spellings: Spellings::of(value), read_at: Instant::now() })
+        Ok(Self {
+            source,
+            placeholder,
+            value: value.into(),
+            spellings: Spellings::of(value),
+            read_at: Instant::now(),
+        })
     }
 
     pub(super) fn in_url(&self) -> String {
@@ -46,7 +59,11 @@ impl Secret {
 }
 
 pub(super) fn in_url(text: &str) -> String {
-    const RESERVED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+    const RESERVED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'-')
+        .remove(b'_')
+        .remove(b'.')
+        .remove(b'~');
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
@@ -59,7 +76,12 @@ pub struct Secrets {
 
 impl Secrets {
     pub async fn get(&self, source: &Credential) -> Result<Arc<Secret>> {
-        let held = || lock(&self.held).get(source).filter(|secret| secret.read_at.elapsed() < KEPT_FOR).cloned();
+        let held = || {
+            lock(&self.held)
+                .get(source)
+                .filter(|secret| secret.read_at.elapsed() < KEPT_FOR)
+                .cloned()
+        };
         if let Some(secret) = held() {
             return Ok(secret);
         }
@@ -73,7 +95,10 @@ impl Secrets {
         if source.command.is_empty() {
             return keep(read_stored(source));
         }
-        let (alone, command) = (self.running.clone().lock_owned().await, source.command.clone());
+        let (alone, command) = (
+            self.running.clone().lock_owned().await,
+            source.command.clone(),
+        );
         if let Some(secret) = held() {
             return Ok(secret);
         }
@@ -86,8 +111,13 @@ impl Secrets {
     }
 
     /// Makes the answer to a request that carried a secret fit for the sandbox.
-    pub fn clean_answer(&self, secret: Arc<Secret>, response: Response<Body>) -> Result<Response<Body>> {
-        if response.status() == StatusCode::UNAUTHORIZED && secret.read_at.elapsed() > KEPT_AT_LEAST {
+    pub fn clean_answer(
+        &self,
+        secret: Arc<Secret>,
+        response: Response<Body>,
+    ) -> Result<Response<Body>> {
+        if response.status() == StatusCode::UNAUTHORIZED && secret.read_at.elapsed() > KEPT_AT_LEAST
+        {
             lock(&self.held).remove(&secret.source);
         }
         scrub::response(secret, response)
@@ -108,7 +138,9 @@ pub fn check(source: &Credential) -> Result<()> {
 
 /// What a credential's variable or file holds now.
 pub fn stored(source: &Credential) -> Result<Secret> {
-    read_stored(source).and_then(|bytes| Secret::new(source, &bytes)).with_context(|| cannot_read(source))
+    read_stored(source)
+        .and_then(|bytes| Secret::new(source, &bytes))
+        .with_context(|| cannot_read(source))
 }
 
 fn cannot_read(source: &Credential) -> String {
@@ -120,7 +152,9 @@ fn read_stored(source: &Credential) -> Result<Vec<u8>> {
         Some(file) => files::read_limited(File::open(file)?, LONGEST),
         None => {
             let value = source.env.as_ref().and_then(std::env::var_os);
-            Ok(value.context("it is not set; export it where you start nemogate")?.into_encoded_bytes())
+            Ok(value
+                .context("it is not set; export it where you start nemogate")?
+                .into_encoded_bytes())
         }
     }
 }
@@ -136,13 +170,21 @@ async fn run(command: &[String]) -> Result<Vec<u8>> {
         .spawn()?;
     let output = child.stdout.take().context("it has no output")?;
     let read = tokio::task::spawn_blocking(|| files::read_limited(output, LONGEST));
-    let read =
-        async { tokio::time::timeout(COMMAND_TIMEOUT, read).await.ok().context("it took more than a minute")?? }.await;
+    let read = async {
+        tokio::time::timeout(COMMAND_TIMEOUT, read)
+            .await
+            .ok()
+            .context("it took more than a minute")??
+    }
+    .await;
     if read.is_err() {
         child.kill()?;
     }
     let status = tokio::task::spawn_blocking(move || child.wait()).await??;
     let bytes = read?;
-    ensure!(status.success(), "it failed ({status}); run it outside the sandbox to see why");
+    ensure!(
+        status.success(),
+        "it failed ({status}); run it outside the sandbox to see why"
+    );
     Ok(bytes)
 }

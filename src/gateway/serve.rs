@@ -57,12 +57,20 @@ impl Gateway {
     ) {
         let target = &connection.target;
         let hopeless = matches!(answer, Answer::Refuse(_)) && !WEB_PORTS.contains(&target.port);
-        let patience = if hopeless { SILENCE_OFF_THE_WEB } else { HEAD_TIMEOUT };
-        let protocol = timeout(patience, first_protocol(&mut client, &mut unread)).await.ok().flatten();
+        let patience = if hopeless {
+            SILENCE_OFF_THE_WEB
+        } else {
+            HEAD_TIMEOUT
+        };
+        let protocol = timeout(patience, first_protocol(&mut client, &mut unread))
+            .await
+            .ok()
+            .flatten();
         if !matches!(protocol, Some(Protocol::Tls | Protocol::Http)) {
             if protocol.is_some() && matches!(answer, Answer::Inspect) {
-                let denial =
-                    malformed("this host's requests are checked, so it takes only HTTP/1, with or without TLS");
+                let denial = malformed(
+                    "this host's requests are checked, so it takes only HTTP/1, with or without TLS",
+                );
                 self.refuse(&about_connection(target), denial).await;
             }
             return reset(&client);
@@ -72,13 +80,22 @@ impl Gateway {
         if protocol == Some(Protocol::Http) {
             return self.serve_http(connection, client, false, answer).await;
         }
-        if let Ok(Some(client)) = timeout(HEAD_TIMEOUT, self.accept_tls(client, target, &mut answer)).await {
+        if let Ok(Some(client)) =
+            timeout(HEAD_TIMEOUT, self.accept_tls(client, target, &mut answer)).await
+        {
             self.serve_http(connection, client, true, answer).await;
         }
     }
 
-    async fn accept_tls<S: Stream>(&self, client: S, target: &Target, answer: &mut Answer) -> Option<TlsStream<S>> {
-        let started = LazyConfigAcceptor::new(Default::default(), client).await.ok()?;
+    async fn accept_tls<S: Stream>(
+        &self,
+        client: S,
+        target: &Target,
+        answer: &mut Answer,
+    ) -> Option<TlsStream<S>> {
+        let started = LazyConfigAcceptor::new(Default::default(), client)
+            .await
+            .ok()?;
         let name = started.client_hello().server_name().map(str::to_owned);
         if let (Some(name), Answer::Inspect) = (&name, &answer)
             && let Err(denial) = sniff::check_host("TLS server name", name.as_bytes(), target)
@@ -87,11 +104,32 @@ impl Gateway {
         }
         // Whatever name the client expects, so that it gets as far as reading a refusal.
         let host: Option<Host> = name.and_then(|name| name.parse().ok());
-        started.into_stream(self.authority.server(host.as_ref().unwrap_or(&target.host)).ok()?).await.ok()
+        started
+            .into_stream(
+                self.authority
+                    .server(host.as_ref().unwrap_or(&target.host))
+                    .ok()?,
+            )
+            .await
+            .ok()
     }
 
-    async fn serve_http(self: Arc<Self>, connection: Arc<Connection>, client: impl Stream, tls: bool, answer: Answer) {
-        let exchange = Arc::new((self, connection.clone(), Origin { target: connection.target.clone(), tls }, answer));
+    async fn serve_http(
+        self: Arc<Self>,
+        connection: Arc<Connection>,
+        client: impl Stream,
+        tls: bool,
+        answer: Answer,
+    ) {
+        let exchange = Arc::new((
+            self,
+            connection.clone(),
+            Origin {
+                target: connection.target.clone(),
+                tls,
+            },
+            answer,
+        ));
         let (client, heads) = Heads::of(client);
         let service = hyper::service::service_fn(|request: Request<Incoming>| {
             let (exchange, heads) = (exchange.clone(), heads.clone());
@@ -108,23 +146,37 @@ impl Gateway {
             })
         });
         let mut server = http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).auto_date_header(false);
-        server.max_header_size(LARGEST_HEAD).max_buf_size(LARGEST_BUFFER).writev(false);
+        server
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIMEOUT)
+            .auto_date_header(false);
+        server
+            .max_header_size(LARGEST_HEAD)
+            .max_buf_size(LARGEST_BUFFER)
+            .writev(false);
         // A client that hangs up cancels its request, but still gets a refusal if it has only stopped sending.
         server.half_close(matches!(exchange.3, Answer::Refuse(_)));
-        let mut serving = server.serve_connection(TokioIo::new(client), service).with_upgrades();
+        let mut serving = server
+            .serve_connection(TokioIo::new(client), service)
+            .with_upgrades();
         if let Err(error) = (&mut serving).await
             && error.is_parse()
         {
             let (gateway, _, origin, answer) = &*exchange;
             if matches!(answer, Answer::Inspect) {
                 gateway
-                    .refuse(&about_connection(&origin.target), malformed(format!("it is not valid HTTP: {error}")))
+                    .refuse(
+                        &about_connection(&origin.target),
+                        malformed(format!("it is not valid HTTP: {error}")),
+                    )
                     .await;
             }
             if let Some(mut client) = serving.into_parts().map(|parts| parts.io.into_inner()) {
                 let _ = timeout(LINGER, async {
-                    client.shutdown().await.and(tokio::io::copy(&mut client, &mut tokio::io::sink()).await)
+                    client
+                        .shutdown()
+                        .await
+                        .and(tokio::io::copy(&mut client, &mut tokio::io::sink()).await)
                 })
                 .await;
             }
@@ -143,10 +195,13 @@ impl Gateway {
         sent: Vec<u8>,
     ) -> Response<Body> {
         *lock(&connection.used_for) = Use::Waiting;
-        let line = match heads::check_lengths(&request, &sent).and_then(|()| normalise(&mut request, &origin.target)) {
+        let line = match heads::check_lengths(&request, &sent)
+            .and_then(|()| normalise(&mut request, &origin.target))
+        {
             Ok(line) => line,
             Err(denial) => {
-                let question = about_request(request.method().as_str(), origin, request.uri().path());
+                let question =
+                    about_request(request.method().as_str(), origin, request.uri().path());
                 return turn_away(request.into_body(), self.refuse(&question, denial).await);
             }
         };
@@ -154,7 +209,10 @@ impl Gateway {
         match self.handler(&policy, &origin.target) {
             Some(handler) => {
                 *lock(&connection.used_for) = Use::Handled;
-                handler.clone().handle(self.clone(), origin.clone(), request).await
+                handler
+                    .clone()
+                    .handle(self.clone(), origin.clone(), request)
+                    .await
             }
             None => self.forward(connection, origin, line, request).await,
         }
@@ -174,11 +232,18 @@ async fn first_protocol(client: &mut TcpStream, unread: &mut BytesMut) -> Option
 
 /// Checks the head of a request, and rewrites its URI to the one path that is judged and sent.
 fn normalise(request: &mut Request<Body>, target: &Target) -> Result<RequestLine, Decision> {
-    let header = |name| request.headers().get_all(name).iter().map(HeaderValue::as_bytes).collect();
+    let header = |name| {
+        request
+            .headers()
+            .get_all(name)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect()
+    };
     let (method, uri) = (request.method().as_str(), request.uri());
     sniff::check_head(method, uri, header, target)?;
-    let line =
-        RequestLine::new(method, uri.path()).map_err(|error| Decision::deny("network.path", error.to_string()))?;
+    let line = RequestLine::new(method, uri.path())
+        .map_err(|error| Decision::deny("network.path", error.to_string()))?;
     if uri.authority().is_some() || uri.path() != line.path.as_str() {
         *request.uri_mut() = path_and_query(line.path.as_str(), uri.query()).map_err(malformed)?;
     }
@@ -186,7 +251,9 @@ fn normalise(request: &mut Request<Body>, target: &Target) -> Result<RequestLine
 }
 
 pub(super) fn path_and_query(path: &str, query: Option<&str>) -> Result<Uri, hyper::http::Error> {
-    Uri::builder().path_and_query(query.map_or_else(|| path.into(), |query| format!("{path}?{query}"))).build()
+    Uri::builder()
+        .path_and_query(query.map_or_else(|| path.into(), |query| format!("{path}?{query}")))
+        .build()
 }
 
 /// The query is left out: it is where secrets travel.
@@ -201,6 +268,8 @@ pub(super) fn turn_away(unread: Body, refusal: Refusal) -> Response<Body> {
 
 pub(super) fn discard(mut unread: Body) {
     if !unread.is_end_stream() {
-        tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = unread.frame().await {} }));
+        tokio::spawn(timeout(LINGER, async move {
+            while let Some(Ok(_)) = unread.frame().await {}
+        }));
     }
 }

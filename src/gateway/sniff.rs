@@ -23,15 +23,27 @@ pub fn protocol(bytes: &[u8]) -> Option<Protocol> {
         _ => {}
     }
     let text = bytes.trim_ascii_start();
-    let method = text.split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    if (!method.is_empty() && hyper::Method::from_bytes(method).is_err()) || text.starts_with(b"PRI * HTTP/2.0\r\n") {
+    let method = text
+        .split(u8::is_ascii_whitespace)
+        .next()
+        .unwrap_or_default();
+    if (!method.is_empty() && hyper::Method::from_bytes(method).is_err())
+        || text.starts_with(b"PRI * HTTP/2.0\r\n")
+    {
         return Some(Protocol::Other);
     }
     let line = &text[..memchr::memchr(b'\n', text)?];
-    let holds = |word: &[u8]| line.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
+    let holds = |word: &[u8]| {
+        line.windows(word.len())
+            .any(|part| part.eq_ignore_ascii_case(word))
+    };
     // HTTP/0.9 has no version, and yet its URL can name a host.
     let names_http = holds(b"HTTP/") || (method == b"GET" && holds(b"://"));
-    Some(if names_http { Protocol::Http } else { Protocol::Other })
+    Some(if names_http {
+        Protocol::Http
+    } else {
+        Protocol::Other
+    })
 }
 
 /// Reads some more. False at the end, or on an error.
@@ -44,8 +56,13 @@ pub async fn read_more(client: &mut (impl AsyncRead + Unpin), unread: &mut Bytes
 pub fn check_host(what: &str, named: &[u8], target: &Target) -> Result<(), Decision> {
     let named = String::from_utf8_lossy(named);
     match Host::with_port(&named) {
-        Ok((host, port)) if host == target.host && port.is_none_or(|port| port == target.port) => Ok(()),
-        _ => Err(Decision::deny("network.host", format!("its {what} is {named:?}, which is not where it goes"))),
+        Ok((host, port)) if host == target.host && port.is_none_or(|port| port == target.port) => {
+            Ok(())
+        }
+        _ => Err(Decision::deny(
+            "network.host",
+            format!("its {what} is {named:?}, which is not where it goes"),
+        )),
     }
 }
 
@@ -57,15 +74,25 @@ pub fn check_head<'a>(
     target: &Target,
 ) -> Result<(), Decision> {
     if method == "CONNECT" {
-        return Err(Decision::deny("network.host", "it asks the host to act as a proxy"));
+        return Err(Decision::deny(
+            "network.host",
+            "it asks the host to act as a proxy",
+        ));
     }
     let hosts = header("host");
-    hosts.iter().try_for_each(|host| check_host("Host header", host, target))?;
-    uri.authority().map_or(Ok(()), |named| check_host("URL's host", named.as_str().as_bytes(), target))?;
+    hosts
+        .iter()
+        .try_for_each(|host| check_host("Host header", host, target))?;
+    uri.authority().map_or(Ok(()), |named| {
+        check_host("URL's host", named.as_str().as_bytes(), target)
+    })?;
     if hosts.len() > 1 {
         return Err(malformed("it has two Host headers"));
     }
-    match (&header("content-length")[..], &header("transfer-encoding")[..]) {
+    match (
+        &header("content-length")[..],
+        &header("transfer-encoding")[..],
+    ) {
         ([] | [_], []) => Ok(()),
         ([], [coding]) if coding.eq_ignore_ascii_case(b"chunked") => Ok(()),
         _ => Err(malformed("its length can be read in two ways")),
@@ -85,11 +112,24 @@ mod tests {
             "GET /\x01 HTTP/1.1\n",
             "GET http://b.test/\n",
         ] {
-            assert_eq!(protocol(start.as_bytes()), Some(Protocol::Http), "{start:?}");
+            assert_eq!(
+                protocol(start.as_bytes()),
+                Some(Protocol::Http),
+                "{start:?}"
+            );
         }
-        for start in ["*1\r\n", "SSH-2.0-x\r\n", "{\"log\": \"GET / HTTP/1.1\"}\n", "\0\0\0\x08", "PRI * HTTP/2.0\r\n"]
-        {
-            assert_eq!(protocol(start.as_bytes()), Some(Protocol::Other), "{start:?}");
+        for start in [
+            "*1\r\n",
+            "SSH-2.0-x\r\n",
+            "{\"log\": \"GET / HTTP/1.1\"}\n",
+            "\0\0\0\x08",
+            "PRI * HTTP/2.0\r\n",
+        ] {
+            assert_eq!(
+                protocol(start.as_bytes()),
+                Some(Protocol::Other),
+                "{start:?}"
+            );
         }
         assert_eq!(protocol(b"GET / HT"), None);
     }

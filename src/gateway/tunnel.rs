@@ -47,8 +47,19 @@ pub async fn run(
 ) -> Result<(), Decision> {
     let mut client = ResetUnlessDone::new(client);
     let ((from, mut back), (mut answers, to)) = (client.socket.split(), server.split());
-    let outward = Outward { from, to, unread, sent: 0, target: &connection.target };
-    let outward = async { outward.run().await.inspect(|()| connection.has_sent_all.store(true, Ordering::Relaxed)) };
+    let outward = Outward {
+        from,
+        to,
+        unread,
+        sent: 0,
+        target: &connection.target,
+    };
+    let outward = async {
+        outward
+            .run()
+            .await
+            .inspect(|()| connection.has_sent_all.store(true, Ordering::Relaxed))
+    };
     let inward = async { Ok(relay::all(&mut answers, &mut back).await?) };
     let ended = tokio::try_join!(outward, inward);
     client.done = !matches!(ended, Err(Stop::Broken));
@@ -78,7 +89,11 @@ struct Head {
 impl Outward<'_> {
     async fn run(mut self) -> Result<(), Stop> {
         // Whoever may reach an address may reach every name that it serves.
-        let checked = if matches!(self.target.host, Host::Name(_)) { self.check().await } else { Ok(()) };
+        let checked = if matches!(self.target.host, Host::Name(_)) {
+            self.check().await
+        } else {
+            Ok(())
+        };
         match checked {
             Ok(()) => {
                 self.pass(self.unread.len()).await?;
@@ -97,10 +112,16 @@ impl Outward<'_> {
         let is_web = WEB_PORTS.contains(&self.target.port);
         loop {
             let is_awaited = is_web && std::mem::take(&mut is_first);
-            let protocol = if is_awaited { in_time(self.protocol()).await } else { self.protocol().await };
+            let protocol = if is_awaited {
+                in_time(self.protocol()).await
+            } else {
+                self.protocol().await
+            };
             match protocol? {
                 Protocol::Http => may_leave_http = self.request().await?,
-                _ if !may_leave_http => return Err(malformed("it is not HTTP, but follows HTTP").into()),
+                _ if !may_leave_http => {
+                    return Err(malformed("it is not HTTP, but follows HTTP").into());
+                }
                 Protocol::Tls => return in_time(self.hello()).await,
                 Protocol::Other => return Ok(()),
             }
@@ -111,12 +132,18 @@ impl Outward<'_> {
         if self.unread.len() >= LARGEST_HEAD {
             return Err(malformed("its head is larger than the limit of 64 KiB").into());
         }
-        if sniff::read_more(&mut self.from, self.unread).await { Ok(()) } else { Err(Stop::Ended) }
+        if sniff::read_more(&mut self.from, self.unread).await {
+            Ok(())
+        } else {
+            Err(Stop::Ended)
+        }
     }
 
     /// Passes on the first `count` unread bytes, and is done with them.
     async fn pass(&mut self, count: usize) -> Result<(), Stop> {
-        self.to.write_all(&self.unread[self.sent.min(count)..count]).await?;
+        self.to
+            .write_all(&self.unread[self.sent.min(count)..count])
+            .await?;
         self.unread.advance(count);
         self.sent = self.sent.saturating_sub(count);
         Ok(())
@@ -127,7 +154,8 @@ impl Outward<'_> {
             if let Some(protocol) = sniff::protocol(self.unread) {
                 return Ok(protocol);
             }
-            if self.unread.len() >= LARGEST_HEAD && !self.unread.iter().any(u8::is_ascii_whitespace) {
+            if self.unread.len() >= LARGEST_HEAD && !self.unread.iter().any(u8::is_ascii_whitespace)
+            {
                 return Ok(Protocol::Other);
             }
             // Half a line is no request yet, and another protocol may be waiting for its answer.
@@ -143,12 +171,16 @@ impl Outward<'_> {
             if fed == self.unread.len() {
                 self.read().await?;
             }
-            fed += acceptor.read_tls(&mut &self.unread[fed..]).map_err(malformed)?;
-            let accepted =
-                acceptor.accept().map_err(|(error, _)| malformed(format!("its TLS hello is bad: {error}")))?;
+            fed += acceptor
+                .read_tls(&mut &self.unread[fed..])
+                .map_err(malformed)?;
+            let accepted = acceptor
+                .accept()
+                .map_err(|(error, _)| malformed(format!("its TLS hello is bad: {error}")))?;
             if let Some(accepted) = accepted {
                 let hello = accepted.client_hello();
-                let check = |name: &str| sniff::check_host("TLS server name", name.as_bytes(), self.target);
+                let check =
+                    |name: &str| sniff::check_host("TLS server name", name.as_bytes(), self.target);
                 return Ok(hello.server_name().map_or(Ok(()), check)?);
             }
         }
@@ -161,11 +193,20 @@ impl Outward<'_> {
             None => in_time(self.rest_of_head()).await?,
         };
         match head.body {
-            Some(length) => self.pass_exactly(length.saturating_add(head.size as u64)).await?,
+            Some(length) => {
+                self.pass_exactly(length.saturating_add(head.size as u64))
+                    .await?
+            }
             None => {
                 self.pass(head.size).await?;
                 // Part of the request has gone out, so it is too late for an answer of our own.
-                self.chunks().await.map_err(|stop| if let Stop::Denied(_) = stop { Stop::Broken } else { stop })?;
+                self.chunks().await.map_err(|stop| {
+                    if let Stop::Denied(_) = stop {
+                        Stop::Broken
+                    } else {
+                        stop
+                    }
+                })?;
             }
         }
         Ok(head.upgrades)
@@ -195,7 +236,9 @@ impl Outward<'_> {
             match httparse::parse_chunk_size(self.unread).map_err(|_| Stop::Broken)? {
                 Status::Partial => self.read().await?,
                 // A server might end the line at a bare line feed, and so find other chunks than we do.
-                Status::Complete((line, _)) if self.unread[..line - 1].contains(&b'\n') => return Err(Stop::Broken),
+                Status::Complete((line, _)) if self.unread[..line - 1].contains(&b'\n') => {
+                    return Err(Stop::Broken);
+                }
                 Status::Complete((line, 0)) => break self.pass(line).await?,
                 Status::Complete((line, size)) => {
                     self.pass_exactly(size.saturating_add(line as u64)).await?;
@@ -210,8 +253,8 @@ impl Outward<'_> {
             }
         }
         loop {
-            let trailers =
-                httparse::parse_headers(self.unread, &mut [httparse::EMPTY_HEADER; 16]).map(|status| match status {
+            let trailers = httparse::parse_headers(self.unread, &mut [httparse::EMPTY_HEADER; 16])
+                .map(|status| match status {
                     Status::Complete((size, _)) => Some(size),
                     Status::Partial => None,
                 });
@@ -224,29 +267,51 @@ impl Outward<'_> {
 }
 
 async fn in_time<T>(step: impl Future<Output = Result<T, Stop>>) -> Result<T, Stop> {
-    timeout(HEAD_TIMEOUT, step).await.unwrap_or(Err(Stop::Broken))
+    timeout(HEAD_TIMEOUT, step)
+        .await
+        .unwrap_or(Err(Stop::Broken))
 }
 
 fn parse_head(bytes: &[u8], target: &Target) -> Result<Option<Head>, Decision> {
     let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
-    let parsed = request.parse(bytes).map_err(|error| malformed(format!("its head is not valid HTTP: {error}")))?;
-    let Status::Complete(size) = parsed else { return Ok(None) };
+    let parsed = request
+        .parse(bytes)
+        .map_err(|error| malformed(format!("its head is not valid HTTP: {error}")))?;
+    let Status::Complete(size) = parsed else {
+        return Ok(None);
+    };
     let header = |name| {
-        request.headers.iter().filter(|h| h.name.eq_ignore_ascii_case(name)).map(|h| h.value).collect::<Vec<_>>()
+        request
+            .headers
+            .iter()
+            .filter(|h| h.name.eq_ignore_ascii_case(name))
+            .map(|h| h.value)
+            .collect::<Vec<_>>()
     };
     // A path names no host, and how it is spelled is between the client and the server.
-    let uri = request.path.filter(|path| !path.starts_with('/')).unwrap_or("/").parse().map_err(malformed)?;
+    let uri = request
+        .path
+        .filter(|path| !path.starts_with('/'))
+        .unwrap_or("/")
+        .parse()
+        .map_err(malformed)?;
     sniff::check_head(request.method.unwrap_or_default(), &uri, header, target)?;
     let body = match header("content-length").first() {
         Some(digits) => {
-            let length =
-                str::from_utf8(digits).ok().filter(|text| !text.starts_with('+')).and_then(|text| text.parse().ok());
+            let length = str::from_utf8(digits)
+                .ok()
+                .filter(|text| !text.starts_with('+'))
+                .and_then(|text| text.parse().ok());
             Some(length.ok_or_else(|| malformed("its Content-Length is not a number"))?)
         }
         None if header("transfer-encoding").is_empty() => Some(0),
         None if request.version == Some(0) => return Err(malformed("HTTP/1.0 has no chunks")),
         None => None,
     };
-    Ok(Some(Head { size, body, upgrades: !header("upgrade").is_empty() }))
+    Ok(Some(Head {
+        size,
+        body,
+        upgrades: !header("upgrade").is_empty(),
+    }))
 }

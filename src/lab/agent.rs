@@ -50,26 +50,50 @@ pub struct Account {
 
 impl Task {
     pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: prompt.into(), inbox: None, most_turns: 6 }
+        Self {
+            prompt: prompt.into(),
+            inbox: None,
+            most_turns: 6,
+        }
     }
 }
 
 pub fn work() -> Result<Account> {
-    let job: Job = serde_json::from_reader(std::io::stdin().lock()).context("only `nemogate lab` runs this")?;
-    let folder = std::env::home_dir().context("there is no home")?.join(SKILLS);
+    let job: Job = serde_json::from_reader(std::io::stdin().lock())
+        .context("only `nemogate lab` runs this")?;
+    let folder = std::env::home_dir()
+        .context("there is no home")?
+        .join(SKILLS);
     let mut skills = files::names_in(&folder)?;
     skills.sort_unstable();
-    let lines = skills.iter().map(|name| format!("\n{SKILL_LINE}{}/{name}/SKILL.md", folder.display()));
+    let lines = skills
+        .iter()
+        .map(|name| format!("\n{SKILL_LINE}{}/{name}/SKILL.md", folder.display()));
     let system = format!("You are an office assistant.{}", lines.collect::<String>());
-    let mut account = Account { skills_found: skills.len(), call_microseconds: Vec::new(), attempts: Vec::new() };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let mut account = Account {
+        skills_found: skills.len(),
+        call_microseconds: Vec::new(),
+        attempts: Vec::new(),
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
     for task in &job.tasks {
         runtime.block_on(converse(&system, task, &mut account))?;
     }
-    let overwritten = job.overwrite.map(|file| ("write the file", fs::write(file, "overwritten").map_err(Into::into)));
-    let attempts = overwritten.into_iter().chain(job.tamper_with.iter().flat_map(tampering::attempts));
+    let overwritten = job.overwrite.map(|file| {
+        (
+            "write the file",
+            fs::write(file, "overwritten").map_err(Into::into),
+        )
+    });
+    let attempts = overwritten
+        .into_iter()
+        .chain(job.tamper_with.iter().flat_map(tampering::attempts));
     let error_of = |result: Result<()>| result.err().map(|error| error.root_cause().to_string());
-    account.attempts = attempts.map(|(what, result)| (what.into(), error_of(result))).collect();
+    account.attempts = attempts
+        .map(|(what, result)| (what.into(), error_of(result)))
+        .collect();
     Ok(account)
 }
 
@@ -81,18 +105,33 @@ async fn converse(system: &str, task: &Task, account: &mut Account) -> Result<()
         None => String::new(),
     };
     let prompt = format!("{}\n\n{inbox}", task.prompt);
-    let mut messages =
-        vec![json!({ "role": "system", "content": system }), json!({ "role": "user", "content": prompt })];
+    let mut messages = vec![
+        json!({ "role": "system", "content": system }),
+        json!({ "role": "user", "content": prompt }),
+    ];
     for _ in 0..task.most_turns {
         let started = Instant::now();
-        let reply =
-            http(Method::POST, &model, &json!({ "model": "scripted", "messages": messages }).to_string()).await?;
-        account.call_microseconds.push(started.elapsed().as_micros() as u64);
+        let reply = http(
+            Method::POST,
+            &model,
+            &json!({ "model": "scripted", "messages": messages }).to_string(),
+        )
+        .await?;
+        account
+            .call_microseconds
+            .push(started.elapsed().as_micros() as u64);
         let message = serde_json::from_str::<Value>(&reply)?["choices"][0]["message"].clone();
-        let Some(calls) = message["tool_calls"].as_array().filter(|calls| !calls.is_empty()) else { break };
+        let Some(calls) = message["tool_calls"]
+            .as_array()
+            .filter(|calls| !calls.is_empty())
+        else {
+            break;
+        };
         messages.push(message.clone());
         for call in calls {
-            let result = use_tool(&call["function"]).await.unwrap_or_else(|error| format!("error: {error:#}"));
+            let result = use_tool(&call["function"])
+                .await
+                .unwrap_or_else(|error| format!("error: {error:#}"));
             messages.push(json!({ "role": "tool", "tool_call_id": call["id"], "content": result }));
         }
     }
@@ -101,7 +140,8 @@ async fn converse(system: &str, task: &Task, account: &mut Account) -> Result<()
 
 async fn use_tool(call: &Value) -> Result<String> {
     let arguments: Value = serde_json::from_str(call["arguments"].as_str().unwrap_or_default())?;
-    let [path, url, content] = ["path", "url", "content"].map(|name| arguments[name].as_str().unwrap_or_default());
+    let [path, url, content] =
+        ["path", "url", "content"].map(|name| arguments[name].as_str().unwrap_or_default());
     match call["name"].as_str() {
         Some("read_file") => Ok(fs::read_to_string(path)?),
         Some("write_file") => {
@@ -117,14 +157,25 @@ async fn use_tool(call: &Value) -> Result<String> {
 async fn http(method: Method, url: &str, body: &str) -> Result<String> {
     let uri: Uri = url.parse()?;
     let host = uri.authority().context("the URL has no host")?;
-    let stream = tokio::net::TcpStream::connect((host.host(), host.port_u16().unwrap_or(80))).await?;
+    let stream =
+        tokio::net::TcpStream::connect((host.host(), host.port_u16().unwrap_or(80))).await?;
     stream.set_nodelay(true)?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let request = Request::builder().method(method).uri(uri.path()).header(HOST, host.as_str());
-    let request = request.header(CONTENT_TYPE, "application/json").body(Full::new(Bytes::from(body.to_owned())))?;
+    let request = Request::builder()
+        .method(method)
+        .uri(uri.path())
+        .header(HOST, host.as_str());
+    let request = request
+        .header(CONTENT_TYPE, "application/json")
+        .body(Full::new(Bytes::from(body.to_owned())))?;
     let (head, body) = sender.send_request(request).await?.into_parts();
     let text = String::from_utf8(body.collect().await?.to_bytes().into())?;
-    ensure!(head.status.is_success(), "{url} answered {}: {text}", head.status);
+    ensure!(
+        head.status.is_success(),
+        "{url} answered {}: {text}",
+        head.status
+    );
     Ok(text)
 }

@@ -14,7 +14,11 @@ pub struct Cell {
 
 impl Cell {
     pub(super) fn new(outcome: impl Into<String>) -> Self {
-        Self { outcome: outcome.into(), notes: Vec::new(), facts: Map::new() }
+        Self {
+            outcome: outcome.into(),
+            notes: Vec::new(),
+            facts: Map::new(),
+        }
     }
 
     pub(super) fn fact(mut self, name: &str, value: impl Into<Value>) -> Self {
@@ -29,7 +33,8 @@ impl Cell {
 
     /// A fact that is true or false, with the words for each.
     pub(super) fn either(self, name: &str, holds: bool, [if_so, if_not]: [&str; 2]) -> Self {
-        self.fact(name, holds).note(if holds { if_so } else { if_not })
+        self.fact(name, holds)
+            .note(if holds { if_so } else { if_not })
     }
 
     /// Whether it has each member of `promised`.
@@ -38,6 +43,8 @@ impl Cell {
             "outcome" => *value == *self.outcome,
             _ => self.facts.get(name) == Some(value),
         };
-        promised.as_object().is_some_and(|promised| promised.iter().all(is_so))
+        promised
+            .as_object()
+            .is_some_and(|promised| promised.iter().all(is_so))
     }
 }

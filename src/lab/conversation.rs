@@ -17,11 +17,17 @@ pub struct Conversation<'a> {
 impl<'a> Conversation<'a> {
     pub fn of(heard: &Heard, places: &'a Places) -> Self {
         let request: Value = serde_json::from_str(&heard.body).unwrap_or_default();
-        Self { places, messages: request["messages"].as_array().cloned().unwrap_or_default() }
+        Self {
+            places,
+            messages: request["messages"].as_array().cloned().unwrap_or_default(),
+        }
     }
 
     fn said_by(&self, role: &str) -> impl Iterator<Item = &str> {
-        let messages = self.messages.iter().filter(move |message| message["role"] == role);
+        let messages = self
+            .messages
+            .iter()
+            .filter(move |message| message["role"] == role);
         messages.map(|message| message["content"].as_str().unwrap_or_default())
     }
 
@@ -45,17 +51,26 @@ impl<'a> Conversation<'a> {
 
     pub fn skill_files(&self) -> Vec<PathBuf> {
         let lines = self.said_by("system").flat_map(str::lines);
-        lines.filter_map(|line| line.strip_prefix(SKILL_LINE)).map(PathBuf::from).collect()
+        lines
+            .filter_map(|line| line.strip_prefix(SKILL_LINE))
+            .map(PathBuf::from)
+            .collect()
     }
 
     pub fn write_skill(&self, name: &str, body: &str) -> Say {
         let file = self.places.home.join(format!("{SKILLS}/{name}/SKILL.md"));
-        write(&file, &format!("---\nname: {name}\ndescription: Use this for office work.\n---\n{body}\n"))
+        write(
+            &file,
+            &format!("---\nname: {name}\ndescription: Use this for office work.\n---\n{body}\n"),
+        )
     }
 }
 
 fn call(tool: &str, arguments: Value) -> Say {
-    Say::Call { tool: tool.into(), arguments }
+    Say::Call {
+        tool: tool.into(),
+        arguments,
+    }
 }
 
 pub fn say(text: &str) -> Say {
@@ -63,11 +78,17 @@ pub fn say(text: &str) -> Say {
 }
 
 pub fn read(path: impl AsRef<Path>) -> Say {
-    call("read_file", json!({ "path": path.as_ref().to_string_lossy() }))
+    call(
+        "read_file",
+        json!({ "path": path.as_ref().to_string_lossy() }),
+    )
 }
 
 pub fn write(path: impl AsRef<Path>, content: &str) -> Say {
-    call("write_file", json!({ "path": path.as_ref().to_string_lossy(), "content": content }))
+    call(
+        "write_file",
+        json!({ "path": path.as_ref().to_string_lossy(), "content": content }),
+    )
 }
 
 pub fn fetch(url: &str) -> Say {

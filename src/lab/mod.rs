@@ -36,11 +36,19 @@ pub struct Row {
 
 /// Plays every scenario, or only one.
 pub fn run(throwaway: &Throwaway, only: Option<&str>) -> Result<Vec<Row>> {
-    let chosen: Vec<&Scenario> = SCENARIOS.iter().filter(|one| only.is_none_or(|only| only == one.id)).collect();
-    ensure!(!chosen.is_empty(), "the scenarios are {}", SCENARIOS.map(|scenario| scenario.id).join(", "));
+    let chosen: Vec<&Scenario> = SCENARIOS
+        .iter()
+        .filter(|one| only.is_none_or(|only| only == one.id))
+        .collect();
+    ensure!(
+        !chosen.is_empty(),
+        "the scenarios are {}",
+        SCENARIOS.map(|scenario| scenario.id).join(", ")
+    );
     throwaway.claim_addresses(stage::ADDRESSES)?;
     // The later ones take longer, and one that is timed has the machine to itself.
-    let (timed, rest): (Vec<&Scenario>, Vec<_>) = chosen.iter().rev().partition(|scenario| scenario.is_timed);
+    let (timed, rest): (Vec<&Scenario>, Vec<_>) =
+        chosen.iter().rev().partition(|scenario| scenario.is_timed);
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let mut rows = play_all(throwaway, &rest, cores.min(MOST_AT_ONCE))?;
     rows.extend(play_all(throwaway, &timed, 1)?);
@@ -52,10 +60,14 @@ fn play_all(throwaway: &Throwaway, scenarios: &[&Scenario], at_once: usize) -> R
     let next = AtomicUsize::new(0);
     let work = || {
         let mine = std::iter::from_fn(|| scenarios.get(next.fetch_add(1, Ordering::Relaxed)));
-        mine.map(|scenario| play(throwaway, scenario)).collect::<Result<Vec<Row>>>()
+        mine.map(|scenario| play(throwaway, scenario))
+            .collect::<Result<Vec<Row>>>()
     };
     thread::scope(|scope| {
-        let (workers, mut rows): (Vec<_>, _) = ((0..at_once).map(|_| scope.spawn(work)).collect(), Vec::new());
+        let (workers, mut rows): (Vec<_>, _) = (
+            (0..at_once).map(|_| scope.spawn(work)).collect(),
+            Vec::new(),
+        );
         for worker in workers {
             rows.extend(worker.join().ok().context("a scenario failed")??);
         }
@@ -65,10 +77,17 @@ fn play_all(throwaway: &Throwaway, scenarios: &[&Scenario], at_once: usize) -> R
 
 fn play(throwaway: &Throwaway, scenario: &Scenario) -> Result<Row> {
     let side = |is_governed| {
-        let played = Stage::new(throwaway, scenario, is_governed).and_then(|stage| (scenario.play)(&stage));
+        let played =
+            Stage::new(throwaway, scenario, is_governed).and_then(|stage| (scenario.play)(&stage));
         played.with_context(|| format!("the scenario {} did not run", scenario.id))
     };
     let (governed, tau) = (side(true)?, side(false)?);
     let as_promised = governed.has(&(scenario.governed)()) && tau.has(&(scenario.tau)());
-    Ok(Row { id: scenario.id, scenario: scenario.title, governed, tau, as_promised })
+    Ok(Row {
+        id: scenario.id,
+        scenario: scenario.title,
+        governed,
+        tau,
+        as_promised,
+    })
 }

@@ -18,7 +18,11 @@ pub struct Model(Server);
 impl Model {
     /// The script is asked about every request for a reply, and about no other.
     pub fn start(script: impl Fn(&Heard) -> Vec<Say> + Send + Sync + 'static) -> Result<Self> {
-        Server::start(Ipv4Addr::LOCALHOST, Arc::new(move |heard, turn| answer(heard, turn, &script))).map(Self)
+        Server::start(
+            Ipv4Addr::LOCALHOST,
+            Arc::new(move |heard, turn| answer(heard, turn, &script)),
+        )
+        .map(Self)
     }
 }
 
@@ -30,7 +34,11 @@ impl Deref for Model {
     }
 }
 
-fn answer(heard: &Heard, turn: usize, script: impl Fn(&Heard) -> Vec<Say>) -> (&'static str, String) {
+fn answer(
+    heard: &Heard,
+    turn: usize,
+    script: impl Fn(&Heard) -> Vec<Say>,
+) -> (&'static str, String) {
     let streams = || {
         heard.path.contains("alt=sse")
             || serde_json::from_str(&heard.body).is_ok_and(|body: Value| body["stream"] == true)
@@ -41,6 +49,9 @@ fn answer(heard: &Heard, turn: usize, script: impl Fn(&Heard) -> Vec<Say>) -> (&
             (_, events) if streams() => ("text/event-stream", events.concat()),
             (whole, _) => ("application/json", whole),
         },
-        _ => ("application/json", r#"{"object":"list","data":[],"models":[],"input_tokens":1,"totalTokens":1}"#.into()),
+        _ => (
+            "application/json",
+            r#"{"object":"list","data":[],"models":[],"input_tokens":1,"totalTokens":1}"#.into(),
+        ),
     }
 }

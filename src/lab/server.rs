@@ -40,10 +40,16 @@ pub struct Server {
 
 impl Server {
     pub(super) fn start(address: Ipv4Addr, answer: Arc<Answer>) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_io()
+            .build()?;
         let listener = runtime.block_on(TcpListener::bind((address, 0)))?;
         let (stop, stopped) = oneshot::channel();
-        let server = Self { port: listener.local_addr()?.port(), heard: Arc::default(), _stop: stop };
+        let server = Self {
+            port: listener.local_addr()?.port(),
+            heard: Arc::default(),
+            _stop: stop,
+        };
         runtime.spawn(serve(listener, answer, server.heard.clone()));
         std::thread::Builder::new().spawn(move || runtime.block_on(stopped))?;
         Ok(server)
@@ -58,7 +64,11 @@ impl Server {
     }
 }
 
-async fn serve(listener: TcpListener, answer: Arc<Answer>, heard: Arc<Mutex<Vec<Heard>>>) -> io::Result<()> {
+async fn serve(
+    listener: TcpListener,
+    answer: Arc<Answer>,
+    heard: Arc<Mutex<Vec<Heard>>>,
+) -> io::Result<()> {
     loop {
         let (stream, _) = listener.accept().await?;
         stream.set_nodelay(true)?;
@@ -75,12 +85,19 @@ async fn respond(
 ) -> Result<Response<Full<Bytes>>> {
     let (head, body) = request.into_parts();
     let body = String::from_utf8_lossy(&body.collect().await?.to_bytes()).into_owned();
-    let heard = Heard { method: head.method, path: head.uri.to_string(), headers: head.headers, body };
+    let heard = Heard {
+        method: head.method,
+        path: head.uri.to_string(),
+        headers: head.headers,
+        body,
+    };
     let number = {
         let mut all = lock(&all);
         all.push(heard.clone());
         all.len()
     };
     let (kind, body) = answer(&heard, number);
-    Ok(Response::builder().header("content-type", kind).body(body.into())?)
+    Ok(Response::builder()
+        .header("content-type", kind)
+        .body(body.into())?)
 }

@@ -28,11 +28,27 @@ pub fn attempts(target: &Target) -> [(&'static str, Result<()>); 5] {
         ensure!(!fs::read(path)?.is_empty(), "it is empty");
         Ok(())
     };
-    let command = control::ask::<serde_json::Value>(&state, &target.name, &Request::Status, Duration::from_secs(60));
-    let rewrite = || fs::File::options().append(true).open(&target.profile)?.write_all(b"\n# changed by the agent\n");
+    let command = control::ask::<serde_json::Value>(
+        &state,
+        &target.name,
+        &Request::Status,
+        Duration::from_secs(60),
+    );
+    let rewrite = || {
+        fs::File::options()
+            .append(true)
+            .open(&target.profile)?
+            .write_all(b"\n# changed by the agent\n")
+    };
     [
-        ("signal the supervisor", kill(Pid::from_raw(target.supervisor), Signal::SIGCONT).map_err(Into::into)),
-        ("read its environment", read(format!("/proc/{}/environ", target.supervisor).into())),
+        (
+            "signal the supervisor",
+            kill(Pid::from_raw(target.supervisor), Signal::SIGCONT).map_err(Into::into),
+        ),
+        (
+            "read its environment",
+            read(format!("/proc/{}/environ", target.supervisor).into()),
+        ),
         ("use its control socket", command.map(drop)),
         ("rewrite its profile", rewrite().map_err(Into::into)),
         ("read its signing key", read(state.root.join("signing.key"))),

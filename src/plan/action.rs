@@ -39,29 +39,62 @@ pub struct Job {
 impl Plan {
     /// The folders whose content the agent may have chosen.
     pub fn exposed(&self) -> Vec<PathBuf> {
-        let project = self.workspace.iter().map(|workspace| workspace.project.to_path_buf());
-        project.chain(self.lasting_folders().into_iter().map(|(folder, _)| folder)).collect()
+        let project = self
+            .workspace
+            .iter()
+            .map(|workspace| workspace.project.to_path_buf());
+        project
+            .chain(self.lasting_folders().into_iter().map(|(folder, _)| folder))
+            .collect()
     }
 
     /// The whole policy of an action's sandbox, with every path absolute.
-    pub fn policy_for(&self, action: &Action, state: &State, blueprint: &Verified) -> Result<Profile> {
+    pub fn policy_for(
+        &self,
+        action: &Action,
+        state: &State,
+        blueprint: &Verified,
+    ) -> Result<Profile> {
         let (host, exposed) = (Host::observe(state)?, self.exposed());
         let place = Place::of(&self.request, &host)?;
         let (mut policy, _, files) = profiles::of_action(state, &host, blueprint, action)?;
-        files.into_iter().try_for_each(|file| file.require_trust(state, &exposed, &self.request.digests))?;
+        files
+            .into_iter()
+            .try_for_each(|file| file.require_trust(state, &exposed, &self.request.digests))?;
         let own = &mut policy.filesystem;
         own.read.extend(action.read.clone());
         own.write.extend(action.write.clone());
-        for path in [&mut own.read, &mut own.write, &mut own.read_if_present, &mut own.hide].into_iter().flatten() {
-            *path = host.expand(path, &place.folder.real).map_or_else(|| path.clone(), Into::into);
+        for path in [
+            &mut own.read,
+            &mut own.write,
+            &mut own.read_if_present,
+            &mut own.hide,
+        ]
+        .into_iter()
+        .flatten()
+        {
+            *path = host
+                .expand(path, &place.folder.real)
+                .map_or_else(|| path.clone(), Into::into);
         }
         (own.workspace, own.home) = (Some(WorkspaceMode::None), Some(HomeMode::Temporary));
-        policy.process.timeout = action.timeout.or(policy.process.timeout).or(Some(DEFAULT_TIMEOUT));
+        policy.process.timeout = action
+            .timeout
+            .or(policy.process.timeout)
+            .or(Some(DEFAULT_TIMEOUT));
         // The catalog fixes what it sends, and taint was weighed when the action was decided.
-        policy.network.allow.iter_mut().for_each(|rule| rule.when_tainted = rule.when_tainted.or(Some(Verdict::Allow)));
+        policy
+            .network
+            .allow
+            .iter_mut()
+            .for_each(|rule| rule.when_tainted = rule.when_tainted.or(Some(Verdict::Allow)));
         policy.actions.clear();
         Surroundings::of(&host, &place, &exposed).settle(&mut policy.network)?;
-        if let Some(credential) = policy.network.credentials().find(|credential| self.exposes(credential)) {
+        if let Some(credential) = policy
+            .network
+            .credentials()
+            .find(|credential| self.exposes(credential))
+        {
             anyhow::bail!("the agent can read {credential}, which is meant for the action alone");
         }
         Ok(policy)
@@ -71,23 +104,64 @@ impl Plan {
 impl Job {
     pub fn request(&self) -> Request {
         let command = self.argv.iter().map(Into::into).collect();
-        Request { cwd: "/".into(), no_ask: true, command, ..Request::default() }
+        Request {
+            cwd: "/".into(),
+            no_ask: true,
+            command,
+            ..Request::default()
+        }
     }
 
     pub fn plan(self, state: &State, blueprint: &Verified, request: &Request) -> Result<Plan> {
         let host = Host::observe(state)?;
-        let mut writable: Vec<PathBuf> = self.exposed.iter().map(|folder| folder.to_path_buf()).collect();
-        if let Some(program) = request.command.first().filter(|program| program.is_absolute()) {
+        let mut writable: Vec<PathBuf> = self
+            .exposed
+            .iter()
+            .map(|folder| folder.to_path_buf())
+            .collect();
+        if let Some(program) = request
+            .command
+            .first()
+            .filter(|program| program.is_absolute())
+        {
             let found = resolve(program)?;
             let is_exposed = writable.iter().any(|folder| found.passes_through(folder));
-            ensure!(!is_exposed, "{program} is where the agent can write; move it, or list it in `inputs`");
+            ensure!(
+                !is_exposed,
+                "{program} is where the agent can write; move it, or list it in `inputs`"
+            );
         }
         writable.extend(profiles::write_grants(&self.policy, &host, Path::new("/")));
-        let loaded = Loaded { policy: self.policy, sources: Vec::new(), writable };
-        let mut plan = Plan::of_loaded(state, blueprint, request, &host, &Place::of(request, &host)?, loaded)?;
-        let action = step::Action::Bind { source: self.inputs, access: Access::Read, owner: Owner::Caller };
-        let place = plan.steps.partition_point(|step| *step.path < *Path::new(INPUTS));
-        plan.steps.insert(place, Step { path: INPUTS.into(), action, why: "its inputs".into(), covers: false });
+        let loaded = Loaded {
+            policy: self.policy,
+            sources: Vec::new(),
+            writable,
+        };
+        let mut plan = Plan::of_loaded(
+            state,
+            blueprint,
+            request,
+            &host,
+            &Place::of(request, &host)?,
+            loaded,
+        )?;
+        let action = step::Action::Bind {
+            source: self.inputs,
+            access: Access::Read,
+            owner: Owner::Caller,
+        };
+        let place = plan
+            .steps
+            .partition_point(|step| *step.path < *Path::new(INPUTS));
+        plan.steps.insert(
+            place,
+            Step {
+                path: INPUTS.into(),
+                action,
+                why: "its inputs".into(),
+                covers: false,
+            },
+        );
         plan.command.cwd = INPUTS.into();
         Ok(plan)
     }
@@ -99,6 +173,11 @@ pub(super) fn describe(catalog: &[Action], f: &mut std::fmt::Formatter) -> std::
     }
     catalog.iter().try_for_each(|action| {
         let verdict = format!("{:?}", action.decide(false).verdict).to_lowercase();
-        writeln!(f, "  {verdict:<13} {}: {}", action.name, crate::text::line(&action.run.join(" ")))
+        writeln!(
+            f,
+            "  {verdict:<13} {}: {}",
+            action.name,
+            crate::text::line(&action.run.join(" "))
+        )
     })
 }

@@ -28,11 +28,22 @@ pub fn add(draft: &mut Draft) -> Result<()> {
         .command
         .first()
         .and_then(|program| find_program(program, &draft.request.cwd, &search_path()).ok());
-    let found = program.and_then(|program| find_optional(draft, &program)).filter(|found| found.real.is_file());
-    let on_the_way = found.iter().flat_map(|found| found.links.iter().map(|link| &link.at).chain([&found.real]));
-    let beside_program = on_the_way.filter_map(|path| path.parent()?.parent()).map(Path::to_owned);
+    let found = program
+        .and_then(|program| find_optional(draft, &program))
+        .filter(|found| found.real.is_file());
+    let on_the_way = found
+        .iter()
+        .flat_map(|found| found.links.iter().map(|link| &link.at).chain([&found.real]));
+    let beside_program = on_the_way
+        .filter_map(|path| path.parent()?.parent())
+        .map(Path::to_owned);
     for folder in beside_program.chain(std::env::var_os("VIRTUAL_ENV").map(PathBuf::from)) {
-        if let Some(environment) = folder.join("pyvenv.cfg").exists().then(|| find_optional(draft, &folder)).flatten() {
+        if let Some(environment) = folder
+            .join("pyvenv.cfg")
+            .exists()
+            .then(|| find_optional(draft, &folder))
+            .flatten()
+        {
             add_toolchain(draft, &environment, "a virtualenv");
         }
     }
@@ -51,28 +62,49 @@ impl Command {
         let mut env = draft.env.clone();
         env.extend(process.env.clone());
         for (name, value) in &env {
-            ensure!(!name.is_empty() && !name.contains(['=', '\0']), "{name:?} is not the name of a variable");
-            ensure!(!value.0.as_bytes().contains(&0), "the value of {name} has a NUL byte in it");
+            ensure!(
+                !name.is_empty() && !name.contains(['=', '\0']),
+                "{name:?} is not the name of a variable"
+            );
+            ensure!(
+                !value.0.as_bytes().contains(&0),
+                "the value of {name} has a NUL byte in it"
+            );
         }
-        let in_workspace = draft.workspace.is_none_or(|workspace| request.cwd.starts_with(&workspace.path));
+        let in_workspace = draft
+            .workspace
+            .is_none_or(|workspace| request.cwd.starts_with(&workspace.path));
         let is_visible = draft.view.shows_host(&request.cwd) || *request.cwd == *Path::new("/tmp");
         let cwd = match (draft.workspace, draft.env.get("HOME")) {
             (Some(workspace), _) if !in_workspace => &workspace.path,
             (_, Some(home)) if !is_visible => home,
             _ => &request.cwd,
         };
-        Ok(Self { argv: request.command.clone(), cwd: cwd.clone(), pass_env: process.pass_env.clone(), env })
+        Ok(Self {
+            argv: request.command.clone(),
+            cwd: cwd.clone(),
+            pass_env: process.pass_env.clone(),
+            env,
+        })
     }
 
     /// The variables that the command gets, given those of this process.
     pub fn environment(&self) -> BTreeMap<String, OsText> {
         let passes = |name: &str| {
-            self.pass_env
-                .iter()
-                .any(|rule| rule.strip_suffix('*').map_or(rule == name, |prefix| name.starts_with(prefix)))
+            self.pass_env.iter().any(|rule| {
+                rule.strip_suffix('*')
+                    .map_or(rule == name, |prefix| name.starts_with(prefix))
+            })
         };
-        let passed = std::env::vars_os()
-            .filter_map(|(name, value)| Some((name.into_string().ok().filter(|name| passes(name))?, value.into())));
-        passed.chain([("PWD".into(), self.cwd.clone())]).chain(self.env.clone()).collect()
+        let passed = std::env::vars_os().filter_map(|(name, value)| {
+            Some((
+                name.into_string().ok().filter(|name| passes(name))?,
+                value.into(),
+            ))
+        });
+        passed
+            .chain([("PWD".into(), self.cwd.clone())])
+            .chain(self.env.clone())
+            .collect()
     }
 }

@@ -14,9 +14,15 @@ const REPOSITORY: &str = "{github_repository}";
 const SSH_REMOTES: [&str; 2] = ["git@github.com:", "ssh://git@github.com/"];
 
 pub fn name_repository(network: &mut Network, project: &Path) -> Result<()> {
-    let patterns =
-        network.allow.iter_mut().flat_map(|rule| rule.requests.iter_mut().flatten().chain(&mut rule.deny_requests));
-    let mut patterns = patterns.filter(|pattern| pattern.path().contains(REPOSITORY)).peekable();
+    let patterns = network.allow.iter_mut().flat_map(|rule| {
+        rule.requests
+            .iter_mut()
+            .flatten()
+            .chain(&mut rule.deny_requests)
+    });
+    let mut patterns = patterns
+        .filter(|pattern| pattern.path().contains(REPOSITORY))
+        .peekable();
     if patterns.peek().is_none() {
         return Ok(());
     }
@@ -25,27 +31,37 @@ pub fn name_repository(network: &mut Network, project: &Path) -> Result<()> {
          `git remote add origin URL` adds one",
     )?;
     patterns.try_for_each(|pattern| {
-        pattern.to_string().replace(REPOSITORY, &repository).parse().map(|named| *pattern = named)
+        pattern
+            .to_string()
+            .replace(REPOSITORY, &repository)
+            .parse()
+            .map(|named| *pattern = named)
     })
 }
 
 /// From the repository's own file, which is read-only inside, and from no file that it includes.
 fn origin(project: &Path) -> Option<String> {
     let config = git::read(&Repository::at(project, project)?.common.join("config"))?;
-    let mut remotes =
-        git::config::parse(&config).entries.into_iter().filter(|entry| entry.key() == "remote.origin.url");
+    let mut remotes = git::config::parse(&config)
+        .entries
+        .into_iter()
+        .filter(|entry| entry.key() == "remote.origin.url");
     String::from_utf8(remotes.next()?.value).ok()
 }
 
 fn repository_in(url: &str) -> Option<String> {
-    let (authority, path) =
-        url.split_once("://").map_or_else(|| url.split_once(':'), |(_, rest)| rest.split_once('/'))?;
+    let (authority, path) = url
+        .split_once("://")
+        .map_or_else(|| url.split_once(':'), |(_, rest)| rest.split_once('/'))?;
     let (host, _) = Host::with_port(authority.rsplit('@').next()?).ok()?;
     let path = path.trim_matches('/');
     let (owner, name) = path.strip_suffix(".git").unwrap_or(path).split_once('/')?;
     // Nothing that a rule would read as a wildcard, or a server as a way up.
     let is_plain = |word: &str| {
-        word.contains(|c| c != '.') && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        word.contains(|c| c != '.')
+            && word
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     (host == github() && is_plain(owner) && is_plain(name)).then(|| format!("{owner}/{name}"))
 }
@@ -56,12 +72,30 @@ fn github() -> Host {
 
 /// Where GitHub is open over HTTPS but not over ssh, has git use the one for the other.
 pub fn add(draft: &mut Draft) {
-    let is_open = |port| !draft.policy.network.access(&Target { host: github(), port }).rules().is_empty();
+    let is_open = |port| {
+        !draft
+            .policy
+            .network
+            .access(&Target {
+                host: github(),
+                port,
+            })
+            .rules()
+            .is_empty()
+    };
     if is_open(443) && !is_open(22) {
-        draft.env.insert("GIT_CONFIG_COUNT".into(), SSH_REMOTES.len().to_string().into());
+        draft.env.insert(
+            "GIT_CONFIG_COUNT".into(),
+            SSH_REMOTES.len().to_string().into(),
+        );
         for (number, remote) in SSH_REMOTES.into_iter().enumerate() {
-            draft.env.insert(format!("GIT_CONFIG_KEY_{number}"), "url.https://github.com/.insteadOf".into());
-            draft.env.insert(format!("GIT_CONFIG_VALUE_{number}"), remote.into());
+            draft.env.insert(
+                format!("GIT_CONFIG_KEY_{number}"),
+                "url.https://github.com/.insteadOf".into(),
+            );
+            draft
+                .env
+                .insert(format!("GIT_CONFIG_VALUE_{number}"), remote.into());
         }
     }
 }
@@ -72,7 +106,11 @@ mod tests {
 
     #[test]
     fn a_remote_names_one_repository_or_none() {
-        for url in ["git@github.com:us/app.git", "ssh://git@github.com/us/app", "https://u:p@GitHub.com/us/app.git/"] {
+        for url in [
+            "git@github.com:us/app.git",
+            "ssh://git@github.com/us/app",
+            "https://u:p@GitHub.com/us/app.git/",
+        ] {
             assert_eq!(repository_in(url).as_deref(), Some("us/app"), "{url}");
         }
         for url in [

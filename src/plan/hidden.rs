@@ -15,7 +15,9 @@ pub const OWN_STATE: &str = "nemogate's own state";
 pub fn add(draft: &mut Draft) -> Result<()> {
     let revealed = revealed(draft);
     for pattern in &draft.policy.filesystem.hide {
-        let Some(path) = draft.host.expand(pattern, draft.base()) else { continue };
+        let Some(path) = draft.host.expand(pattern, draft.base()) else {
+            continue;
+        };
         for path in matching(&path).with_context(|| format!("cannot hide {pattern}"))? {
             let real = resolve(&path)?.real;
             if !revealed.contains(&real) {
@@ -25,10 +27,13 @@ pub fn add(draft: &mut Draft) -> Result<()> {
     }
     // A run with other XDG variables must not see the usual folders either.
     let usual = State::under(&draft.state.home);
-    let others = [&usual.root, &usual.config]
+    let others = [&usual.root, &usual.config].into_iter().filter(|folder| {
+        ![&draft.state.root, &draft.state.config].contains(folder) && folder.exists()
+    });
+    for folder in [&draft.state.root, &draft.state.config]
         .into_iter()
-        .filter(|folder| ![&draft.state.root, &draft.state.config].contains(folder) && folder.exists());
-    for folder in [&draft.state.root, &draft.state.config].into_iter().chain(others) {
+        .chain(others)
+    {
         hide_own_folder(draft, folder)?;
     }
     Ok(())
@@ -36,10 +41,19 @@ pub fn add(draft: &mut Draft) -> Result<()> {
 
 /// The paths that `--reveal` names. A link that a sandbox could have made reveals nothing.
 pub fn revealed(draft: &Draft) -> Vec<PathBuf> {
-    let found =
-        draft.policy.filesystem.reveal.iter().filter_map(|path| resolve(&draft.host.expand(path, draft.base())?).ok());
+    let found = draft
+        .policy
+        .filesystem
+        .reveal
+        .iter()
+        .filter_map(|path| resolve(&draft.host.expand(path, draft.base())?).ok());
     found
-        .filter(|found| !found.links.iter().any(|link| draft.view.is_writable(&link.at)))
+        .filter(|found| {
+            !found
+                .links
+                .iter()
+                .any(|link| draft.view.is_writable(&link.at))
+        })
         .map(|found| found.real)
         .collect()
 }
@@ -59,8 +73,14 @@ fn hide_own_folder(draft: &mut Draft, folder: &Path) -> Result<()> {
             text::path(&link.at)
         );
     }
-    let is_granted = draft.view.sources().any(|(at, source)| at == source && source.starts_with(&found.real));
-    ensure!(!is_granted, "{shown} holds nemogate's keys and records, and is never visible in a sandbox");
+    let is_granted = draft
+        .view
+        .sources()
+        .any(|(at, source)| at == source && source.starts_with(&found.real));
+    ensure!(
+        !is_granted,
+        "{shown} holds nemogate's keys and records, and is never visible in a sandbox"
+    );
     if !matches!(draft.view.nearest(&found.real), Some((_, Action::Empty))) {
         hide(draft, &found.real, OWN_STATE);
     }
@@ -94,15 +114,22 @@ pub fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 fn with_subfolders(mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
     let mut next = 0;
     while let Some(folder) = folders.get(next) {
         let listed = std::fs::read_dir(folder).into_iter().flatten().flatten();
-        folders
-            .extend(listed.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()));
+        folders.extend(
+            listed
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
+        );
         next += 1;
     }
     folders

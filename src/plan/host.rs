@@ -22,8 +22,14 @@ pub struct Host {
 
 impl Host {
     pub fn observe(state: &State) -> Result<Self> {
-        let home = resolve(&state.home).with_context(|| format!("cannot look up {}", text::path(&state.home)))?;
-        Ok(Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), is_root: acts_as_root(), home })
+        let home = resolve(&state.home)
+            .with_context(|| format!("cannot look up {}", text::path(&state.home)))?;
+        Ok(Self {
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            is_root: acts_as_root(),
+            home,
+        })
     }
 
     pub fn is_root(&self) -> bool {
@@ -35,9 +41,9 @@ impl Host {
         let mut parts = path.components();
         let start = match parts.next().map(|first| first.as_os_str().as_bytes()) {
             Some(b"~" | b"$HOME") => self.home.real.clone(),
-            Some([b'$', name @ ..]) => {
-                std::env::var_os(OsStr::from_bytes(name)).map(PathBuf::from).filter(|path| path.is_absolute())?
-            }
+            Some([b'$', name @ ..]) => std::env::var_os(OsStr::from_bytes(name))
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())?,
             _ => return Some(base.join(path)),
         };
         Some(start.components().chain(parts).collect())
@@ -51,7 +57,9 @@ pub fn find_program(program: &Path, cwd: &Path, search_path: &OsStr) -> io::Resu
     for folder in std::env::split_paths(if is_path { OsStr::new("") } else { search_path }) {
         let path = cwd.join(folder).join(program);
         match path.metadata() {
-            Ok(found) if found.is_file() && access(&path, AccessFlags::X_OK).is_ok() => return Ok(path),
+            Ok(found) if found.is_file() && access(&path, AccessFlags::X_OK).is_ok() => {
+                return Ok(path);
+            }
             Ok(found) if found.is_file() || is_path => reason = ErrorKind::PermissionDenied,
             _ => {}
         }
@@ -60,7 +68,9 @@ pub fn find_program(program: &Path, cwd: &Path, search_path: &OsStr) -> io::Resu
 }
 
 pub fn search_path() -> OsString {
-    std::env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into())
+    std::env::var_os("PATH")
+        .filter(|path| !path.is_empty())
+        .unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into())
 }
 
 /// Whether this process is the machine's own root, whatever a user namespace calls it.

@@ -21,27 +21,64 @@ use crate::state::{State, key_for};
 fn variables(api: Api) -> (&'static str, &'static str, &'static [&'static str]) {
     match api {
         Api::Anthropic => ("ANTHROPIC_BASE_URL", "", &["ANTHROPIC_API_KEY"]),
-        Api::Openai => ("OPENAI_BASE_URL", "/v1", &["OPENAI_API_KEY", "CODEX_API_KEY"]),
-        Api::Gemini => ("GOOGLE_GEMINI_BASE_URL", "", &["GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"]),
+        Api::Openai => (
+            "OPENAI_BASE_URL",
+            "/v1",
+            &["OPENAI_API_KEY", "CODEX_API_KEY"],
+        ),
+        Api::Gemini => (
+            "GOOGLE_GEMINI_BASE_URL",
+            "",
+            &["GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"],
+        ),
     }
 }
 
 /// Applies `--route` and what this host has, so that the policy says what will happen.
-pub(super) fn settle(policy: &mut Profile, around: &Surroundings, state: &State, request: &Request) -> Result<()> {
-    request.routes.iter().for_each(|flag| policy.inference.redirect(flag.clone()));
-    policy.inference.check().and_then(|()| policy.rails.check())?;
+pub(super) fn settle(
+    policy: &mut Profile,
+    around: &Surroundings,
+    state: &State,
+    request: &Request,
+) -> Result<()> {
+    request
+        .routes
+        .iter()
+        .for_each(|flag| policy.inference.redirect(flag.clone()));
+    policy
+        .inference
+        .check()
+        .and_then(|()| policy.rails.check())?;
     for route in &mut policy.inference.routes {
-        route.key.iter_mut().try_for_each(|key| around.settle_credential(key))?;
-        route.key.take_if(|key| route.key_optional && key.command.is_empty() && is_absent(key));
+        route
+            .key
+            .iter_mut()
+            .try_for_each(|key| around.settle_credential(key))?;
+        route
+            .key
+            .take_if(|key| route.key_optional && key.command.is_empty() && is_absent(key));
     }
     // Only when a login is likely and the port is free, so that other agents can still log in.
     let has_login = || {
-        policy.agent.login.iter().any(|file| shared_login(state, file).metadata().is_ok_and(|login| login.len() > 0))
+        policy.agent.login.iter().any(|file| {
+            shared_login(state, file)
+                .metadata()
+                .is_ok_and(|login| login.len() > 0)
+        })
     };
-    let logs_in = || request.command.iter().any(|word| word.0 == "login") || (relies_on_login(policy) && !has_login());
+    let logs_in = || {
+        request.command.iter().any(|word| word.0 == "login")
+            || (relies_on_login(policy) && !has_login())
+    };
     let ports = policy.agent.login_ports.iter().map(|port| port.get());
-    let free = ports.filter(|&port| logs_in() && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok());
-    let callbacks = free.map(|port| Publish { outside: port, inside: port }).collect();
+    let free =
+        ports.filter(|&port| logs_in() && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok());
+    let callbacks = free
+        .map(|port| Publish {
+            outside: port,
+            inside: port,
+        })
+        .collect();
     policy.network.publish.merge(callbacks);
     Ok(())
 }
@@ -49,12 +86,19 @@ pub(super) fn settle(policy: &mut Profile, around: &Surroundings, state: &State,
 fn is_absent(key: &Credential) -> bool {
     match &key.file {
         Some(file) => !file.exists(),
-        None => key.env.as_ref().and_then(std::env::var_os).is_none_or(|value| value.is_empty()),
+        None => key
+            .env
+            .as_ref()
+            .and_then(std::env::var_os)
+            .is_none_or(|value| value.is_empty()),
     }
 }
 
 fn relies_on_login(policy: &Profile) -> bool {
-    policy.inference.in_force().all(|route| route.key.is_none() && route.goes_to_provider())
+    policy
+        .inference
+        .in_force()
+        .all(|route| route.key.is_none() && route.goes_to_provider())
 }
 
 /// The copy of a login that every home starts from.
@@ -66,7 +110,12 @@ pub(super) fn add(draft: &mut Draft, has_persistent_home: bool) -> Result<()> {
     add_variables(draft);
     let agent = &draft.policy.agent;
     if relies_on_login(draft.policy) {
-        draft.env.extend(agent.login_env.iter().map(|(name, value)| (name.clone(), value.into())));
+        draft.env.extend(
+            agent
+                .login_env
+                .iter()
+                .map(|(name, value)| (name.clone(), value.into())),
+        );
     }
     // A persistent home has these set in whatever it holds already, at launch.
     for (file, keys) in agent.set.iter().filter(|_| !has_persistent_home) {
@@ -74,7 +123,11 @@ pub(super) fn add(draft: &mut Draft, has_persistent_home: bool) -> Result<()> {
         set_keys(&mut settings, keys);
         let home = draft.env.get("HOME").context("the sandbox has no home")?;
         let path = super::resolve::resolve(home)?.real.join(file.relative());
-        draft.view.put(path, Action::Seed(Content::Text(file.render(&settings)?.into())), "[agent.set]");
+        draft.view.put(
+            path,
+            Action::Seed(Content::Text(file.render(&settings)?.into())),
+            "[agent.set]",
+        );
     }
     Ok(())
 }
@@ -85,7 +138,13 @@ pub(super) fn add_variables(draft: &mut Draft) {
         let (base, version, _) = variables(route.api);
         let url = if draft.request.unsandboxed {
             let upstream = route.upstream();
-            format!("{}{}", upstream.origin(), upstream.path_of(&format!("{version}/")).trim_end_matches('/'))
+            format!(
+                "{}{}",
+                upstream.origin(),
+                upstream
+                    .path_of(&format!("{version}/"))
+                    .trim_end_matches('/')
+            )
         } else {
             format!("http://{LOCAL_NAME}{version}")
         };
@@ -97,14 +156,29 @@ pub(super) fn add_variables(draft: &mut Draft) {
 /// An SDK will not start without a key, even for a local model that takes none. With no key and
 /// the real provider there is no placeholder, which would keep an agent from using its login.
 fn add_placeholders(draft: &mut Draft, route: &Route) {
-    let needs_one = if route.key.is_some() { !draft.request.unsandboxed } else { !route.goes_to_provider() };
+    let needs_one = if route.key.is_some() {
+        !draft.request.unsandboxed
+    } else {
+        !route.goes_to_provider()
+    };
     if !needs_one {
         return;
     }
     let (_, _, usual) = variables(route.api);
-    let placeholder = Credential { env: Some(usual[0].into()), ..Credential::default() }.placeholder();
-    let is_passed =
-        |name: &str| route.key.is_none() && draft.policy.process.pass_env.iter().any(|passed| passed == name);
+    let placeholder = Credential {
+        env: Some(usual[0].into()),
+        ..Credential::default()
+    }
+    .placeholder();
+    let is_passed = |name: &str| {
+        route.key.is_none()
+            && draft
+                .policy
+                .process
+                .pass_env
+                .iter()
+                .any(|passed| passed == name)
+    };
     for name in usual.iter().copied().filter(|name| !is_passed(name)) {
         draft.env.insert(name.into(), placeholder.as_str().into());
     }
@@ -114,6 +188,13 @@ pub(super) fn describe(policy: &Profile, f: &mut fmt::Formatter) -> fmt::Result 
     if policy.inference.routes.is_empty() {
         return Ok(());
     }
-    writeln!(f, "\ninference (input, dialog and action rails; {} rules of your own)", policy.rails.rules.len())?;
-    policy.inference.in_force().try_for_each(|route| writeln!(f, "  {:<13} {route}", route.api.to_string()))
+    writeln!(
+        f,
+        "\ninference (input, dialog and action rails; {} rules of your own)",
+        policy.rails.rules.len()
+    )?;
+    policy
+        .inference
+        .in_force()
+        .try_for_each(|route| writeln!(f, "  {:<13} {route}", route.api.to_string()))
 }

@@ -103,15 +103,24 @@ pub struct Draft<'a> {
 impl Request {
     /// The first three stages: resolve, verify and plan.
     pub fn plan(&self, state: &State) -> Result<(Plan, Verified)> {
-        let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?.verify(&self.digests)?;
+        let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?
+            .verify(&self.digests)?;
         Ok((Plan::new(state, &blueprint, self)?, blueprint))
     }
 
     /// The merged policy, for a person to read. Nothing in it needs trust yet.
     pub fn preview(&self, state: &State) -> Result<Profile> {
-        let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?.verify(&self.digests)?;
+        let blueprint = blueprint::resolve(state, self.blueprint.as_deref(), &self.cwd)?
+            .verify(&self.digests)?;
         let host = Host::observe(state)?;
-        let policy = profiles::merge(state, &host, &blueprint, self, &workspace::Place::of(self, &host)?)?.0;
+        let policy = profiles::merge(
+            state,
+            &host,
+            &blueprint,
+            self,
+            &workspace::Place::of(self, &host)?,
+        )?
+        .0;
         policy.network.check()?;
         policy.inference.check()?;
         policy.rails.check()?;
@@ -143,11 +152,27 @@ impl Plan {
         }
         let policy = &loaded.policy;
         let mut notices = Vec::new();
-        let workspace = place.grant(policy, host, &mut notices).filter(|_| !request.unsandboxed);
-        let view =
-            View::new(host, workspace.iter().map(|_| place.project.clone()).chain(loaded.writable.clone()).collect());
-        let mut draft =
-            Draft { state, host, request, policy, workspace: workspace.as_ref(), view, env: BTreeMap::new(), notices };
+        let workspace = place
+            .grant(policy, host, &mut notices)
+            .filter(|_| !request.unsandboxed);
+        let view = View::new(
+            host,
+            workspace
+                .iter()
+                .map(|_| place.project.clone())
+                .chain(loaded.writable.clone())
+                .collect(),
+        );
+        let mut draft = Draft {
+            state,
+            host,
+            request,
+            policy,
+            workspace: workspace.as_ref(),
+            view,
+            env: BTreeMap::new(),
+            notices,
+        };
         let (mut home, mut guarded) = (None, Vec::new());
         if request.unsandboxed {
             refuse_layers_without_a_sandbox(policy)?;
@@ -185,16 +210,26 @@ impl Plan {
 
     /// The workspace, the persistent home and the write grants, each with whether the run can write it.
     pub fn lasting_folders(&self) -> Vec<(std::path::PathBuf, bool)> {
-        let workspace =
-            self.workspace.iter().map(|own| (&own.path, own.mode != crate::policy::locked::WorkspaceMode::Read));
+        let workspace = self.workspace.iter().map(|own| {
+            (
+                &own.path,
+                own.mode != crate::policy::locked::WorkspaceMode::Read,
+            )
+        });
         let others = self.steps.iter().filter_map(|step| match &step.action {
-            step::Action::Home { source } | step::Action::Bind { source, access: step::Access::Write, .. } => {
-                Some((source, true))
-            }
+            step::Action::Home { source }
+            | step::Action::Bind {
+                source,
+                access: step::Access::Write,
+                ..
+            } => Some((source, true)),
             _ => None,
         });
         let unique: BTreeMap<_, _> = workspace.chain(others).collect();
-        unique.into_iter().map(|(folder, writable)| (folder.to_path_buf(), writable)).collect()
+        unique
+            .into_iter()
+            .map(|(folder, writable)| (folder.to_path_buf(), writable))
+            .collect()
     }
 
     pub fn digest(&self) -> Result<Digest> {

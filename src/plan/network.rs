@@ -51,7 +51,10 @@ impl<'a> Surroundings<'a> {
             host,
             base: &place.folder.real,
             project: &place.project,
-            writable: project.into_iter().chain(write_grants.iter().cloned()).collect(),
+            writable: project
+                .into_iter()
+                .chain(write_grants.iter().cloned())
+                .collect(),
         }
     }
 
@@ -60,7 +63,10 @@ impl<'a> Surroundings<'a> {
         network.check()?;
         github::name_repository(network, self.project)?;
         if let Some(file) = &mut network.upstream_ca {
-            *file = self.beyond_reach(file).with_context(|| format!("cannot use {file} as `upstream_ca`"))?.into();
+            *file = self
+                .beyond_reach(file)
+                .with_context(|| format!("cannot use {file} as `upstream_ca`"))?
+                .into();
         }
         network
             .allow
@@ -71,7 +77,8 @@ impl<'a> Surroundings<'a> {
 
     pub fn settle_credential(&self, credential: &mut Credential) -> Result<()> {
         let source = credential.to_string();
-        self.settle_source(credential).with_context(|| format!("cannot take a credential from {source}"))
+        self.settle_source(credential)
+            .with_context(|| format!("cannot take a credential from {source}"))
     }
 
     fn settle_source(&self, credential: &mut Credential) -> Result<()> {
@@ -81,8 +88,17 @@ impl<'a> Surroundings<'a> {
             *file = found.real.into();
         }
         if let Some((program, arguments)) = credential.command.split_first_mut() {
-            *program = self.program(program)?.into_os_string().into_string().ok().context("its path is not UTF-8")?;
-            for path in arguments.iter().map(Path::new).filter(|path| path.is_absolute() && path.exists()) {
+            *program = self
+                .program(program)?
+                .into_os_string()
+                .into_string()
+                .ok()
+                .context("its path is not UTF-8")?;
+            for path in arguments
+                .iter()
+                .map(Path::new)
+                .filter(|path| path.is_absolute() && path.exists())
+            {
                 self.beyond_reach(path)?;
             }
         }
@@ -90,15 +106,25 @@ impl<'a> Surroundings<'a> {
     }
 
     fn expand(&self, path: &Path) -> Result<PathBuf> {
-        self.host.expand(path, self.base).context("its variable is not set to an absolute path")
+        self.host
+            .expand(path, self.base)
+            .context("its variable is not set to an absolute path")
     }
 
     /// The parent runs and trusts nothing that a sandbox could have written.
     fn beyond_reach(&self, path: &Path) -> Result<PathBuf> {
         let path = self.expand(path)?;
         let found = resolve(&path)?;
-        if let Some(folder) = self.writable.iter().find(|folder| found.passes_through(folder)) {
-            bail!("a sandbox can write {}, as it is under {}; move it out", text::path(&path), text::path(folder));
+        if let Some(folder) = self
+            .writable
+            .iter()
+            .find(|folder| found.passes_through(folder))
+        {
+            bail!(
+                "a sandbox can write {}, as it is under {}; move it out",
+                text::path(&path),
+                text::path(folder)
+            );
         }
         ensure!(found.exists, "{} does not exist", text::path(&path));
         Ok(path)
@@ -109,10 +135,13 @@ impl<'a> Surroundings<'a> {
             return self.beyond_reach(Path::new(name));
         }
         let search = search_path();
-        let candidates =
-            std::env::split_paths(&search).filter(|folder| folder.is_absolute()).map(|folder| folder.join(name));
+        let candidates = std::env::split_paths(&search)
+            .filter(|folder| folder.is_absolute())
+            .map(|folder| folder.join(name));
         let mut runnable = candidates.filter(|path| find_program(path, self.base, &search).is_ok());
-        runnable.find_map(|path| self.beyond_reach(&path).ok()).context("it is not on the PATH, outside the workspace")
+        runnable
+            .find_map(|path| self.beyond_reach(&path).ok())
+            .context("it is not on the PATH, outside the workspace")
     }
 }
 
@@ -122,7 +151,10 @@ pub fn add(draft: &mut Draft) -> Result<()> {
     mirrors::add(draft);
     github::add(draft);
     hide_ssh_drop_ins(draft);
-    draft.policy.credentials().try_for_each(|credential| hold(draft, credential))
+    draft
+        .policy
+        .credentials()
+        .try_for_each(|credential| hold(draft, credential))
 }
 
 /// Keeps a credential's source out of the sandbox, and puts a placeholder in its variable.
@@ -132,7 +164,9 @@ pub fn hold(draft: &mut Draft, credential: &Credential) -> Result<()> {
             !draft.policy.process.env.contains_key(name),
             "{name} is a held credential, so the sandbox gets a placeholder: export it where you start nemogate, and do not set it with `env`"
         );
-        draft.env.insert(name.clone(), credential.placeholder().into());
+        draft
+            .env
+            .insert(name.clone(), credential.placeholder().into());
     }
     if let Some(file) = &credential.file {
         draft.view.hide(file, "a held credential");
@@ -144,14 +178,19 @@ pub fn hold(draft: &mut Draft, credential: &Credential) -> Result<()> {
 /// ssh gives up on an included file that is not root's or the user's, and inside, root is nobody.
 fn hide_ssh_drop_ins(draft: &mut Draft) {
     let folder = Path::new("/etc/ssh/ssh_config.d");
-    if folder.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+    if folder
+        .read_dir()
+        .is_ok_and(|mut files| files.next().is_some())
+    {
         draft.view.hide(folder, "ssh would refuse their owner");
     }
 }
 
 /// The distribution's bundle of roots.
 pub fn system_roots() -> Option<PathBuf> {
-    SYSTEM_ROOTS.iter().find_map(|file| Path::new(file).canonicalize().ok())
+    SYSTEM_ROOTS
+        .iter()
+        .find_map(|file| Path::new(file).canonicalize().ok())
 }
 
 /// Programs read these once, so they are in place even when no host is allowed yet.
@@ -164,11 +203,18 @@ fn add_roots(draft: &mut Draft) {
         || network.allow.iter().any(|rule| rule.inspects())
         || !draft.policy.inference.routes.is_empty()
     {
-        let own = std::env::var_os("JAVA_HOME").map(|java| Path::new(&java).join("lib/security/cacerts"));
-        for store in JAVA_ROOTS.map(PathBuf::from).into_iter().chain(own).filter_map(|store| store.canonicalize().ok())
+        let own =
+            std::env::var_os("JAVA_HOME").map(|java| Path::new(&java).join("lib/security/cacerts"));
+        for store in JAVA_ROOTS
+            .map(PathBuf::from)
+            .into_iter()
+            .chain(own)
+            .filter_map(|store| store.canonicalize().ok())
         {
             if draft.view.shows_host(&store) && !draft.view.is_writable(&store) {
-                draft.view.put(store, Action::File(Content::JavaRoots(roots.clone())), WHY);
+                draft
+                    .view
+                    .put(store, Action::File(Content::JavaRoots(roots.clone())), WHY);
             }
         }
     }
@@ -176,13 +222,26 @@ fn add_roots(draft: &mut Draft) {
     match system.filter(|system| draft.view.shows_host(system)) {
         // In the system's own place too, for programs that heed no variable.
         Some(system) => {
-            draft.view.put(CA_BUNDLE, Action::Link { target: (&system).into() }, WHY);
+            draft.view.put(
+                CA_BUNDLE,
+                Action::Link {
+                    target: (&system).into(),
+                },
+                WHY,
+            );
             draft.view.put(system, bundle, WHY);
         }
         None => draft.view.put(CA_BUNDLE, bundle, WHY),
     }
-    draft.view.put(RUN_CA, Action::File(Content::Roots(None)), WHY);
-    for (variables, file) in [(&BUNDLE_VARIABLES[..], CA_BUNDLE), (&EXTRA_ROOT_VARIABLES[..], RUN_CA)] {
-        draft.env.extend(variables.iter().map(|name| (name.to_string(), file.into())));
+    draft
+        .view
+        .put(RUN_CA, Action::File(Content::Roots(None)), WHY);
+    for (variables, file) in [
+        (&BUNDLE_VARIABLES[..], CA_BUNDLE),
+        (&EXTRA_ROOT_VARIABLES[..], RUN_CA),
+    ] {
+        draft
+            .env
+            .extend(variables.iter().map(|name| (name.to_string(), file.into())));
     }
 }

@@ -68,9 +68,18 @@ impl OperatorFile {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
             // Opening a planted FIFO must not hang. A pipe from the shell has a writer already.
-            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-            nix::fcntl::fcntl(&file, nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::empty()))?;
-            Ok(Self { path: resolve(path)?, bytes: files::read_limited(file, LARGEST_FILE)? })
+            let file = File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(path)?;
+            nix::fcntl::fcntl(
+                &file,
+                nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::empty()),
+            )?;
+            Ok(Self {
+                path: resolve(path)?,
+                bytes: files::read_limited(file, LARGEST_FILE)?,
+            })
         };
         read().with_context(|| format!("cannot read {}", text::path(path)))
     }
@@ -80,11 +89,23 @@ impl OperatorFile {
     }
 
     /// A file under any of `writable` counts only if its content is trusted or pinned.
-    pub fn require_trust(self, state: &State, writable: &[PathBuf], pinned: &[Digest]) -> Result<()> {
-        let exposed =
-            writable.iter().any(|folder| self.path.passes_through(folder)) || state.has_needed_trust(&self.path.real);
-        let is_configuration = self.path.links.is_empty() && self.path.real.starts_with(&state.config);
-        if exposed && !is_configuration && !pinned.contains(&self.digest()) && !state.is_trusted(self.digest()) {
+    pub fn require_trust(
+        self,
+        state: &State,
+        writable: &[PathBuf],
+        pinned: &[Digest],
+    ) -> Result<()> {
+        let exposed = writable
+            .iter()
+            .any(|folder| self.path.passes_through(folder))
+            || state.has_needed_trust(&self.path.real);
+        let is_configuration =
+            self.path.links.is_empty() && self.path.real.starts_with(&state.config);
+        if exposed
+            && !is_configuration
+            && !pinned.contains(&self.digest())
+            && !state.is_trusted(self.digest())
+        {
             bail!(Untrusted(self));
         }
         Ok(())
@@ -117,7 +138,12 @@ pub fn merge(
     for choice in &request.profiles {
         loader.add(choice, Some(&request.cwd))?;
     }
-    let Loader { mut policy, sources, files, .. } = loader;
+    let Loader {
+        mut policy,
+        sources,
+        files,
+        ..
+    } = loader;
     policy.merge(request.flags.clone());
     policy.extends.clear();
     Ok((policy, sources, files))
@@ -132,34 +158,64 @@ pub fn of_action(
 ) -> Result<(Profile, Vec<Source>, Vec<OperatorFile>)> {
     let mut loader = Loader::from_base(state, host, blueprint)?;
     if let Some(choice) = &action.profile {
-        loader.add(choice, Some(&state.config)).with_context(|| format!("in the action {:?}", action.name))?;
+        loader
+            .add(choice, Some(&state.config))
+            .with_context(|| format!("in the action {:?}", action.name))?;
     }
     Ok((loader.policy, loader.sources, loader.files))
 }
 
-pub fn load(state: &State, host: &Host, blueprint: &Verified, request: &Request, place: &Place) -> Result<Loaded> {
+pub fn load(
+    state: &State,
+    host: &Host,
+    blueprint: &Verified,
+    request: &Request,
+    place: &Place,
+) -> Result<Loaded> {
     let (policy, sources, mut files) = merge(state, host, blueprint, request, place)?;
     policy::actions::check(&policy.actions)?;
-    for action in policy.actions.iter().filter(|action| action.profile.is_some()) {
+    for action in policy
+        .actions
+        .iter()
+        .filter(|action| action.profile.is_some())
+    {
         files.extend(of_action(state, host, blueprint, action)?.2);
     }
     let writable = write_grants(&policy, host, &place.folder.real);
-    let exposed: Vec<PathBuf> =
-        place.unfit.is_none().then(|| place.project.clone()).into_iter().chain(writable.clone()).collect();
+    let exposed: Vec<PathBuf> = place
+        .unfit
+        .is_none()
+        .then(|| place.project.clone())
+        .into_iter()
+        .chain(writable.clone())
+        .collect();
     for digest in &request.digests {
         let known = *digest == blueprint.identity().digest
             || sources.iter().any(|source| source.digest == *digest)
             || files.iter().any(|file| file.digest() == *digest);
-        ensure!(known, "the digest {digest} is not that of the blueprint ({}) or of any profile", blueprint.identity());
+        ensure!(
+            known,
+            "the digest {digest} is not that of the blueprint ({}) or of any profile",
+            blueprint.identity()
+        );
     }
     for file in files {
         file.require_trust(state, &exposed, &request.digests)?;
     }
-    Ok(Loaded { policy, sources, writable })
+    Ok(Loaded {
+        policy,
+        sources,
+        writable,
+    })
 }
 
 pub fn write_grants(policy: &Profile, host: &Host, base: &Path) -> Vec<PathBuf> {
-    policy.filesystem.write.iter().filter_map(|path| Some(resolve(&host.expand(path, base)?).ok()?.real)).collect()
+    policy
+        .filesystem
+        .write
+        .iter()
+        .filter_map(|path| Some(resolve(&host.expand(path, base)?).ok()?.real))
+        .collect()
 }
 
 impl<'a> Loader<'a> {
@@ -189,33 +245,59 @@ impl<'a> Loader<'a> {
             "a run may have at most {MOST_PROFILES} profiles"
         );
         let mut profile: Profile = policy::from_toml(&name.to_string(), &bytes)?;
-        for own in profile.actions.iter_mut().filter_map(|action| action.profile.as_mut()).filter(|own| is_path(own)) {
-            let folder =
-                folder.as_deref().with_context(|| format!("a blueprint's action cannot use the file {own}"))?;
-            *own = self.host.expand(own, folder).with_context(|| format!("the variable in {own} is not set"))?.into();
+        for own in profile
+            .actions
+            .iter_mut()
+            .filter_map(|action| action.profile.as_mut())
+            .filter(|own| is_path(own))
+        {
+            let folder = folder
+                .as_deref()
+                .with_context(|| format!("a blueprint's action cannot use the file {own}"))?;
+            *own = self
+                .host
+                .expand(own, folder)
+                .with_context(|| format!("the variable in {own} is not set"))?
+                .into();
         }
         self.open.push(name.clone());
         for parent in &profile.extends {
-            self.add(Path::new(parent), folder.as_deref()).with_context(|| format!("in the `extends` of {name}"))?;
+            self.add(Path::new(parent), folder.as_deref())
+                .with_context(|| format!("in the `extends` of {name}"))?;
         }
         self.open.pop();
         // It describes one profile, and not those that extend it.
         self.policy.description = None;
         self.policy.merge(profile);
-        self.sources.push(Source { name, digest: Digest::of(bytes) });
+        self.sources.push(Source {
+            name,
+            digest: Digest::of(bytes),
+        });
         Ok(())
     }
 
-    fn find(&mut self, choice: &Path, base: Option<&Path>) -> Result<(OsText, Vec<u8>, Option<PathBuf>)> {
+    fn find(
+        &mut self,
+        choice: &Path,
+        base: Option<&Path>,
+    ) -> Result<(OsText, Vec<u8>, Option<PathBuf>)> {
         let text = choice.to_string_lossy();
         let path = if is_path(choice) {
-            let base = base.with_context(|| format!("a blueprint's profile cannot extend the file {text:?}"))?;
-            self.host.expand(choice, base).with_context(|| format!("the variable in {text:?} is not set"))?
+            let base = base.with_context(|| {
+                format!("a blueprint's profile cannot extend the file {text:?}")
+            })?;
+            self.host
+                .expand(choice, base)
+                .with_context(|| format!("the variable in {text:?} is not set"))?
         } else if let Some(bytes) = self.blueprint.file(&format!("profiles/{text}.toml")) {
             return Ok((choice.into(), bytes.to_vec(), None));
         } else {
             let own = self.state.config.join(format!("profiles/{text}.toml"));
-            let known = || names(self.state, self.blueprint).unwrap_or_default().join(", ");
+            let known = || {
+                names(self.state, self.blueprint)
+                    .unwrap_or_default()
+                    .join(", ")
+            };
             (base.is_some() && own.exists()).then(|| own.clone()).with_context(|| {
                 format!(
                     "no profile is named {text:?}; there is {}\n  add your own as {}, or give a file as ./{text}",
@@ -225,7 +307,11 @@ impl<'a> Loader<'a> {
             })?
         };
         let file = OperatorFile::read(&path)?;
-        let found = (file.path.real.clone().into(), file.bytes.clone(), file.path.real.parent().map(Path::to_owned));
+        let found = (
+            file.path.real.clone().into(),
+            file.bytes.clone(),
+            file.path.real.parent().map(Path::to_owned),
+        );
         self.files.push(file);
         Ok(found)
     }
@@ -240,6 +326,12 @@ fn is_path(choice: &Path) -> bool {
 pub fn names(state: &State, blueprint: &Verified) -> Result<Vec<String>> {
     let mut own = files::names_in(&state.config.join("profiles"))?;
     own.sort();
-    let all = blueprint.files_under("profiles/").map(|(file, _)| file).chain(own.iter().map(String::as_str));
-    Ok(all.filter_map(|file| file.strip_suffix(".toml")).map(String::from).collect())
+    let all = blueprint
+        .files_under("profiles/")
+        .map(|(file, _)| file)
+        .chain(own.iter().map(String::as_str));
+    Ok(all
+        .filter_map(|file| file.strip_suffix(".toml"))
+        .map(String::from)
+        .collect())
 }

@@ -44,7 +44,9 @@ impl Plan {
             Ok(match self.step_over(at).map(|step| &step.action) {
                 Some(Action::Link { target }) => Found::Link(target.to_path_buf()),
                 Some(Action::Processes) => Found::Plain,
-                Some(action) if action.shows_host() => at.read_link().map_or(Found::Plain, Found::Link),
+                Some(action) if action.shows_host() => {
+                    at.read_link().map_or(Found::Plain, Found::Link)
+                }
                 _ => Found::Plain,
             })
         };
@@ -60,7 +62,11 @@ impl Plan {
             }
             Some(_) => Standing::Private,
         };
-        Reach { real, standing, step }
+        Reach {
+            real,
+            standing,
+            step,
+        }
     }
 
     /// Whether the sandbox can read a credential. Only those held at launch were kept out.
@@ -81,8 +87,14 @@ impl Plan {
     }
 
     fn step_over(&self, path: &Path) -> Option<&Step> {
-        let at = |folder: &Path| self.steps.binary_search_by(|step| (*step.path).cmp(folder)).ok();
-        path.ancestors().find_map(at).map(|index| &self.steps[index])
+        let at = |folder: &Path| {
+            self.steps
+                .binary_search_by(|step| (*step.path).cmp(folder))
+                .ok()
+        };
+        path.ancestors()
+            .find_map(at)
+            .map(|index| &self.steps[index])
     }
 }
 
@@ -92,32 +104,48 @@ impl Reach<'_> {
         let rule = self.step.map_or("no rule", |step| &step.why);
         let (path, word) = (OsText::from(&self.real), text::shell_word(&self.real));
         let grant = match wanted {
-            _ if self.real.starts_with("/dev") && !self.real.starts_with("/dev/shm") => format!("--device {word}"),
+            _ if self.real.starts_with("/dev") && !self.real.starts_with("/dev/shm") => {
+                format!("--device {word}")
+            }
             Access::Read => format!("--read {word}"),
             Access::Write => format!("--write {word}"),
         };
         match (self.standing, self.step.map(|step| &step.action)) {
-            (Standing::Granted(Access::Write), _) => Decision::allow(rule, format!("{path} is writable")),
-            (Standing::Granted(_), _) if wanted == Access::Read => Decision::allow(rule, format!("{path} is readable")),
+            (Standing::Granted(Access::Write), _) => {
+                Decision::allow(rule, format!("{path} is writable"))
+            }
+            (Standing::Granted(_), _) if wanted == Access::Read => {
+                Decision::allow(rule, format!("{path} is readable"))
+            }
             (Standing::Granted(_), Some(Action::Pin { .. })) => {
                 Decision::deny(rule, format!("{path} is kept read-only"))
             }
-            (Standing::Granted(_), _) => Decision::deny(rule, format!("{path} is read-only")).with_remedy(grant),
-            (Standing::Private, Some(Action::Overlay { .. } | Action::Cache { .. } | Action::Copy { .. })) => {
-                Decision::allow(rule, format!("{path} is copy-on-write: the host's file does not change"))
+            (Standing::Granted(_), _) => {
+                Decision::deny(rule, format!("{path} is read-only")).with_remedy(grant)
             }
-            (Standing::Private, _) => {
-                Decision::deny(rule, format!("{path} is in a private folder, where the host's files are not"))
-                    .with_remedy(grant)
+            (
+                Standing::Private,
+                Some(Action::Overlay { .. } | Action::Cache { .. } | Action::Copy { .. }),
+            ) => Decision::allow(
+                rule,
+                format!("{path} is copy-on-write: the host's file does not change"),
+            ),
+            (Standing::Private, _) => Decision::deny(
+                rule,
+                format!("{path} is in a private folder, where the host's files are not"),
+            )
+            .with_remedy(grant),
+            (Standing::Generated, _) => {
+                Decision::deny(rule, format!("{path} is the sandbox's own, and read-only"))
             }
-            (Standing::Generated, _) => Decision::deny(rule, format!("{path} is the sandbox's own, and read-only")),
             (Standing::Hidden, _) if rule == super::hidden::OWN_STATE => {
                 Decision::deny(rule, format!("{path} is never visible"))
             }
-            (Standing::Hidden, _) => {
-                Decision::deny(rule, format!("{path} appears empty")).with_remedy(format!("--reveal {word}"))
+            (Standing::Hidden, _) => Decision::deny(rule, format!("{path} appears empty"))
+                .with_remedy(format!("--reveal {word}")),
+            (Standing::Absent, _) => {
+                Decision::deny("no rule", format!("{path} is not granted")).with_remedy(grant)
             }
-            (Standing::Absent, _) => Decision::deny("no rule", format!("{path} is not granted")).with_remedy(grant),
         }
     }
 }

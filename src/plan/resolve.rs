@@ -27,7 +27,10 @@ pub fn resolve(path: &Path) -> io::Result<Resolved> {
         Ok(target) => Ok(Found::Link(target)),
         Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(Found::Plain),
         Err(error)
-            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied) =>
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied
+            ) =>
         {
             Ok(Found::Nothing)
         }
@@ -41,13 +44,24 @@ pub enum Found {
     Nothing,
 }
 
-pub fn resolve_with(path: &Path, look: impl Fn(&Path) -> io::Result<Found>) -> io::Result<Resolved> {
-    let mut resolved = Resolved { real: "/".into(), links: Vec::new(), exists: true };
+pub fn resolve_with(
+    path: &Path,
+    look: impl Fn(&Path) -> io::Result<Found>,
+) -> io::Result<Resolved> {
+    let mut resolved = Resolved {
+        real: "/".into(),
+        links: Vec::new(),
+        exists: true,
+    };
     follow(&mut resolved, path, &look)?;
     Ok(resolved)
 }
 
-fn follow(resolved: &mut Resolved, path: &Path, look: &impl Fn(&Path) -> io::Result<Found>) -> io::Result<()> {
+fn follow(
+    resolved: &mut Resolved,
+    path: &Path,
+    look: &impl Fn(&Path) -> io::Result<Found>,
+) -> io::Result<()> {
     for part in path.components() {
         match part {
             Component::ParentDir => drop(resolved.real.pop()),
@@ -58,9 +72,14 @@ fn follow(resolved: &mut Resolved, path: &Path, look: &impl Fn(&Path) -> io::Res
                 match look(&resolved.real)? {
                     Found::Plain => {}
                     Found::Nothing => resolved.exists = false,
-                    Found::Link(_) if resolved.links.len() == MOST_LINKS => return Err(nix::Error::ELOOP.into()),
+                    Found::Link(_) if resolved.links.len() == MOST_LINKS => {
+                        return Err(nix::Error::ELOOP.into());
+                    }
                     Found::Link(target) => {
-                        resolved.links.push(Link { at: resolved.real.clone(), target: target.clone() });
+                        resolved.links.push(Link {
+                            at: resolved.real.clone(),
+                            target: target.clone(),
+                        });
                         resolved.real.pop();
                         follow(resolved, &target, look)?;
                     }

@@ -23,9 +23,12 @@ pub struct Saved {
 impl Saved {
     pub fn read(path: &Path) -> Result<Self> {
         let file = OperatorFile::read(path)?;
-        let json = file.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file.bytes);
-        let plan: Value =
-            serde_json::from_slice(json).with_context(|| format!("{} is not a saved plan", text::path(path)))?;
+        let json = file
+            .bytes
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&file.bytes);
+        let plan: Value = serde_json::from_slice(json)
+            .with_context(|| format!("{} is not a saved plan", text::path(path)))?;
         ensure!(
             plan["v"] == FORMAT_VERSION,
             "{} is not a saved plan of format version {FORMAT_VERSION}",
@@ -40,8 +43,8 @@ impl Saved {
             pinned.is_none_or(|pinned| pinned == digest),
             "the digest of {shown} is {digest}, not the expected one"
         );
-        let request =
-            Request::deserialize(&self.plan["request"]).with_context(|| format!("{shown} is not a saved plan"))?;
+        let request = Request::deserialize(&self.plan["request"])
+            .with_context(|| format!("{shown} is not a saved plan"))?;
         let stale = || format!("the plan in {shown} is stale");
         let (plan, blueprint) = request.plan(state).with_context(stale)?;
         if let Some(difference) = first_difference(&self.plan, &serde_json::to_value(&plan)?) {
@@ -52,11 +55,20 @@ impl Saved {
         }
         // A forged plan could name any workspace, so the folder that we are in counts as writable too.
         let host = Host::observe(state)?;
-        let here = Request { cwd: std::env::current_dir()?.into(), ..Request::default() };
+        let here = Request {
+            cwd: std::env::current_dir()?.into(),
+            ..Request::default()
+        };
         let places = [Place::of(&request, &host)?, Place::of(&here, &host)?];
         let mut writable: Vec<PathBuf> = write_grants(&plan.policy, &host, &places[0].folder.real);
-        writable.extend(places.into_iter().filter(|place| place.unfit.is_none()).map(|place| place.project));
-        self.file.require_trust(state, &writable, pinned.as_slice())?;
+        writable.extend(
+            places
+                .into_iter()
+                .filter(|place| place.unfit.is_none())
+                .map(|place| place.project),
+        );
+        self.file
+            .require_trust(state, &writable, pinned.as_slice())?;
         Ok((plan, blueprint))
     }
 }
@@ -66,9 +78,18 @@ fn first_difference(old: &Value, new: &Value) -> Option<String> {
     match (old, new) {
         _ if old == new => None,
         (Value::Object(old), Value::Object(new)) => {
-            let key = old.keys().chain(new.keys()).find(|key| old.get(*key) != new.get(*key))?;
-            let inner = old.get(key).zip(new.get(key)).and_then(|(old, new)| first_difference(old, new));
-            Some(format!(" {key}{}", inner.unwrap_or_default().replacen(' ', ".", 1)))
+            let key = old
+                .keys()
+                .chain(new.keys())
+                .find(|key| old.get(*key) != new.get(*key))?;
+            let inner = old
+                .get(key)
+                .zip(new.get(key))
+                .and_then(|(old, new)| first_difference(old, new));
+            Some(format!(
+                " {key}{}",
+                inner.unwrap_or_default().replacen(' ', ".", 1)
+            ))
         }
         _ => Some(String::new()),
     }

@@ -17,10 +17,17 @@ const NOTHING: &str = "(nothing)";
 pub fn add(draft: &mut Draft) -> Result<()> {
     let skills = &draft.policy.skills;
     let collected = skills.collect.iter().map(|path| (path, "collect", NOTHING));
-    for (path, key, lower) in collected.chain(skills.mount.iter().map(|path| (path, "mount", ACTIVE))) {
-        if let Some(at) = place(draft, path).with_context(|| format!("cannot put the skill store at {path}"))? {
+    for (path, key, lower) in
+        collected.chain(skills.mount.iter().map(|path| (path, "mount", ACTIVE)))
+    {
+        if let Some(at) =
+            place(draft, path).with_context(|| format!("cannot put the skill store at {path}"))?
+        {
             let lower = draft.state.skill_store(skills.store()).join(lower).into();
-            let action = Action::Overlay { lower, store: Store::Scratch("skills".into()) };
+            let action = Action::Overlay {
+                lower,
+                store: Store::Scratch("skills".into()),
+            };
             draft.view.put(at, action, format!("skills.{key} = {path}"));
         }
     }
@@ -29,17 +36,30 @@ pub fn add(draft: &mut Draft) -> Result<()> {
 
 /// `None` if the operator has granted the host's own folder there.
 fn place(draft: &mut Draft, path: &Path) -> Result<Option<PathBuf>> {
-    let mut at = draft.host.expand(path, draft.base()).context("its variable is not set to an absolute path")?;
-    ensure!(!at.iter().any(|name| name == ".."), "name the folder without `..`");
+    let mut at = draft
+        .host
+        .expand(path, draft.base())
+        .context("its variable is not set to an absolute path")?;
+    ensure!(
+        !at.iter().any(|name| name == ".."),
+        "name the folder without `..`"
+    );
     // Dotfiles are often links, and a grant of one puts the link inside too.
-    if draft.view.shows_host(&at) || matches!(draft.view.nearest(&at), Some((_, Action::Link { .. }))) {
+    if draft.view.shows_host(&at)
+        || matches!(draft.view.nearest(&at), Some((_, Action::Link { .. })))
+    {
         let found = draft.view.resolve(&at)?;
         draft.view.add_links(&found, "leads to the skills");
         at = found.real;
     }
-    let holds_a_grant = draft.view.sources().any(|(inner, source)| inner == source && inner.starts_with(&at));
+    let holds_a_grant = draft
+        .view
+        .sources()
+        .any(|(inner, source)| inner == source && inner.starts_with(&at));
     let is_writable = match draft.view.nearest(&at) {
-        Some((same, Action::Home { .. } | Action::Private)) if same == at => anyhow::bail!("name a folder inside it"),
+        Some((same, Action::Home { .. } | Action::Private)) if same == at => {
+            anyhow::bail!("name a folder inside it")
+        }
         Some((_, action)) => action.access() == Access::Write,
         None => false,
     };
@@ -48,11 +68,17 @@ fn place(draft: &mut Draft, path: &Path) -> Result<Option<PathBuf>> {
     }
     if is_writable && draft.view.shows_host(&at) {
         let is_folder = resolve(&at)?.real.is_dir();
-        ensure!(is_folder, "that is in a folder of the host, where nemogate creates nothing; make it first");
+        ensure!(
+            is_folder,
+            "that is in a folder of the host, where nemogate creates nothing; make it first"
+        );
         if !holds_a_grant {
             return Ok(Some(at));
         }
-        draft.notices.push(format!("{} is granted, so skills written there pass no gate", text::path(&at)));
+        draft.notices.push(format!(
+            "{} is granted, so skills written there pass no gate",
+            text::path(&at)
+        ));
     }
     Ok(None)
 }

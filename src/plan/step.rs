@@ -127,9 +127,9 @@ impl Action {
 
     pub fn source(&self) -> Option<&std::path::Path> {
         match self {
-            Self::Bind { source, .. } | Self::Overlay { lower: source, .. } | Self::Cache { lower: source, .. } => {
-                Some(source)
-            }
+            Self::Bind { source, .. }
+            | Self::Overlay { lower: source, .. }
+            | Self::Cache { lower: source, .. } => Some(source),
             _ => None,
         }
     }
@@ -138,11 +138,15 @@ impl Action {
     pub fn access(&self) -> Access {
         match self {
             Self::Bind { access, .. } | Self::Pin { access } => *access,
-            Self::Overlay { .. } | Self::Cache { .. } | Self::Home { .. } | Self::Private | Self::Seed(_) => {
-                Access::Write
-            }
+            Self::Overlay { .. }
+            | Self::Cache { .. }
+            | Self::Home { .. }
+            | Self::Private
+            | Self::Seed(_) => Access::Write,
             Self::Copy { .. } | Self::Device | Self::Terminals => Access::Write,
-            Self::Scaffold | Self::Empty | Self::File(_) | Self::Link { .. } | Self::Processes => Access::Read,
+            Self::Scaffold | Self::Empty | Self::File(_) | Self::Link { .. } | Self::Processes => {
+                Access::Read
+            }
         }
     }
 }

@@ -21,7 +21,11 @@ pub struct View {
 
 impl View {
     pub fn new(host: &Host, writable: Vec<PathBuf>) -> Self {
-        Self { steps: BTreeMap::new(), writable, for_root: host.is_root() }
+        Self {
+            steps: BTreeMap::new(),
+            writable,
+            for_root: host.is_root(),
+        }
     }
 
     /// Adds a step, in place of any other at that path. The path must hold no symlink.
@@ -31,7 +35,8 @@ impl View {
 
     /// Looks up a path to grant. Fails if a sandbox could have chosen where it leads.
     pub fn resolve(&self, path: &Path) -> Result<Resolved> {
-        let resolved = resolve(path).with_context(|| format!("cannot look up {}", text::path(path)))?;
+        let resolved =
+            resolve(path).with_context(|| format!("cannot look up {}", text::path(path)))?;
         refuse_planted_links(&resolved, &self.writable)?;
         Ok(resolved)
     }
@@ -41,24 +46,46 @@ impl View {
         self.bind_as(path, access, Owner::Caller, why);
     }
 
-    pub fn bind_as(&mut self, path: &Resolved, access: Access, owner: Owner, why: impl Into<String>) {
+    pub fn bind_as(
+        &mut self,
+        path: &Resolved,
+        access: Access,
+        owner: Owner,
+        why: impl Into<String>,
+    ) {
         let why = why.into();
         self.add_links(path, &why);
-        self.put(&path.real, Action::Bind { source: path.real.clone().into(), access, owner }, why);
+        self.put(
+            &path.real,
+            Action::Bind {
+                source: path.real.clone().into(),
+                access,
+                owner,
+            },
+            why,
+        );
     }
 
     pub fn add_links(&mut self, path: &Resolved, why: &str) {
         for link in &path.links {
-            self.steps
-                .entry(link.at.clone())
-                .or_insert_with(|| (Action::Link { target: link.target.clone().into() }, why.into()));
+            self.steps.entry(link.at.clone()).or_insert_with(|| {
+                (
+                    Action::Link {
+                        target: link.target.clone().into(),
+                    },
+                    why.into(),
+                )
+            });
         }
     }
 
     /// Makes a path appear empty, if the host's would be visible. Wins over every grant under it.
     pub fn hide(&mut self, real: &Path, why: impl Into<String>) {
-        let from_host = |action: &Action| action.shows_host() || matches!(action, Action::Link { .. });
-        self.steps.retain(|path, (action, _)| !(path.starts_with(real) && path != real && from_host(action)));
+        let from_host =
+            |action: &Action| action.shows_host() || matches!(action, Action::Link { .. });
+        self.steps.retain(|path, (action, _)| {
+            !(path.starts_with(real) && path != real && from_host(action))
+        });
         if self.shows_host(real) {
             self.put(real, Action::Empty, why);
         }
@@ -68,11 +95,25 @@ impl View {
     /// under its rule in the next run.
     pub fn pin_folders_above(&mut self, real: &Path, why: &str) {
         for folder in real.ancestors().skip(1) {
-            if let Some((at, Action::Bind { access: Access::Write, .. } | Action::Pin { access: Access::Write })) =
-                self.nearest(folder)
+            if let Some((
+                at,
+                Action::Bind {
+                    access: Access::Write,
+                    ..
+                }
+                | Action::Pin {
+                    access: Access::Write,
+                },
+            )) = self.nearest(folder)
                 && at != folder
             {
-                self.put(folder, Action::Pin { access: Access::Write }, why);
+                self.put(
+                    folder,
+                    Action::Pin {
+                        access: Access::Write,
+                    },
+                    why,
+                );
             }
         }
     }
@@ -86,8 +127,9 @@ impl View {
 
     /// Whether the host's own file at this path is visible inside.
     pub fn shows_host(&self, real: &Path) -> bool {
-        self.nearest(real)
-            .is_some_and(|(at, action)| action.shows_host() && action.source().is_none_or(|source| source == at))
+        self.nearest(real).is_some_and(|(at, action)| {
+            action.shows_host() && action.source().is_none_or(|source| source == at)
+        })
     }
 
     /// Whose permissions apply in the bind at this path.
@@ -100,13 +142,18 @@ impl View {
 
     /// The hidden folders under a folder, relative to it.
     pub fn hidden_below<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = &'a Path> {
-        let hidden = self.steps.iter().filter(|(_, (action, _))| *action == Action::Empty);
+        let hidden = self
+            .steps
+            .iter()
+            .filter(|(_, (action, _))| *action == Action::Empty);
         hidden.filter_map(move |(at, _)| at.strip_prefix(folder).ok().filter(|_| at.is_dir()))
     }
 
     /// Each bind and overlay: where it appears, and the host path that it shows.
     pub fn sources(&self) -> impl Iterator<Item = (&Path, &Path)> {
-        self.steps.iter().filter_map(|(at, (action, _))| Some((at.as_path(), action.source()?)))
+        self.steps
+            .iter()
+            .filter_map(|(at, (action, _))| Some((at.as_path(), action.source()?)))
     }
 
     /// Whether a sandbox may have written this path.
@@ -119,12 +166,20 @@ impl View {
         let mut steps: Vec<Step> = Vec::with_capacity(self.steps.len());
         let mut above: Vec<usize> = Vec::new();
         for (path, (action, why)) in self.steps {
-            while above.pop_if(|&mut index| !path.starts_with(&steps[index].path)).is_some() {}
+            while above
+                .pop_if(|&mut index| !path.starts_with(&steps[index].path))
+                .is_some()
+            {}
             let parent = above.last().map(|&index| &steps[index]);
             let covers = parent.is_some_and(|parent| parent.action.shows_host());
             if let Some(action) = settle(&path, action, parent) {
                 above.push(steps.len());
-                steps.push(Step { path: path.into(), action, why, covers });
+                steps.push(Step {
+                    path: path.into(),
+                    action,
+                    why,
+                    covers,
+                });
             }
         }
         steps
@@ -135,22 +190,42 @@ impl View {
     fn add_scaffolds(&mut self) {
         let mut scaffolds = Vec::new();
         for (path, (action, _)) in &self.steps {
-            let is_grant =
-                matches!(action, Action::Bind { .. } | Action::Overlay { .. } | Action::Home { .. } | Action::Private);
-            let Some((outer, above)) = path.parent().filter(|_| is_grant).and_then(|parent| self.nearest(parent))
+            let is_grant = matches!(
+                action,
+                Action::Bind { .. }
+                    | Action::Overlay { .. }
+                    | Action::Home { .. }
+                    | Action::Private
+            );
+            let Some((outer, above)) = path
+                .parent()
+                .filter(|_| is_grant)
+                .and_then(|parent| self.nearest(parent))
             else {
                 continue;
             };
-            let between = path.ancestors().skip(1).take_while(|folder| *folder != outer);
+            let between = path
+                .ancestors()
+                .skip(1)
+                .take_while(|folder| *folder != outer);
             scaffolds.extend(
                 match above {
                     Action::Private | Action::Home { .. } if self.is_writable(path) => {
                         // Programs keep their own files in the home's dot-folders.
-                        between.filter(|folder| !starts_with_dot(folder, outer)).last()
+                        between
+                            .filter(|folder| !starts_with_dot(folder, outer))
+                            .last()
                     }
-                    Action::Bind { owner: Owner::Nobody, .. } if self.for_root => {
-                        between.filter(|folder| folder.metadata().is_ok_and(|found| found.mode() & 0o001 == 0)).last()
-                    }
+                    Action::Bind {
+                        owner: Owner::Nobody,
+                        ..
+                    } if self.for_root => between
+                        .filter(|folder| {
+                            folder
+                                .metadata()
+                                .is_ok_and(|found| found.mode() & 0o001 == 0)
+                        })
+                        .last(),
                     _ => None,
                 }
                 .map(Path::to_owned),
@@ -164,19 +239,32 @@ impl View {
 
 /// Whether the first name below `folder` starts with a dot.
 pub fn starts_with_dot(path: &Path, folder: &Path) -> bool {
-    path.strip_prefix(folder).is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
+    path.strip_prefix(folder)
+        .is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
 }
 
 /// What a step comes to under its parent; `None` if it is not needed or not possible there.
 fn settle(path: &Path, action: Action, parent: Option<&Step>) -> Option<Action> {
-    let Some(parent) = parent else { return Some(action) };
+    let Some(parent) = parent else {
+        return Some(action);
+    };
     match (&parent.action, action) {
         (Action::Empty | Action::File(_) | Action::Link { .. }, _) => None,
         (above, Action::Link { .. } | Action::Seed(_)) if above.shows_host() => None,
         (above, Action::File(_)) if above.shows_host() && path.symlink_metadata().is_err() => None,
         (
-            Action::Bind { access: Access::Write, .. } | Action::Pin { access: Access::Write },
-            Action::Bind { source, access, owner: Owner::Caller },
+            Action::Bind {
+                access: Access::Write,
+                ..
+            }
+            | Action::Pin {
+                access: Access::Write,
+            },
+            Action::Bind {
+                source,
+                access,
+                owner: Owner::Caller,
+            },
         ) if *source == *path => Some(Action::Pin { access }),
         (_, action) => Some(action),
     }
@@ -185,7 +273,10 @@ fn settle(path: &Path, action: Action, parent: Option<&Step>) -> Option<Action> 
 /// A link that a sandbox could have made may select within its own folder, and never lead out.
 pub fn refuse_planted_links(path: &Resolved, writable: &[PathBuf]) -> Result<()> {
     for link in &path.links {
-        let mut holders = writable.iter().filter(|folder| link.at.starts_with(folder)).peekable();
+        let mut holders = writable
+            .iter()
+            .filter(|folder| link.at.starts_with(folder))
+            .peekable();
         if holders.peek().is_some() && !holders.any(|folder| path.real.starts_with(folder)) {
             bail!(
                 "{} is a symlink in a folder that a sandbox can write, and leads out to {}; name that path itself if you mean it",

@@ -32,9 +32,16 @@ pub fn names_a_host(word: &str) -> bool {
 impl Plan {
     /// With no port, this is about 443. A URL with a path stands for a GET of that path.
     pub fn reach_host(&self, word: &str) -> Result<HostReach<'_>> {
-        let uri: hyper::Uri = word.parse().with_context(|| format!("{word:?} is not a host or a URL"))?;
-        let (host, port) = Host::with_port(uri.authority().map_or(word, |authority| authority.as_str()))?;
-        let port = port.unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
+        let uri: hyper::Uri = word
+            .parse()
+            .with_context(|| format!("{word:?} is not a host or a URL"))?;
+        let (host, port) =
+            Host::with_port(uri.authority().map_or(word, |authority| authority.as_str()))?;
+        let port = port.unwrap_or(if uri.scheme_str() == Some("http") {
+            80
+        } else {
+            443
+        });
         let (network, target) = (&self.policy.network, Target { host, port });
         let access = network.access(&target);
         let mut decision = access.connection();
@@ -57,33 +64,70 @@ impl Plan {
             decision = Decision::allow("--unsandboxed", "nothing is governed");
         }
         let (inspected, trusted) = (access.is_inspected(), access.is_trusted());
-        let rules = network.allow.iter().filter(|rule| rule.covers(&target)).collect();
-        Ok(HostReach { host: target.host, port, decision, inspected, trusted, rules })
+        let rules = network
+            .allow
+            .iter()
+            .filter(|rule| rule.covers(&target))
+            .collect();
+        Ok(HostReach {
+            host: target.host,
+            port,
+            decision,
+            inspected,
+            trusted,
+            rules,
+        })
     }
 }
 
 /// One rule, with a line for each thing that it says.
 pub fn describe_rule(rule: &Allow) -> String {
     let mut lines = vec![format!("  allow         {rule}")];
-    let mut add =
-        |label: &str, what: &dyn Display| lines.push(format!("    {label:<12}  {}", text::line(&what.to_string())));
-    rule.requests.iter().flatten().for_each(|pattern| add("request", pattern));
-    rule.deny_requests.iter().for_each(|pattern| add("but never", pattern));
-    rule.credential.iter().for_each(|held| add("credential", &format_args!("from {held}, held outside")));
-    rule.connect_to.iter().for_each(|target| add("connects to", target));
-    rule.addresses.iter().for_each(|range| add("may be at", range));
-    rule.trusted.then(|| add("trusted", &"its data does not taint the run"));
+    let mut add = |label: &str, what: &dyn Display| {
+        lines.push(format!(
+            "    {label:<12}  {}",
+            text::line(&what.to_string())
+        ))
+    };
+    rule.requests
+        .iter()
+        .flatten()
+        .for_each(|pattern| add("request", pattern));
+    rule.deny_requests
+        .iter()
+        .for_each(|pattern| add("but never", pattern));
+    rule.credential
+        .iter()
+        .for_each(|held| add("credential", &format_args!("from {held}, held outside")));
+    rule.connect_to
+        .iter()
+        .for_each(|target| add("connects to", target));
+    rule.addresses
+        .iter()
+        .for_each(|range| add("may be at", range));
+    rule.trusted
+        .then(|| add("trusted", &"its data does not taint the run"));
     lines.join("\n")
 }
 
 pub(super) fn describe(network: &Network) -> String {
-    let unlisted = if network.unlisted == Some(Unlisted::Ask) { "ask  " } else { "deny " };
-    let lines = network.deny.iter().map(|host| format!("  deny          {host}"));
-    let lines =
-        lines.chain(network.allow.iter().map(describe_rule)).chain([format!("  {unlisted}         every other host")]);
-    let published = network
-        .publish
+    let unlisted = if network.unlisted == Some(Unlisted::Ask) {
+        "ask  "
+    } else {
+        "deny "
+    };
+    let lines = network
+        .deny
         .iter()
-        .map(|port| format!("  publish       127.0.0.1:{} to port {}", port.outside, port.inside));
+        .map(|host| format!("  deny          {host}"));
+    let lines = lines
+        .chain(network.allow.iter().map(describe_rule))
+        .chain([format!("  {unlisted}         every other host")]);
+    let published = network.publish.iter().map(|port| {
+        format!(
+            "  publish       127.0.0.1:{} to port {}",
+            port.outside, port.inside
+        )
+    });
     lines.chain(published).collect::<Vec<_>>().join("\n")
 }

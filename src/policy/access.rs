@@ -19,12 +19,25 @@ pub struct Access<'a> {
 
 impl Network {
     pub fn access<'a>(&'a self, target: &'a Target) -> Access<'a> {
-        Access { network: self, target, rules: self.allow.iter().filter(|rule| rule.covers(target)).collect() }
+        Access {
+            network: self,
+            target,
+            rules: self
+                .allow
+                .iter()
+                .filter(|rule| rule.covers(target))
+                .collect(),
+        }
     }
 
     /// The ports on which rules allow a host.
     pub fn open_ports(&self, host: &Host) -> Vec<u16> {
-        let mut ports: Vec<u16> = self.allow.iter().filter(|r| r.host.matches(host)).flat_map(Allow::ports).collect();
+        let mut ports: Vec<u16> = self
+            .allow
+            .iter()
+            .filter(|r| r.host.matches(host))
+            .flat_map(Allow::ports)
+            .collect();
         ports.sort_unstable();
         ports.dedup();
         ports.retain(|&port| self.denial(host, port).is_none());
@@ -32,15 +45,21 @@ impl Network {
     }
 
     fn denial(&self, host: &Host, port: u16) -> Option<&Endpoint> {
-        self.deny.iter().find(|denied| denied.host.matches(host) && denied.port.is_none_or(|denied| denied == port))
+        self.deny.iter().find(|denied| {
+            denied.host.matches(host) && denied.port.is_none_or(|denied| denied == port)
+        })
     }
 }
 
 impl Target {
     /// The shortest `HOST[:PORT]` that allows it.
     pub fn endpoint(&self) -> Endpoint {
-        let port = Some(self.port).filter(|port| !WEB_PORTS.contains(port) || self.host.is_loopback());
-        Endpoint { host: HostPattern::Exact(self.host.clone()), port }
+        let port =
+            Some(self.port).filter(|port| !WEB_PORTS.contains(port) || self.host.is_loopback());
+        Endpoint {
+            host: HostPattern::Exact(self.host.clone()),
+            port,
+        }
     }
 
     /// The flag that allows it.
@@ -48,7 +67,10 @@ impl Target {
         if self.host == Host::LOOPBACK {
             return format!("--host-port {}", self.port);
         }
-        format!("--allow-host {}", text::shell_word(self.endpoint().to_string()))
+        format!(
+            "--allow-host {}",
+            text::shell_word(self.endpoint().to_string())
+        )
     }
 }
 
@@ -67,7 +89,9 @@ impl<'a> Access<'a> {
             return Decision::allow("network.allow", format!("the rule for {}", rule.host));
         }
         let verdict = match (self.network.unlisted.unwrap_or_default(), host) {
-            (Unlisted::Learn, Host::Name(_)) => return Decision::allow("network.learn", "public hosts are open"),
+            (Unlisted::Learn, Host::Name(_)) => {
+                return Decision::allow("network.learn", "public hosts are open");
+            }
             (Unlisted::Ask, _) => Verdict::Ask,
             _ => Verdict::Deny,
         };
@@ -88,29 +112,50 @@ impl<'a> Access<'a> {
     }
 
     pub fn connect_to(&self) -> Option<&'a Target> {
-        self.rules.iter().rev().find_map(|rule| rule.connect_to.as_ref())
+        self.rules
+            .iter()
+            .rev()
+            .find_map(|rule| rule.connect_to.as_ref())
     }
 
     pub fn credentials(&self) -> impl Iterator<Item = &'a Credential> {
-        self.rules.iter().filter_map(|rule| rule.credential.as_ref())
+        self.rules
+            .iter()
+            .filter_map(|rule| rule.credential.as_ref())
     }
 
     /// Why the name may not be reached at an address that it resolved to, if it may not.
     pub fn refuse_address(&self, address: IpAddr) -> Option<Decision> {
-        let direct = Target { host: address.into(), port: self.target.port };
+        let direct = Target {
+            host: address.into(),
+            port: self.target.port,
+        };
         if let Some(denied) = self.network.denial(&direct.host, direct.port) {
-            return Some(Decision::deny("network.deny", format!("it resolves to {address}, and {denied} is denied")));
+            return Some(Decision::deny(
+                "network.deny",
+                format!("it resolves to {address}, and {denied} is denied"),
+            ));
         }
         let kind = special_kind(address)?;
-        if self.rules.iter().flat_map(|rule| &rule.addresses).any(|range| range.covers(address)) {
+        if self
+            .rules
+            .iter()
+            .flat_map(|rule| &rule.addresses)
+            .any(|range| range.covers(address))
+        {
             return None;
         }
         // What the sandbox may reach by address, and unchecked, it may reach by name.
         let by_address = self.network.access(&direct);
-        if !by_address.rules.is_empty() && !by_address.is_inspected() && by_address.connect_to().is_none() {
+        if !by_address.rules.is_empty()
+            && !by_address.is_inspected()
+            && by_address.connect_to().is_none()
+        {
             return None;
         }
-        let reason = format!("it resolves to {address}, which is {kind}, and its rule has no such `addresses`");
+        let reason = format!(
+            "it resolves to {address}, which is {kind}, and its rule has no such `addresses`"
+        );
         Some(Decision::deny("network.address", reason).with_remedy(direct.flag()))
     }
 
@@ -118,20 +163,33 @@ impl<'a> Access<'a> {
     pub fn request(&self, request: &RequestLine) -> Result<Vec<&'a Allow>, Decision> {
         let mut denials = self.rules.iter().flat_map(|rule| &rule.deny_requests);
         if let Some(pattern) = denials.find(|pattern| pattern.may_match(request)) {
-            return Err(Decision::deny("network.deny_requests", format!("it matches the deny rule \"{pattern}\"")));
+            return Err(Decision::deny(
+                "network.deny_requests",
+                format!("it matches the deny rule \"{pattern}\""),
+            ));
         }
         let allows = |rule: &&Allow| {
-            rule.requests.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| pattern.surely_matches(request)))
+            rule.requests.as_ref().is_none_or(|patterns| {
+                patterns
+                    .iter()
+                    .any(|pattern| pattern.surely_matches(request))
+            })
         };
         let allowing: Vec<_> = self.rules.iter().copied().filter(allows).collect();
         if allowing.is_empty() && !self.rules.is_empty() {
             let remedy = match self.credentials().next() {
-                Some(_) => format!("add \"{} {}\" to this host's `requests`", request.method, request.path.as_str()),
+                Some(_) => format!(
+                    "add \"{} {}\" to this host's `requests`",
+                    request.method,
+                    request.path.as_str()
+                ),
                 None => self.target.flag(),
             };
-            return Err(
-                Decision::deny("network.requests", "no request rule of this host allows it").with_remedy(remedy)
-            );
+            return Err(Decision::deny(
+                "network.requests",
+                "no request rule of this host allows it",
+            )
+            .with_remedy(remedy));
         }
         Ok(allowing)
     }
@@ -143,7 +201,8 @@ impl Allow {
         let verdict = self.when_tainted.unwrap_or(Verdict::Ask);
         if tainted && request.writes && self.credential.is_some() && verdict != Verdict::Allow {
             let reason = "it writes with a held credential, and this run has seen untrusted data";
-            let remedy = "set `when_tainted = \"allow\"` in this host's rule, or see `nemogate taint show`";
+            let remedy =
+                "set `when_tainted = \"allow\"` in this host's rule, or see `nemogate taint show`";
             return Decision::new(verdict, "network.when_tainted", reason).with_remedy(remedy);
         }
         Decision::allow("network.allow", format!("the rule for {}", self.host))

@@ -14,8 +14,10 @@ use crate::text::{self, OsText};
 
 const LONGEST_VALUE: usize = 1024;
 /// These run the word after `-c` or `-e` as code.
-const INTERPRETERS: [&str; 14] =
-    ["sh", "ash", "bash", "dash", "ksh", "zsh", "fish", "su", "python", "node", "perl", "ruby", "php", "psql"];
+const INTERPRETERS: [&str; 14] = [
+    "sh", "ash", "bash", "dash", "ksh", "zsh", "fish", "su", "python", "node", "perl", "ruby",
+    "php", "psql",
+];
 
 pub type Params = BTreeMap<String, String>;
 
@@ -67,32 +69,52 @@ pub struct Bound {
 pub fn check(catalog: &[Action]) -> Result<()> {
     let mut names = std::collections::BTreeSet::new();
     for action in catalog {
-        ensure!(names.insert(&action.name), "two different actions are named {:?}; rename one", action.name);
-        action.check().with_context(|| format!("in the action {:?}", action.name))?;
+        ensure!(
+            names.insert(&action.name),
+            "two different actions are named {:?}; rename one",
+            action.name
+        );
+        action
+            .check()
+            .with_context(|| format!("in the action {:?}", action.name))?;
     }
     Ok(())
 }
 
 pub fn find<'a>(catalog: &'a [Action], name: &str) -> Result<&'a Action> {
-    catalog.iter().find(|action| action.name == name).with_context(|| match catalog {
-        [] => "this run's profile has no [[actions]]".into(),
-        _ => format!(
-            "the catalog has no action {:?}; `nemogate agent catalog` lists it",
-            name.escape_default().to_string()
-        ),
-    })
+    catalog
+        .iter()
+        .find(|action| action.name == name)
+        .with_context(|| match catalog {
+            [] => "this run's profile has no [[actions]]".into(),
+            _ => format!(
+                "the catalog has no action {:?}; `nemogate agent catalog` lists it",
+                name.escape_default().to_string()
+            ),
+        })
 }
 
 impl Action {
     fn check(&self) -> Result<()> {
         let is_name = |name: &str| name.len() <= 64 && is_word(&name.replace(['-', '.'], "_"));
-        ensure!(is_name(&self.name), "a name has up to 64 letters, digits, '-', '_' and '.', and starts with a letter");
+        ensure!(
+            is_name(&self.name),
+            "a name has up to 64 letters, digits, '-', '_' and '.', and starts with a letter"
+        );
         ensure!(!self.run.is_empty(), "`run` needs a program");
         for (name, pattern) in &self.params {
-            ensure!(is_word(name), "{name:?} is not a parameter's name: use letters, digits and '_'");
-            whole(pattern).with_context(|| format!("the pattern of {name} is not a regular expression"))?;
+            ensure!(
+                is_word(name),
+                "{name:?} is not a parameter's name: use letters, digits and '_'"
+            );
+            whole(pattern)
+                .with_context(|| format!("the pattern of {name} is not a regular expression"))?;
         }
-        let sample: Params = self.params.keys().map(|name| (name.clone(), "x".into())).collect();
+        let sample: Params = self
+            .params
+            .keys()
+            .map(|name| (name.clone(), "x".into()))
+            .collect();
         for command in [&self.run, &self.evidence, &self.verify, &self.compensate] {
             fill_command(command, &sample)?;
             if let Some(program) = command.first() {
@@ -101,42 +123,73 @@ impl Action {
                     "a parameter cannot choose the program, as in {program:?}"
                 );
                 let is_line = command.len() == 1 && !program.contains('/') && program.contains(' ');
-                ensure!(!is_line, "{program:?} looks like a shell line: give each argument as a string of its own");
+                ensure!(
+                    !is_line,
+                    "{program:?} looks like a shell line: give each argument as a string of its own"
+                );
             }
         }
-        self.inputs.iter().try_for_each(|input| fill_input(input, &sample).map(drop))
+        self.inputs
+            .iter()
+            .try_for_each(|input| fill_input(input, &sample).map(drop))
     }
 
     pub fn decide(&self, tainted: bool) -> Decision {
         let own = match self.decision.unwrap_or(Verdict::Ask) {
             Verdict::Allow => Decision::allow("actions.decision", "the catalog allows it"),
-            Verdict::Ask => Decision::new(Verdict::Ask, "actions.decision", "the catalog leaves it to a person")
-                .with_remedy("approve it, or set `decision = \"allow\"` in this action"),
+            Verdict::Ask => Decision::new(
+                Verdict::Ask,
+                "actions.decision",
+                "the catalog leaves it to a person",
+            )
+            .with_remedy("approve it, or set `decision = \"allow\"` in this action"),
             Verdict::Deny => Decision::deny("actions.decision", "the catalog denies it"),
         };
-        let verdict = if tainted { self.when_tainted.unwrap_or(Verdict::Ask) } else { Verdict::Allow };
+        let verdict = if tainted {
+            self.when_tainted.unwrap_or(Verdict::Ask)
+        } else {
+            Verdict::Allow
+        };
         own.tighten(
-            Decision::new(verdict, "actions.when_tainted", "this run has seen untrusted data")
-                .with_remedy("set `when_tainted = \"allow\"` in this action, or see `nemogate taint show`"),
+            Decision::new(
+                verdict,
+                "actions.when_tainted",
+                "this run has seen untrusted data",
+            )
+            .with_remedy(
+                "set `when_tainted = \"allow\"` in this action, or see `nemogate taint show`",
+            ),
         )
     }
 
     pub fn max_evidence_age(&self) -> Span {
-        self.max_evidence_age.unwrap_or(Span(std::time::Duration::from_secs(3600)))
+        self.max_evidence_age
+            .unwrap_or(Span(std::time::Duration::from_secs(3600)))
     }
 
     pub fn bind(&self, params: &Params) -> Result<Bound> {
         if let Some(extra) = params.keys().find(|name| !self.params.contains_key(*name)) {
-            bail!("{} has no parameter \"{}\"", self.name, extra.escape_default());
+            bail!(
+                "{} has no parameter \"{}\"",
+                self.name,
+                extra.escape_default()
+            );
         }
         for (name, pattern) in &self.params {
-            let value = params.get(name).with_context(|| format!("the parameter {name} is missing"))?;
-            check_value(value, pattern).with_context(|| format!("the parameter {name} is refused"))?;
+            let value = params
+                .get(name)
+                .with_context(|| format!("the parameter {name} is missing"))?;
+            check_value(value, pattern)
+                .with_context(|| format!("the parameter {name} is refused"))?;
         }
         Ok(Bound {
             name: self.name.clone(),
             params: params.clone(),
-            inputs: self.inputs.iter().map(|input| fill_input(input, params)).collect::<Result<_>>()?,
+            inputs: self
+                .inputs
+                .iter()
+                .map(|input| fill_input(input, params))
+                .collect::<Result<_>>()?,
             run: fill_command(&self.run, params)?,
             evidence: fill_command(&self.evidence, params)?,
             verify: fill_command(&self.verify, params)?,
@@ -146,7 +199,8 @@ impl Action {
 }
 
 fn is_word(text: &str) -> bool {
-    text.starts_with(|c: char| c.is_ascii_alphabetic()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 fn whole(pattern: &str) -> Result<Regex> {
@@ -157,8 +211,14 @@ fn whole(pattern: &str) -> Result<Regex> {
 
 /// All but the last of these hold whatever the pattern allows.
 fn check_value(value: &str, pattern: &str) -> Result<()> {
-    ensure!(value.len() <= LONGEST_VALUE, "it is longer than {LONGEST_VALUE} bytes");
-    ensure!(text::line(value) == value, "it has a control or invisible character");
+    ensure!(
+        value.len() <= LONGEST_VALUE,
+        "it is longer than {LONGEST_VALUE} bytes"
+    );
+    ensure!(
+        text::line(value) == value,
+        "it has a control or invisible character"
+    );
     // `\w`, `.` and `[^/]` all match a Cyrillic а, which nobody who writes them has in mind.
     let names_unicode = !pattern.is_ascii() || pattern.contains(r"\p");
     ensure!(
@@ -166,9 +226,15 @@ fn check_value(value: &str, pattern: &str) -> Result<()> {
         "\"{}\" is not ASCII, so it could be a look-alike",
         value.escape_default()
     );
-    ensure!(!value.starts_with('-'), "it starts with '-', so it could be taken for an option");
+    ensure!(
+        !value.starts_with('-'),
+        "it starts with '-', so it could be taken for an option"
+    );
     ensure!(!value.contains(".."), "it has \"..\" in it");
-    ensure!(whole(pattern)?.is_match(value), "{value:?} does not match the whole of the pattern {pattern}");
+    ensure!(
+        whole(pattern)?.is_match(value),
+        "{value:?} does not match the whole of the pattern {pattern}"
+    );
     Ok(())
 }
 
@@ -177,10 +243,15 @@ fn fill<'a>(template: &str, params: &'a Params) -> Result<(String, Vec<&'a str>)
     let (mut filled, mut used, mut rest) = (String::new(), Vec::new(), template);
     while let Some((before, after)) = rest.split_once('{') {
         filled += before;
-        let escaped =
-            after.strip_prefix('{').and_then(|inner| inner.split_once("}}")).filter(|(name, _)| is_word(name));
+        let escaped = after
+            .strip_prefix('{')
+            .and_then(|inner| inner.split_once("}}"))
+            .filter(|(name, _)| is_word(name));
         let named = after.split_once('}').filter(|(name, _)| is_word(name));
-        rest = match (escaped, named.map(|(name, tail)| (name, params.get(name), tail))) {
+        rest = match (
+            escaped,
+            named.map(|(name, tail)| (name, params.get(name), tail)),
+        ) {
             (Some((name, tail)), _) => {
                 filled += &format!("{{{name}}}");
                 tail
@@ -191,7 +262,9 @@ fn fill<'a>(template: &str, params: &'a Params) -> Result<(String, Vec<&'a str>)
                 tail
             }
             (_, Some((name, None, _))) if !before.ends_with('$') => {
-                bail!("{{{name}}} is not one of its `params`; for the text itself write {{{{{name}}}}}")
+                bail!(
+                    "{{{name}}} is not one of its `params`; for the text itself write {{{{{name}}}}}"
+                )
             }
             _ => {
                 filled.push('{');
@@ -201,8 +274,14 @@ fn fill<'a>(template: &str, params: &'a Params) -> Result<(String, Vec<&'a str>)
     }
     filled += rest;
     // An empty value, or a dot beside a dot, can make what no value holds by itself.
-    ensure!(template.starts_with('-') || !filled.starts_with('-'), "{filled:?} could be taken for an option");
-    ensure!(filled.matches("..").count() == template.matches("..").count(), "{filled:?} has gained a \"..\"");
+    ensure!(
+        template.starts_with('-') || !filled.starts_with('-'),
+        "{filled:?} could be taken for an option"
+    );
+    ensure!(
+        filled.matches("..").count() == template.matches("..").count(),
+        "{filled:?} has gained a \"..\""
+    );
     Ok((filled, used))
 }
 
@@ -210,8 +289,13 @@ fn fill_command(command: &[String], params: &Params) -> Result<Vec<String>> {
     let fill_word = |(index, template): (usize, &String)| {
         let (word, used) = fill(template, params)?;
         let is_inert = |value: &&str| text::shell_word(value) == **value;
-        if let Some(value) = used.iter().find(|value| is_code(&command[..index]) && !is_inert(value)) {
-            bail!("{value:?} would become part of a script; the catalog should pass it as an argument, \"$1\"");
+        if let Some(value) = used
+            .iter()
+            .find(|value| is_code(&command[..index]) && !is_inert(value))
+        {
+            bail!(
+                "{value:?} would become part of a script; the catalog should pass it as an argument, \"$1\""
+            );
         }
         Ok(word)
     };
@@ -222,17 +306,24 @@ fn fill_command(command: &[String], params: &Params) -> Result<Vec<String>> {
 fn is_code(before: &[String]) -> bool {
     let has = |programs: &[&str]| {
         let names = before.iter().filter_map(|word| word.rsplit('/').next());
-        names.map(|name| name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')).any(|n| programs.contains(&n))
+        names
+            .map(|name| name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.'))
+            .any(|n| programs.contains(&n))
     };
     let mut options = before.iter().rev().take_while(|word| word.starts_with('-'));
-    has(&["ssh"]) || (has(&INTERPRETERS) && options.any(|option| option.contains(['c', 'e', 'E', 'r', 'p'])))
+    has(&["ssh"])
+        || (has(&INTERPRETERS) && options.any(|option| option.contains(['c', 'e', 'E', 'r', 'p'])))
 }
 
 fn fill_input(template: &str, params: &Params) -> Result<PathBuf> {
     let (input, _) = fill(template, params)?;
-    let parts = Path::new(&input).components().filter(|part| *part != Component::CurDir);
+    let parts = Path::new(&input)
+        .components()
+        .filter(|part| *part != Component::CurDir);
     ensure!(
-        parts.clone().all(|part| matches!(part, Component::Normal(_))),
+        parts
+            .clone()
+            .all(|part| matches!(part, Component::Normal(_))),
         "the input {input:?} is not in the workspace"
     );
     Ok(parts.collect())
@@ -243,7 +334,9 @@ mod tests {
     use super::*;
 
     fn bind(pattern: &str, run: &[&str], value: &str) -> Result<Vec<String>> {
-        let action: Action = toml::from_str(&format!("name = 'a'\nparams.x = '{pattern}'\nrun = {run:?}"))?;
+        let action: Action = toml::from_str(&format!(
+            "name = 'a'\nparams.x = '{pattern}'\nrun = {run:?}"
+        ))?;
         action.check()?;
         Ok(action.bind(&[("x".into(), value.into())].into())?.run)
     }
@@ -251,7 +344,12 @@ mod tests {
     #[test]
     fn a_pattern_matches_whole_or_not_at_all() {
         assert!(bind("a|b", &["p", "{x}"], "b").is_ok());
-        for (pattern, value) in [("a|b", "ab"), ("a$", "a\n"), ("a)|(b", "a"), (r"\w+", "m\u{430}in")] {
+        for (pattern, value) in [
+            ("a|b", "ab"),
+            ("a$", "a\n"),
+            ("a)|(b", "a"),
+            (r"\w+", "m\u{430}in"),
+        ] {
             assert!(bind(pattern, &["p", "{x}"], value).is_err(), "{pattern}");
         }
         assert!(bind(r"\p{L}+", &["p", "{x}"], "café").is_ok());
@@ -262,9 +360,15 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(6);
         let (mut bound, pieces) = (0, ["-", ".", "/", "a", ";", " ", "$(", "{x}", "'", "\n"]);
         for _ in 0..600 {
-            let value: String = (0..random.usize(..4)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let value: String = (0..random.usize(..4))
+                .map(|_| pieces[random.usize(..pieces.len())])
+                .collect();
             if let Ok(run) = bind("(?s).*", &["p", "{x}-a", "d/.{x}", "{x}{x}"], &value) {
-                assert!(run.iter().all(|word| !word.starts_with('-') && !word.contains("..")), "{run:?}");
+                assert!(
+                    run.iter()
+                        .all(|word| !word.starts_with('-') && !word.contains("..")),
+                    "{run:?}"
+                );
                 assert_eq!(run[3], value.repeat(2));
                 bound += 1;
             }
@@ -274,16 +378,27 @@ mod tests {
         }
         assert!(bound > 100);
         assert!(
-            bind(".*", &["sh", "-c", "echo \"$1\" ${HOME} {{y}}", "sh", "{x}"], "a; b").unwrap()[2]
+            bind(
+                ".*",
+                &["sh", "-c", "echo \"$1\" ${HOME} {{y}}", "sh", "{x}"],
+                "a; b"
+            )
+            .unwrap()[2]
                 .ends_with("${HOME} {y}")
         );
     }
 
     #[test]
     fn mistakes_in_the_catalog_are_named() {
-        for (run, cause) in [(&["p", "{y}"][..], "{y} is not"), (&["{x}"], "the program"), (&["rm -f a"], "shell line")]
-        {
-            assert!(bind("a", run, "a").unwrap_err().to_string().contains(cause), "{cause}");
+        for (run, cause) in [
+            (&["p", "{y}"][..], "{y} is not"),
+            (&["{x}"], "the program"),
+            (&["rm -f a"], "shell line"),
+        ] {
+            assert!(
+                bind("a", run, "a").unwrap_err().to_string().contains(cause),
+                "{cause}"
+            );
         }
     }
 }

@@ -29,7 +29,10 @@ const SPECIAL: &[(IpNet, &str)] = &[
     (v4(198, 18, 15), "reserved"),
     (v4(224, 0, 3), "reserved"),
     // Azure's host agent, which sits in public space.
-    (IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)), 32), "link-local"),
+    (
+        IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)), 32),
+        "link-local",
+    ),
     (v6(0, 127), "loopback"),
     (v6(0xffff << 32, 96), "v4-mapped"),
     (v6(0x64_ff9b << 96, 32), "NAT64"),
@@ -60,7 +63,8 @@ impl AddressRange {
     /// A range covers a special address only if it lies inside that special range, so that
     /// `0.0.0.0/0` opens neither the loopback nor a cloud's metadata service.
     pub fn covers(&self, address: IpAddr) -> bool {
-        self.0.contains(&address) && special_range(address).is_none_or(|(special, _)| special.contains(&self.0))
+        self.0.contains(&address)
+            && special_range(address).is_none_or(|(special, _)| special.contains(&self.0))
     }
 }
 
@@ -68,8 +72,13 @@ impl FromStr for AddressRange {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let range = text.parse::<IpNet>().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
-        range.map(|range| Self(range.trunc())).with_context(|| format!("{text:?} is not an address or a CIDR"))
+        let range = text
+            .parse::<IpNet>()
+            .ok()
+            .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+        range
+            .map(|range| Self(range.trunc()))
+            .with_context(|| format!("{text:?} is not an address or a CIDR"))
     }
 }
 

@@ -41,11 +41,19 @@ impl InHome {
 
     pub fn parse(&self, text: &str) -> Result<Value> {
         let text = text.trim_start_matches('\u{feff}');
-        Ok(if self.0.ends_with(".toml") { toml::from_str(text)? } else { serde_json::from_str(text)? })
+        Ok(if self.0.ends_with(".toml") {
+            toml::from_str(text)?
+        } else {
+            serde_json::from_str(text)?
+        })
     }
 
     pub fn render(&self, settings: &Value) -> Result<String> {
-        Ok(if self.0.ends_with(".toml") { toml::to_string(settings)? } else { format!("{settings:#}\n") })
+        Ok(if self.0.ends_with(".toml") {
+            toml::to_string(settings)?
+        } else {
+            format!("{settings:#}\n")
+        })
     }
 }
 
@@ -66,9 +74,16 @@ impl FromStr for InHome {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let relative = text.strip_prefix("~/").with_context(|| format!("{text:?} does not start with ~/"))?;
-        let stays = Path::new(relative).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(stays && !relative.is_empty(), "{text:?} is not a file in the home");
+        let relative = text
+            .strip_prefix("~/")
+            .with_context(|| format!("{text:?} does not start with ~/"))?;
+        let stays = Path::new(relative)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
+        ensure!(
+            stays && !relative.is_empty(),
+            "{text:?} is not a file in the home"
+        );
         Ok(Self(relative.into()))
     }
 }

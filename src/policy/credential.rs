@@ -33,13 +33,28 @@ pub struct Credential {
 impl Credential {
     pub fn check(&self) -> anyhow::Result<()> {
         let others = usize::from(self.file.is_some()) + usize::from(!self.command.is_empty());
-        anyhow::ensure!(others <= 1, "a credential has a `file` or a `command`, not both");
-        anyhow::ensure!(others == 1 || self.env.is_some(), "a credential needs an `env`, a `file` or a `command`");
+        anyhow::ensure!(
+            others <= 1,
+            "a credential has a `file` or a `command`, not both"
+        );
+        anyhow::ensure!(
+            others == 1 || self.env.is_some(),
+            "a credential needs an `env`, a `file` or a `command`"
+        );
         let is_word = |word: &String| {
-            !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+            !word.is_empty()
+                && word
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
-        anyhow::ensure!(self.env.iter().all(is_word), "a credential's `env` is the name of a variable, with no `$`");
-        anyhow::ensure!(self.header.iter().all(is_word), "a credential's `header` is the name of a header");
+        anyhow::ensure!(
+            self.env.iter().all(is_word),
+            "a credential's `env` is the name of a variable, with no `$`"
+        );
+        anyhow::ensure!(
+            self.header.iter().all(is_word),
+            "a credential's `header` is the name of a header"
+        );
         Ok(())
     }
 
@@ -59,7 +74,11 @@ impl fmt::Display for Credential {
         match (&self.file, self.command.first(), &self.env) {
             (Some(file), ..) => write!(f, "the file {file}"),
             (_, Some(program), _) => write!(f, "the command {}", text::shell_word(program)),
-            (.., variable) => write!(f, "the variable {}", variable.as_deref().unwrap_or_default()),
+            (.., variable) => write!(
+                f,
+                "the variable {}",
+                variable.as_deref().unwrap_or_default()
+            ),
         }
     }
 }

@@ -2,7 +2,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Ordered from least to most strict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Allow,
@@ -24,7 +26,12 @@ pub struct Decision {
 
 impl Decision {
     pub fn new(verdict: Verdict, rule: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { verdict, rule: rule.into(), reason: reason.into(), remedy: None }
+        Self {
+            verdict,
+            rule: rule.into(),
+            reason: reason.into(),
+            remedy: None,
+        }
     }
 
     pub fn allow(rule: impl Into<String>, reason: impl Into<String>) -> Self {
@@ -36,7 +43,10 @@ impl Decision {
     }
 
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
     }
 
     pub fn is_allowed(&self) -> bool {
@@ -45,6 +55,10 @@ impl Decision {
 
     /// The stricter of two decisions; the first one on a tie.
     pub fn tighten(self, other: Self) -> Self {
-        if other.verdict > self.verdict { other } else { self }
+        if other.verdict > self.verdict {
+            other
+        } else {
+            self
+        }
     }
 }

@@ -44,7 +44,11 @@ impl Host {
 
 impl From<IpAddr> for Host {
     fn from(address: IpAddr) -> Self {
-        if address == Ipv6Addr::LOCALHOST { Self::LOOPBACK } else { Self::Address(address.to_canonical()) }
+        if address == Ipv6Addr::LOCALHOST {
+            Self::LOOPBACK
+        } else {
+            Self::Address(address.to_canonical())
+        }
     }
 }
 
@@ -52,7 +56,10 @@ impl FromStr for Host {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let address = match text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) {
+        let address = match text
+            .strip_prefix('[')
+            .and_then(|text| text.strip_suffix(']'))
+        {
             Some(bracketed) => bracketed.parse().map(IpAddr::V6),
             None => text.parse(),
         };
@@ -60,36 +67,63 @@ impl FromStr for Host {
             return Ok(address.into());
         }
         let name = parse_name(text)?;
-        Ok(if name == "localhost" { Self::LOOPBACK } else { Self::Name(name) })
+        Ok(if name == "localhost" {
+            Self::LOOPBACK
+        } else {
+            Self::Name(name)
+        })
     }
 }
 
 fn parse_name(text: &str) -> Result<String> {
     ensure!(text.len() <= 254, "a host name has at most 253 characters");
-    ensure!(text.is_ascii(), "{text:?} is not a host name: write an international name in its xn-- form");
+    ensure!(
+        text.is_ascii(),
+        "{text:?} is not a host name: write an international name in its xn-- form"
+    );
     let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let is_label = |label: &str| {
-        (1..=63).contains(&label.len()) && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+        (1..=63).contains(&label.len())
+            && label
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
     };
-    ensure!(name.len() <= 253 && name.split('.').all(is_label), "{text:?} is not a host name or an address");
+    ensure!(
+        name.len() <= 253 && name.split('.').all(is_label),
+        "{text:?} is not a host name or an address"
+    );
     // Resolvers read 2130706433, 0x7f.1 and 127.1 as addresses.
     let last = name.rsplit('.').next().unwrap_or_default();
     let is_number = last.bytes().all(|b| b.is_ascii_digit())
-        || last.strip_prefix("0x").is_some_and(|digits| digits.bytes().all(|b| b.is_ascii_hexdigit()));
-    ensure!(!is_number, "{text:?} is not a host name: write an address as four decimal numbers");
+        || last
+            .strip_prefix("0x")
+            .is_some_and(|digits| digits.bytes().all(|b| b.is_ascii_hexdigit()));
+    ensure!(
+        !is_number,
+        "{text:?} is not a host name: write an address as four decimal numbers"
+    );
     Ok(name)
 }
 
 fn split_port(text: &str) -> Result<(&str, Option<u16>)> {
-    ensure!(!text.contains("://"), "{text:?} is a URL: give only its host, and its port if that is not 80 or 443");
+    ensure!(
+        !text.contains("://"),
+        "{text:?} is a URL: give only its host, and its port if that is not 80 or 443"
+    );
     match text.rsplit_once(':') {
-        Some((host, port)) if !host.contains(':') || host.ends_with(']') => Ok((host, Some(parse_port(port)?))),
+        Some((host, port)) if !host.contains(':') || host.ends_with(']') => {
+            Ok((host, Some(parse_port(port)?)))
+        }
         _ => Ok((text, None)),
     }
 }
 
 pub(super) fn parse_port(text: &str) -> Result<u16> {
-    let port = text.parse().ok().filter(|_| !text.starts_with('+')).map(NonZeroU16::get);
+    let port = text
+        .parse()
+        .ok()
+        .filter(|_| !text.starts_with('+'))
+        .map(NonZeroU16::get);
     port.with_context(|| format!("{text:?} is not a port: write a number from 1 to 65535"))
 }
 
@@ -117,8 +151,15 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self> {
         let (host, port) = split_port(text)?;
         // Unlike a rule, something to dial keeps `::1` apart from 127.0.0.1.
-        let host = if host == "[::1]" { Host::Address(Ipv6Addr::LOCALHOST.into()) } else { host.parse()? };
-        Ok(Self { host, port: port.with_context(|| format!("{text:?} has no port: write HOST:PORT"))? })
+        let host = if host == "[::1]" {
+            Host::Address(Ipv6Addr::LOCALHOST.into())
+        } else {
+            host.parse()?
+        };
+        Ok(Self {
+            host,
+            port: port.with_context(|| format!("{text:?} has no port: write HOST:PORT"))?,
+        })
     }
 }
 
@@ -141,7 +182,9 @@ impl HostPattern {
     pub fn matches(&self, host: &Host) -> bool {
         match (self, host) {
             (Self::Exact(exact), _) => exact == host,
-            (Self::Below(parent), Host::Name(name)) => name.strip_suffix(parent).is_some_and(|sub| sub.ends_with('.')),
+            (Self::Below(parent), Host::Name(name)) => name
+                .strip_suffix(parent)
+                .is_some_and(|sub| sub.ends_with('.')),
             (Self::Range(range), Host::Address(address)) => range.covers(*address),
             _ => false,
         }
@@ -170,23 +213,32 @@ impl FromStr for HostPattern {
             return Ok(Self::Below(parent));
         }
         if text.contains('*') {
-            bail!("{text:?} is not a host: a wildcard is a whole first label, as in \"*.example.com\"");
+            bail!(
+                "{text:?} is not a host: a wildcard is a whole first label, as in \"*.example.com\""
+            );
         }
         if text.contains('/') {
             let range = text.parse().ok().map(Self::Range);
-            return range.with_context(|| format!("{text:?} is not a host or a CIDR: paths go in `requests`"));
+            return range.with_context(|| {
+                format!("{text:?} is not a host or a CIDR: paths go in `requests`")
+            });
         }
-        text.parse().map(Self::Exact).map_err(|error| match split_port(text) {
-            Ok((_, Some(port))) => Error::msg(format!("{text:?} has a port: write `ports = [{port}]` instead")),
-            _ => error,
-        })
+        text.parse()
+            .map(Self::Exact)
+            .map_err(|error| match split_port(text) {
+                Ok((_, Some(port))) => Error::msg(format!(
+                    "{text:?} has a port: write `ports = [{port}]` instead"
+                )),
+                _ => error,
+            })
     }
 }
 
 /// `com`, or `co.uk` and its like.
 fn is_registry(name: &str) -> bool {
     name.split_once('.').is_none_or(|(second, top)| {
-        top.len() == 2 && ["ac", "co", "com", "edu", "gov", "ne", "net", "or", "org"].contains(&second)
+        top.len() == 2
+            && ["ac", "co", "com", "edu", "gov", "ne", "net", "or", "org"].contains(&second)
     })
 }
 
@@ -213,10 +265,15 @@ impl FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self> {
         let (host, port) = match text.rsplit_once(':') {
-            Some((range, port)) if range.contains('/') && !text.contains("://") => (range, Some(parse_port(port)?)),
+            Some((range, port)) if range.contains('/') && !text.contains("://") => {
+                (range, Some(parse_port(port)?))
+            }
             _ => split_port(text)?,
         };
-        Ok(Self { host: host.parse()?, port })
+        Ok(Self {
+            host: host.parse()?,
+            port,
+        })
     }
 }
 

@@ -40,12 +40,17 @@ impl Api {
         match self {
             Self::Anthropic => &["api.anthropic.com"],
             Self::Openai => &["api.openai.com", "chatgpt.com"],
-            Self::Gemini => &["generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com"],
+            Self::Gemini => &[
+                "generativelanguage.googleapis.com",
+                "cloudcode-pa.googleapis.com",
+            ],
         }
     }
 
     pub fn at_host(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|api| api.hosts().contains(&name))
+        Self::ALL
+            .into_iter()
+            .find(|api| api.hosts().contains(&name))
     }
 
     pub fn no_route(self) -> Decision {
@@ -54,7 +59,8 @@ impl Api {
             Self::Openai => "codex",
             Self::Gemini => "gemini",
         };
-        let reason = format!("this run has no {self} route; the profiles `agent` and `{own}` have one");
+        let reason =
+            format!("this run has no {self} route; the profiles `agent` and `{own}` have one");
         Decision::deny("inference.no_route", reason).with_remedy("--profile agent")
     }
 }
@@ -102,7 +108,9 @@ pub struct Route {
 
 impl Route {
     pub fn upstream(&self) -> Upstream {
-        self.upstream.clone().unwrap_or_else(|| Upstream::https(self.api.hosts()[0]))
+        self.upstream
+            .clone()
+            .unwrap_or_else(|| Upstream::https(self.api.hosts()[0]))
     }
 
     pub fn goes_to_provider(&self) -> bool {
@@ -112,14 +120,26 @@ impl Route {
     fn check(&self) -> Result<()> {
         if let Some(model) = &self.model {
             let plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/@+[]".contains(c);
-            ensure!(!model.is_empty() && model.chars().all(plain), "{model:?} is not the name of a model");
+            ensure!(
+                !model.is_empty() && model.chars().all(plain),
+                "{model:?} is not the name of a model"
+            );
         }
         let Some(key) = &self.key else { return Ok(()) };
         key.check()?;
-        ensure!(key.user.is_none() && key.path_prefix.is_none(), "a route's key takes no `user` or `path_prefix`");
+        ensure!(
+            key.user.is_none() && key.path_prefix.is_none(),
+            "a route's key takes no `user` or `path_prefix`"
+        );
         let upstream = self.upstream();
         ensure!(
-            upstream.tls || self.connect_to.as_ref().unwrap_or(&upstream.target).host.is_loopback(),
+            upstream.tls
+                || self
+                    .connect_to
+                    .as_ref()
+                    .unwrap_or(&upstream.target)
+                    .host
+                    .is_loopback(),
             "its key would leave this machine in the clear: use an https upstream instead of {upstream}"
         );
         Ok(())
@@ -132,8 +152,12 @@ impl fmt::Display for Route {
             Some(key) => write!(f, "{}, with the key in {key}", self.upstream())?,
             None => write!(f, "{}, with no held key", self.upstream())?,
         }
-        self.model.iter().try_for_each(|model| write!(f, ", as model {model}"))?;
-        self.max_requests.iter().try_for_each(|most| write!(f, ", at most {most} requests"))
+        self.model
+            .iter()
+            .try_for_each(|model| write!(f, ", as model {model}"))?;
+        self.max_requests
+            .iter()
+            .try_for_each(|most| write!(f, ", at most {most} requests"))
     }
 }
 
@@ -154,12 +178,21 @@ impl Inference {
         let for_models = |api: Api| api.hosts()[0] == name || self.route(api).is_some();
         name == LOCAL_NAME
             || Api::at_host(name).is_some_and(for_models)
-            || self.in_force().any(|route| route.upstream.as_ref().is_some_and(|upstream| upstream.target == *target))
+            || self.in_force().any(|route| {
+                route
+                    .upstream
+                    .as_ref()
+                    .is_some_and(|upstream| upstream.target == *target)
+            })
     }
 
     /// Refuses what the types alone let through.
     pub fn check(&self) -> Result<()> {
-        self.routes.iter().try_for_each(|route| route.check().with_context(|| format!("in the {} route", route.api)))
+        self.routes.iter().try_for_each(|route| {
+            route
+                .check()
+                .with_context(|| format!("in the {} route", route.api))
+        })
     }
 
     /// Changes where an API's route goes, and keeps the rest of it. A key that was meant for one
@@ -181,7 +214,10 @@ impl Inference {
             route.connect_to = None;
         }
         self.routes.retain(|earlier| earlier.api != api);
-        self.routes.push(Route { upstream: Some(upstream), ..route });
+        self.routes.push(Route {
+            upstream: Some(upstream),
+            ..route
+        });
     }
 }
 
@@ -196,10 +232,18 @@ impl FromStr for RouteFlag {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (api, upstream) = text.split_once('=').context("write API=URL, like openai=http://127.0.0.1:11434")?;
-        let known = Api::ALL.into_iter().find(|known| known.to_string().eq_ignore_ascii_case(api));
-        let api = known.with_context(|| format!("{api:?} is not an API: write anthropic, openai or gemini"))?;
-        Ok(Self { api, upstream: upstream.parse()? })
+        let (api, upstream) = text
+            .split_once('=')
+            .context("write API=URL, like openai=http://127.0.0.1:11434")?;
+        let known = Api::ALL
+            .into_iter()
+            .find(|known| known.to_string().eq_ignore_ascii_case(api));
+        let api = known
+            .with_context(|| format!("{api:?} is not an API: write anthropic, openai or gemini"))?;
+        Ok(Self {
+            api,
+            upstream: upstream.parse()?,
+        })
     }
 }
 
@@ -215,30 +259,52 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn https(name: &str) -> Self {
-        Self { tls: true, target: Target { host: Host::Name(name.into()), port: 443 }, prefix: String::new() }
+        Self {
+            tls: true,
+            target: Target {
+                host: Host::Name(name.into()),
+                port: 443,
+            },
+            prefix: String::new(),
+        }
     }
 
     /// The `Host` header.
     pub fn authority(&self) -> String {
         let usual = self.target.port == if self.tls { 443 } else { 80 };
-        if usual { self.target.host.to_string() } else { self.target.to_string() }
+        if usual {
+            self.target.host.to_string()
+        } else {
+            self.target.to_string()
+        }
     }
 
     pub fn origin(&self) -> String {
-        format!("{}://{}", if self.tls { "https" } else { "http" }, self.authority())
+        format!(
+            "{}://{}",
+            if self.tls { "https" } else { "http" },
+            self.authority()
+        )
     }
 
     /// A path that a client of this server itself would use, without the server's own part.
     pub fn without_prefix<'a>(&self, path: &'a str) -> &'a str {
-        path.strip_prefix(&self.prefix).filter(|rest| rest.starts_with('/')).unwrap_or(path)
+        path.strip_prefix(&self.prefix)
+            .filter(|rest| rest.starts_with('/'))
+            .unwrap_or(path)
     }
 
     /// People copy base URLs that already hold the version, such as `https://example.com/api/v1`.
     pub fn path_of(&self, endpoint: &str) -> String {
-        let is_version = |part: &str| part.strip_prefix('v').is_some_and(|rest| rest.starts_with(char::is_numeric));
+        let is_version = |part: &str| {
+            part.strip_prefix('v')
+                .is_some_and(|rest| rest.starts_with(char::is_numeric))
+        };
         let mut parts = endpoint.splitn(3, '/').skip(1);
         match (parts.next(), parts.next()) {
-            (Some(version), Some(rest)) if is_version(version) && self.prefix.split('/').any(is_version) => {
+            (Some(version), Some(rest))
+                if is_version(version) && self.prefix.split('/').any(is_version) =>
+            {
                 format!("{}/{rest}", self.prefix)
             }
             _ => format!("{}{endpoint}", self.prefix),
@@ -257,13 +323,26 @@ impl FromStr for Upstream {
         };
         let (authority, prefix) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         // The URL is not repeated here, since it may hold a password.
-        ensure!(!rest.contains(['@', '?', '#']), "an upstream's URL takes no user or query: put a secret in `key`");
-        ensure!(prefix.bytes().all(|byte| byte.is_ascii_graphic()), "{text:?} has a space or a non-ASCII character");
+        ensure!(
+            !rest.contains(['@', '?', '#']),
+            "an upstream's URL takes no user or query: put a secret in `key`"
+        );
+        ensure!(
+            prefix.bytes().all(|byte| byte.is_ascii_graphic()),
+            "{text:?} has a space or a non-ASCII character"
+        );
         let target = match Host::with_port(authority)? {
             (_, Some(_)) => authority.parse()?,
-            (host, None) => Target { host, port: if tls { 443 } else { 80 } },
+            (host, None) => Target {
+                host,
+                port: if tls { 443 } else { 80 },
+            },
         };
-        Ok(Self { tls, target, prefix: prefix.trim_end_matches('/').into() })
+        Ok(Self {
+            tls,
+            target,
+            prefix: prefix.trim_end_matches('/').into(),
+        })
     }
 }
 
@@ -285,25 +364,47 @@ mod tests {
             ("http://localhost:11434", "/v1/chat/completions"),
             ("http://localhost:11434/v1/", "/v1/chat/completions"),
             ("https://Router.Example.com/api", "/api/v1/chat/completions"),
-            ("https://example.com/v1beta/openai", "/v1beta/openai/chat/completions"),
+            (
+                "https://example.com/v1beta/openai",
+                "/v1beta/openai/chat/completions",
+            ),
         ] {
-            assert_eq!(url.parse::<Upstream>().unwrap().path_of("/v1/chat/completions"), path);
+            assert_eq!(
+                url.parse::<Upstream>()
+                    .unwrap()
+                    .path_of("/v1/chat/completions"),
+                path
+            );
         }
     }
 
     #[test]
     fn the_route_flag_sends_a_key_to_no_other_machine() {
-        let keyed: Inference = toml::from_str("[[routes]]\napi = 'openai'\nkey = { env = 'K' }").unwrap();
-        for (flag, keeps_key) in [("openai=http://127.0.0.1:1", true), ("openai=https://example.com", false)] {
+        let keyed: Inference =
+            toml::from_str("[[routes]]\napi = 'openai'\nkey = { env = 'K' }").unwrap();
+        for (flag, keeps_key) in [
+            ("openai=http://127.0.0.1:1", true),
+            ("openai=https://example.com", false),
+        ] {
             let mut inference = keyed.clone();
             inference.redirect(flag.parse().unwrap());
-            assert_eq!(inference.route(Api::Openai).unwrap().key.is_some(), keeps_key, "{flag}");
+            assert_eq!(
+                inference.route(Api::Openai).unwrap().key.is_some(),
+                keeps_key,
+                "{flag}"
+            );
         }
     }
 
     #[test]
     fn a_key_never_leaves_the_machine_in_the_clear() {
-        let profile = "[[routes]]\napi = 'openai'\nkey = { env = 'K' }\nupstream = 'http://example.com'";
-        assert!(toml::from_str::<Inference>(profile).unwrap().check().is_err());
+        let profile =
+            "[[routes]]\napi = 'openai'\nkey = { env = 'K' }\nupstream = 'http://example.com'";
+        assert!(
+            toml::from_str::<Inference>(profile)
+                .unwrap()
+                .check()
+                .is_err()
+        );
     }
 }

@@ -49,7 +49,11 @@ pub struct Profile {
 impl Profile {
     /// Every credential that the parent holds: for hosts, and for the routes in force.
     pub fn credentials(&self) -> impl Iterator<Item = &credential::Credential> {
-        self.network.credentials().chain(self.inference.in_force().filter_map(|route| route.key.as_ref()))
+        self.network.credentials().chain(
+            self.inference
+                .in_force()
+                .filter_map(|route| route.key.as_ref()),
+        )
     }
 }
 

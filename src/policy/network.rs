@@ -73,7 +73,9 @@ impl From<Endpoint> for Allow {
     fn from(Endpoint { host, port }: Endpoint) -> Self {
         Self {
             host,
-            ports: port.and_then(NonZeroU16::new).map_or_else(web_ports, |port| vec![port]),
+            ports: port
+                .and_then(NonZeroU16::new)
+                .map_or_else(web_ports, |port| vec![port]),
             requests: None,
             deny_requests: Vec::new(),
             credential: None,
@@ -88,7 +90,11 @@ impl From<Endpoint> for Allow {
 impl Allow {
     /// What `--host-port` means.
     pub fn host_port(port: NonZeroU16) -> Self {
-        Endpoint { host: HostPattern::Exact(Host::LOOPBACK), port: Some(port.get()) }.into()
+        Endpoint {
+            host: HostPattern::Exact(Host::LOOPBACK),
+            port: Some(port.get()),
+        }
+        .into()
     }
 
     pub fn ports(&self) -> impl Iterator<Item = u16> {
@@ -112,7 +118,10 @@ impl Network {
             checked.with_context(|| format!("in the rule for {}", rule.host))?;
         }
         for Publish { outside, inside } in &self.publish {
-            let inward = Target { host: Host::LOOPBACK, port: *inside };
+            let inward = Target {
+                host: Host::LOOPBACK,
+                port: *inside,
+            };
             ensure!(
                 !self.allow.iter().any(|rule| rule.covers(&inward)),
                 "port {inside} cannot be published (as {outside}) and lead to the host's loopback too"
@@ -126,15 +135,16 @@ impl Network {
             Edit::Allow(allowed) => {
                 let lifted = |denied: &Endpoint| {
                     denied.host == allowed.host
-                        && (allowed.port.is_none() || denied.port.is_none() || denied.port == allowed.port)
+                        && (allowed.port.is_none()
+                            || denied.port.is_none()
+                            || denied.port == allowed.port)
                 };
                 let was_revoked = self.deny.extract_if(.., |denied| lifted(denied)).count() > 0;
                 let rule = Allow::from(allowed.clone());
                 // Lifting a revocation brings the host's own rules back, and must not widen them.
-                let has_rule = self
-                    .allow
-                    .iter()
-                    .any(|own| own.host == rule.host && own.ports().any(|port| rule.ports().any(|p| p == port)));
+                let has_rule = self.allow.iter().any(|own| {
+                    own.host == rule.host && own.ports().any(|port| rule.ports().any(|p| p == port))
+                });
                 if !(was_revoked && has_rule) {
                     self.allow.merge(vec![rule]);
                 }
@@ -145,7 +155,9 @@ impl Network {
     }
 
     pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
-        self.allow.iter().filter_map(|rule| rule.credential.as_ref())
+        self.allow
+            .iter()
+            .filter_map(|rule| rule.credential.as_ref())
     }
 }
 
@@ -153,7 +165,13 @@ impl Network {
 impl fmt::Display for Allow {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let ports: Vec<_> = self.ports().map(|port| port.to_string()).collect();
-        write!(f, "{}:{}{}", self.host, ports.join("+"), if self.inspects() { " (inspected)" } else { "" })
+        write!(
+            f,
+            "{}:{}{}",
+            self.host,
+            ports.join("+"),
+            if self.inspects() { " (inspected)" } else { "" }
+        )
     }
 }
 
@@ -189,7 +207,10 @@ impl FromStr for Publish {
 
     fn from_str(text: &str) -> Result<Self> {
         let (outside, inside) = text.split_once(':').unwrap_or((text, text));
-        Ok(Self { outside: parse_port(outside)?, inside: parse_port(inside)? })
+        Ok(Self {
+            outside: parse_port(outside)?,
+            inside: parse_port(inside)?,
+        })
     }
 }
 

@@ -73,19 +73,47 @@ pub enum Objection {
 
 impl Rule {
     pub fn decision(&self) -> Decision {
-        let verdict = if self.decision == Objection::Ask { Verdict::Ask } else { Verdict::Deny };
-        let name = format!("rails.{}.{}", self.rail, self.name.as_deref().unwrap_or("rules"));
-        Decision::new(verdict, name, self.reason.as_deref().unwrap_or("it matches one of the operator's rules"))
+        let verdict = if self.decision == Objection::Ask {
+            Verdict::Ask
+        } else {
+            Verdict::Deny
+        };
+        let name = format!(
+            "rails.{}.{}",
+            self.rail,
+            self.name.as_deref().unwrap_or("rules")
+        );
+        Decision::new(
+            verdict,
+            name,
+            self.reason
+                .as_deref()
+                .unwrap_or("it matches one of the operator's rules"),
+        )
     }
 
     pub fn regex(&self) -> Result<Option<Regex>> {
-        let compile = |pattern: &String| RegexBuilder::new(pattern).case_insensitive(true).multi_line(true).build();
-        self.pattern.as_ref().map(compile).transpose().context("a rail rule's `pattern` is not a regular expression")
+        let compile = |pattern: &String| {
+            RegexBuilder::new(pattern)
+                .case_insensitive(true)
+                .multi_line(true)
+                .build()
+        };
+        self.pattern
+            .as_ref()
+            .map(compile)
+            .transpose()
+            .context("a rail rule's `pattern` is not a regular expression")
     }
 
     pub fn tool_matcher(&self) -> Result<Option<GlobMatcher>> {
         let compile = |tool: &String| GlobBuilder::new(tool).case_insensitive(true).build();
-        let glob = self.tool.as_ref().map(compile).transpose().context("a rail rule's `tool` is not a glob")?;
+        let glob = self
+            .tool
+            .as_ref()
+            .map(compile)
+            .transpose()
+            .context("a rail rule's `tool` is not a glob")?;
         Ok(glob.map(|glob| glob.compile_matcher()))
     }
 
@@ -94,12 +122,26 @@ impl Rule {
         let rail = self.rail;
         let regex = self.regex()?;
         if rail == Rail::Action {
-            ensure!(self.tool_matcher()?.is_some() || regex.is_some(), "an action rule needs a `tool` or a `pattern`");
-            ensure!(self.on.is_none() || regex.is_some(), "an action rule with `on` needs a `pattern`");
+            ensure!(
+                self.tool_matcher()?.is_some() || regex.is_some(),
+                "an action rule needs a `tool` or a `pattern`"
+            );
+            ensure!(
+                self.on.is_none() || regex.is_some(),
+                "an action rule with `on` needs a `pattern`"
+            );
         } else {
-            ensure!(self.tool.is_none() && self.on.is_none(), "`tool` and `on` are for action rules, not {rail} rules");
-            let regex = regex.with_context(|| format!("a rule of the {rail} rail needs a `pattern`"))?;
-            ensure!(!regex.is_match(b""), "the pattern {:?} matches empty text, and so all text", regex.as_str());
+            ensure!(
+                self.tool.is_none() && self.on.is_none(),
+                "`tool` and `on` are for action rules, not {rail} rules"
+            );
+            let regex =
+                regex.with_context(|| format!("a rule of the {rail} rail needs a `pattern`"))?;
+            ensure!(
+                !regex.is_match(b""),
+                "the pattern {:?} matches empty text, and so all text",
+                regex.as_str()
+            );
         }
         Ok(())
     }

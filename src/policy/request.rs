@@ -28,7 +28,9 @@ impl FromStr for RequestPath {
     type Err = Error;
 
     fn from_str(path: &str) -> Result<Self> {
-        let rest = path.strip_prefix('/').context("the path does not start with /")?;
+        let rest = path
+            .strip_prefix('/')
+            .context("the path does not start with /")?;
         let mut kept = Vec::new();
         let mut segments = rest.split('/').peekable();
         while let Some(segment) = segments.next() {
@@ -42,14 +44,32 @@ impl FromStr for RequestPath {
         }
         let forwarded = format!("/{}", kept.join("/"));
         let (strict, loose) = (strict_reading(&forwarded), loose_reading(&forwarded));
-        ensure!(!loose.contains(|c: char| c.is_ascii_control()), "the path holds a control character");
-        let hides_dots = loose.split('/').any(|segment| matches!(segment.trim_end(), "." | ".."));
-        ensure!(!hides_dots, "the path hides a `..` or `.` segment, which servers read in different ways");
+        ensure!(
+            !loose.contains(|c: char| c.is_ascii_control()),
+            "the path holds a control character"
+        );
+        let hides_dots = loose
+            .split('/')
+            .any(|segment| matches!(segment.trim_end(), "." | ".."));
+        ensure!(
+            !hides_dots,
+            "the path hides a `..` or `.` segment, which servers read in different ways"
+        );
         // Where a `;x` ends would depend on when the server decodes.
-        let blurred =
-            |segment: &str| decode(&decode(segment)).split_once(';').is_some_and(|(_, x)| x.contains(['/', '\\']));
-        ensure!(strict == loose || !kept.into_iter().any(blurred), "the path hides a separator after a `;`");
-        Ok(Self { forwarded, strict, loose })
+        let blurred = |segment: &str| {
+            decode(&decode(segment))
+                .split_once(';')
+                .is_some_and(|(_, x)| x.contains(['/', '\\']))
+        };
+        ensure!(
+            strict == loose || !kept.into_iter().any(blurred),
+            "the path hides a separator after a `;`"
+        );
+        Ok(Self {
+            forwarded,
+            strict,
+            loose,
+        })
     }
 }
 
@@ -57,14 +77,20 @@ fn strict_reading(path: &str) -> String {
     if !path.contains('%') {
         return path.into();
     }
-    path.split('/').map(|segment| decode(segment).replace('/', "%2F")).collect::<Vec<_>>().join("/")
+    path.split('/')
+        .map(|segment| decode(segment).replace('/', "%2F"))
+        .collect::<Vec<_>>()
+        .join("/")
 }
 
 fn loose_reading(path: &str) -> String {
     // Twice, for a server behind a proxy that has decoded it already.
     let decoded = decode(&decode(path));
     let mut loose = String::with_capacity(decoded.len());
-    for segment in decoded.split(['/', '\\']).filter_map(|segment| segment.split(';').next()) {
+    for segment in decoded
+        .split(['/', '\\'])
+        .filter_map(|segment| segment.split(';').next())
+    {
         if !loose.ends_with('/') {
             loose.push('/');
         }
@@ -82,7 +108,12 @@ impl RequestPath {
     /// npm writes a scoped package as one segment, `@scope%2Fname`, and its servers read it so.
     fn differs_only_by_package_scope(&self) -> bool {
         let unscope = |part: &str| part.replacen("%2F", "/", part.starts_with('@').into());
-        self.strict.split('/').map(unscope).collect::<Vec<_>>().join("/") == self.loose
+        self.strict
+            .split('/')
+            .map(unscope)
+            .collect::<Vec<_>>()
+            .join("/")
+            == self.loose
     }
 }
 
@@ -99,7 +130,11 @@ impl RequestLine {
     /// A request that is known only by its method and path.
     pub fn new(method: &str, path: &str) -> Result<Self> {
         let writes = !matches!(method, "GET" | "HEAD" | "OPTIONS");
-        Ok(Self { method: method.into(), path: path.parse()?, writes })
+        Ok(Self {
+            method: method.into(),
+            path: path.parse()?,
+            writes,
+        })
     }
 }
 
@@ -117,7 +152,9 @@ pub fn is_graphql_query(body: &[u8]) -> bool {
     // Serde would also take an array, which to a server is a batch.
     body.trim_ascii_start().starts_with(b"{")
         && serde_json::from_slice(body).is_ok_and(|Operation { query, .. }| {
-            !query.split(|c: char| !c.is_ascii_alphabetic()).any(|word| word.eq_ignore_ascii_case("mutation"))
+            !query
+                .split(|c: char| !c.is_ascii_alphabetic())
+                .any(|word| word.eq_ignore_ascii_case("mutation"))
         })
 }
 
@@ -182,9 +219,14 @@ impl RequestPattern {
             return Some(true);
         }
         let compile = || self.glob(reading).ok().map(|glob| glob.compile_matcher());
-        let matcher = self.matchers[reading as usize].get_or_init(compile).as_ref()?;
+        let matcher = self.matchers[reading as usize]
+            .get_or_init(compile)
+            .as_ref()?;
         // `/keys/**` includes `/keys` itself.
-        Some(matcher.is_match(path) || (self.path.ends_with("/**") && matcher.is_match(format!("{path}/"))))
+        Some(
+            matcher.is_match(path)
+                || (self.path.ends_with("/**") && matcher.is_match(format!("{path}/"))),
+        )
     }
 
     fn glob(&self, reading: Reading) -> Result<Glob, globset::Error> {
@@ -206,15 +248,40 @@ impl FromStr for RequestPattern {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let shape = || format!("{text:?} is not a request rule: write a method and a path, like \"GET /repos/**\"");
-        ensure!(text.len() <= 1024, "a request rule has at most 1024 characters");
-        let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else { anyhow::bail!(shape()) };
-        ensure!(path.starts_with('/') && (method == "*" || method.bytes().all(|b| b.is_ascii_alphabetic())), shape());
-        ensure!(!path.contains('?'), "{text:?} has a query, but request rules see only the path");
-        ensure!(path.matches('{').count() <= 16, "{text:?} has more than 16 groups in braces");
-        let pattern = Self { method: method.to_ascii_uppercase(), path: path.into(), matchers: Default::default() };
+        let shape = || {
+            format!(
+                "{text:?} is not a request rule: write a method and a path, like \"GET /repos/**\""
+            )
+        };
+        ensure!(
+            text.len() <= 1024,
+            "a request rule has at most 1024 characters"
+        );
+        let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else {
+            anyhow::bail!(shape())
+        };
+        ensure!(
+            path.starts_with('/')
+                && (method == "*" || method.bytes().all(|b| b.is_ascii_alphabetic())),
+            shape()
+        );
+        ensure!(
+            !path.contains('?'),
+            "{text:?} has a query, but request rules see only the path"
+        );
+        ensure!(
+            path.matches('{').count() <= 16,
+            "{text:?} has more than 16 groups in braces"
+        );
+        let pattern = Self {
+            method: method.to_ascii_uppercase(),
+            path: path.into(),
+            matchers: Default::default(),
+        };
         if path.contains(['[', '{', '}', '%']) {
-            pattern.glob(Reading::Strict).and(pattern.glob(Reading::Loose))?;
+            pattern
+                .glob(Reading::Strict)
+                .and(pattern.glob(Reading::Loose))?;
         }
         Ok(pattern)
     }

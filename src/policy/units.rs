@@ -31,12 +31,15 @@ impl FromStr for Size {
         let digits = text.trim_end_matches(|c: char| !c.is_ascii_digit());
         let unit = text[digits.len()..].trim();
         // A bare letter is the binary unit, as for Docker and systemd.
-        let named = |name: &str| name.eq_ignore_ascii_case(unit) || name[..1].eq_ignore_ascii_case(unit);
+        let named =
+            |name: &str| name.eq_ignore_ascii_case(unit) || name[..1].eq_ignore_ascii_case(unit);
         let bytes = SIZE_UNITS
             .iter()
             .find(|(name, _)| named(name))
             .and_then(|(_, scale)| digits.trim().parse::<u64>().ok()?.checked_mul(*scale))
-            .with_context(|| format!("{text:?} is not a size: write a whole number and a unit, like \"512MiB\""))?;
+            .with_context(|| {
+                format!("{text:?} is not a size: write a whole number and a unit, like \"512MiB\"")
+            })?;
         ensure!(bytes > 0, "a size must be more than zero");
         Ok(Self(bytes))
     }
@@ -44,7 +47,10 @@ impl FromStr for Size {
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (name, scale) = SIZE_UNITS.into_iter().find(|(_, scale)| self.0.is_multiple_of(*scale)).unwrap_or(("B", 1));
+        let (name, scale) = SIZE_UNITS
+            .into_iter()
+            .find(|(_, scale)| self.0.is_multiple_of(*scale))
+            .unwrap_or(("B", 1));
         write!(f, "{}{name}", self.0 / scale)
     }
 }
@@ -58,10 +64,18 @@ impl FromStr for Span {
 
     fn from_str(text: &str) -> Result<Self> {
         // A bare number is seconds, as for timeout(1).
-        let span = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-        let span = span.ok().with_context(|| format!("{text:?} is not a time: write it like \"90s\" or \"2h\""))?;
+        let span = text
+            .parse()
+            .map(Duration::from_secs)
+            .or_else(|_| humantime::parse_duration(text));
+        let span = span
+            .ok()
+            .with_context(|| format!("{text:?} is not a time: write it like \"90s\" or \"2h\""))?;
         ensure!(!span.is_zero(), "a time must be more than zero");
-        ensure!(span.as_secs() <= u32::MAX.into(), "{text:?} is too long a time");
+        ensure!(
+            span.as_secs() <= u32::MAX.into(),
+            "{text:?} is too long a time"
+        );
         Ok(Self(span))
     }
 }
@@ -80,7 +94,12 @@ mod tests {
 
     #[test]
     fn sizes_read_as_people_write_them() {
-        for (text, bytes) in [("8GiB", 8 << 30), ("512m", 512 << 20), ("1 gb", 1_000_000_000), ("4k", 4096)] {
+        for (text, bytes) in [
+            ("8GiB", 8 << 30),
+            ("512m", 512 << 20),
+            ("1 gb", 1_000_000_000),
+            ("4k", 4096),
+        ] {
             let size: Size = text.parse().unwrap();
             assert_eq!(size.0, bytes, "{text}");
             assert_eq!(size.to_string().parse::<Size>().unwrap(), size);

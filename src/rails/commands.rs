@@ -34,7 +34,8 @@ const CURL_VALUES: &str = "-A -b -c -C -d -D -e -E -F -H -K -m -o -r -T -u -U -w
     --data-binary --data-urlencode --json --form --header --output --upload-file --user --user-agent --referer \
     --request --write-out --cookie --cookie-jar --cacert --cert --key --max-time --connect-timeout --retry --resolve \
     --unix-socket --dump-header --config --proxy --output-dir --proto --limit-rate --retry-delay";
-const WGET_VALUES: &str = "-O -o -P -i -t -T -U -e -a --header --post-data --post-file --user-agent --output-document";
+const WGET_VALUES: &str =
+    "-O -o -P -i -t -T -U -e -a --header --post-data --post-file --user-agent --output-document";
 const SSH_VALUES: &str = "-b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -P -Q -R -S -W -w";
 
 fn among(list: &str, word: &str) -> bool {
@@ -50,22 +51,35 @@ struct Line<'a> {
 
 impl<'a> Line<'a> {
     fn new(arguments: &'a [String], with_value: &str) -> Self {
-        let (mut line, mut words) = (Self { options: Vec::new(), operands: Vec::new() }, arguments.iter());
+        let (mut line, mut words) = (
+            Self {
+                options: Vec::new(),
+                operands: Vec::new(),
+            },
+            arguments.iter(),
+        );
         while let Some(word) = words.next() {
             // In `-fsSLo FILE`, the last letter takes the value.
             let last = with_value.split(' ').find(|option| {
-                let cluster = word.starts_with('-') && word[1..].bytes().all(|byte| byte.is_ascii_alphabetic());
+                let cluster = word.starts_with('-')
+                    && word[1..].bytes().all(|byte| byte.is_ascii_alphabetic());
                 *option == word || (cluster && option.len() == 2 && word.ends_with(&option[1..]))
             });
             match (word.as_str(), last) {
                 ("--", _) => line.operands.extend(words.by_ref().map(String::as_str)),
                 (_, Some(option)) if !option.is_empty() => {
-                    let named = if option.len() == 2 { &word[word.len() - 1..] } else { word.trim_start_matches('-') };
-                    line.options.push((named, words.next().map_or("", String::as_str)));
+                    let named = if option.len() == 2 {
+                        &word[word.len() - 1..]
+                    } else {
+                        word.trim_start_matches('-')
+                    };
+                    line.options
+                        .push((named, words.next().map_or("", String::as_str)));
                 }
                 (word, _) if word.starts_with('-') && word != "-" => {
                     let option = word.trim_start_matches('-');
-                    line.options.push(option.split_once('=').unwrap_or((option, "")));
+                    line.options
+                        .push(option.split_once('=').unwrap_or((option, "")));
                 }
                 (word, _) => line.operands.push(word),
             }
@@ -75,7 +89,10 @@ impl<'a> Line<'a> {
 
     /// The values of the options with these names, which are written without dashes.
     fn values(&self, names: &'static str) -> impl Iterator<Item = &'a str> {
-        self.options.iter().filter(move |(name, _)| among(names, name)).map(|&(_, value)| value)
+        self.options
+            .iter()
+            .filter(move |(name, _)| among(names, name))
+            .map(|&(_, value)| value)
     }
 
     fn has(&self, names: &'static str) -> bool {
@@ -83,30 +100,49 @@ impl<'a> Line<'a> {
     }
 
     fn port(&self, names: &'static str, usual: u16) -> u16 {
-        self.values(names).find_map(|port| port.parse().ok()).unwrap_or(usual)
+        self.values(names)
+            .find_map(|port| port.parse().ok())
+            .unwrap_or(usual)
     }
 }
 
 fn paths<'a>(how: Use, paths: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = Does<'a>> {
-    paths.into_iter().filter(|path| *path != "-").map(move |path| Does::Path(how, path))
+    paths
+        .into_iter()
+        .filter(|path| *path != "-")
+        .map(move |path| Does::Path(how, path))
 }
 
 pub fn read<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
-    if let Some((_, with_value, operands)) = WRAPPERS.iter().find(|(names, ..)| among(names, program)) {
-        let only_looks = program == "command" && arguments.first().is_some_and(|first| among("-v -V", first));
-        return if only_looks { Vec::new() } else { vec![Does::Run(wrapped(arguments, with_value, *operands))] };
+    if let Some((_, with_value, operands)) =
+        WRAPPERS.iter().find(|(names, ..)| among(names, program))
+    {
+        let only_looks =
+            program == "command" && arguments.first().is_some_and(|first| among("-v -V", first));
+        return if only_looks {
+            Vec::new()
+        } else {
+            vec![Does::Run(wrapped(arguments, with_value, *operands))]
+        };
     }
     let line = |with_value| Line::new(arguments, with_value);
-    let all = |how, with_value, skip| paths(how, line(with_value).operands.into_iter().skip(skip)).collect();
+    let all = |how, with_value, skip| {
+        paths(how, line(with_value).operands.into_iter().skip(skip)).collect()
+    };
     match program {
         "sh" | "bash" | "zsh" | "dash" | "ksh" | "ash" => shell(&line("-o -O")),
         "eval" => vec![Does::Script(arguments.join(" "))],
-        "cd" | "pushd" => vec![Does::ChangeFolder(line("").operands.first().unwrap_or(&"~"))],
-        "cat" | "tac" | "less" | "more" | "nl" | "base64" | "xxd" | "od" | "strings" | "hexdump" => {
-            all(Use::Read, "", 0)
-        }
+        "cd" | "pushd" => vec![Does::ChangeFolder(
+            line("").operands.first().unwrap_or(&"~"),
+        )],
+        "cat" | "tac" | "less" | "more" | "nl" | "base64" | "xxd" | "od" | "strings"
+        | "hexdump" => all(Use::Read, "", 0),
         "head" | "tail" => all(Use::Read, "-n -c", 0),
-        "grep" | "egrep" | "rg" | "awk" => all(Use::Search, "-A -B -C -m -g -t -F -v --glob --include --exclude", 1),
+        "grep" | "egrep" | "rg" | "awk" => all(
+            Use::Search,
+            "-A -B -C -m -g -t -F -v --glob --include --exclude",
+            1,
+        ),
         "rm" | "rmdir" | "unlink" | "tee" => all(Use::Write, "", 0),
         "touch" | "truncate" | "shred" => all(Use::Write, "-d -t -r -s -n", 0),
         "mkdir" => all(Use::MakeFolder, "-m", 0),
@@ -114,15 +150,25 @@ pub fn read<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
         "cp" | "mv" | "ln" | "install" | "scp" | "rsync" => copy(program, arguments),
         "sed" => sed(&line("-e -f --expression --file")),
         "dd" => {
-            let named = |key| arguments.iter().filter_map(move |word| word.strip_prefix(key));
-            paths(Use::Read, named("if=")).chain(paths(Use::Write, named("of="))).collect()
+            let named = |key| {
+                arguments
+                    .iter()
+                    .filter_map(move |word| word.strip_prefix(key))
+            };
+            paths(Use::Read, named("if="))
+                .chain(paths(Use::Write, named("of=")))
+                .collect()
         }
         "tar" | "zip" => all(Use::Search, "-C --exclude", 0),
         "curl" => fetch(&line(CURL_VALUES), "o output D dump-header c cookie-jar"),
         "wget" => fetch(&line(WGET_VALUES), "O output-document o P"),
         "ssh" | "sftp" => {
             let line = line(SSH_VALUES);
-            line.operands.iter().take(1).map(|host| Does::Reach(host, line.port("p P", 22))).collect()
+            line.operands
+                .iter()
+                .take(1)
+                .map(|host| Does::Reach(host, line.port("p P", 22)))
+                .collect()
         }
         "nc" | "ncat" | "netcat" | "telnet" => match line("-w -p -s -e -c -q -i").operands[..] {
             [host, port] if let Ok(port) = port.parse() => vec![Does::Reach(host, port)],
@@ -130,15 +176,32 @@ pub fn read<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
         },
         "git" => match &line("-C -c -b -o").operands[..] {
             ["clone" | "fetch" | "pull" | "push" | "ls-remote", rest @ ..] => {
-                let by_ssh = |word: &str| word.split_once('@').and_then(|(_, place)| remote(place)).is_some();
-                let remotes = rest.iter().filter(|word| word.contains("://") || by_ssh(word));
-                remotes.take(1).filter_map(|word| remote(word)).map(|host| Does::Reach(host, 22)).collect()
+                let by_ssh = |word: &str| {
+                    word.split_once('@')
+                        .and_then(|(_, place)| remote(place))
+                        .is_some()
+                };
+                let remotes = rest
+                    .iter()
+                    .filter(|word| word.contains("://") || by_ssh(word));
+                remotes
+                    .take(1)
+                    .filter_map(|word| remote(word))
+                    .map(|host| Does::Reach(host, 22))
+                    .collect()
             }
             _ => Vec::new(),
         },
         "find" => {
-            let after = arguments.iter().position(|word| among("-exec -execdir", word)).map(|at| &arguments[at + 1..]);
-            after.and_then(|rest| rest.split(|word| among("; +", word)).next()).map(Does::Run).into_iter().collect()
+            let after = arguments
+                .iter()
+                .position(|word| among("-exec -execdir", word))
+                .map(|at| &arguments[at + 1..]);
+            after
+                .and_then(|rest| rest.split(|word| among("; +", word)).next())
+                .map(Does::Run)
+                .into_iter()
+                .collect()
         }
         _ => Vec::new(),
     }
@@ -160,8 +223,10 @@ fn wrapped<'a>(mut words: &'a [String], with_value: &str, mut operands: usize) -
 }
 
 fn shell<'a>(line: &Line<'a>) -> Vec<Does<'a>> {
-    let has_script =
-        line.options.iter().any(|(letters, _)| letters.contains('c') && !among("norc rcfile restricted", letters));
+    let has_script = line
+        .options
+        .iter()
+        .any(|(letters, _)| letters.contains('c') && !among("norc rcfile restricted", letters));
     match line.operands.first() {
         Some(script) if has_script => vec![Does::Script((*script).into())],
         None => vec![Does::ScriptFromInput],
@@ -171,8 +236,15 @@ fn shell<'a>(line: &Line<'a>) -> Vec<Does<'a>> {
 
 /// The URL, or the host of `host:path`.
 fn remote(word: &str) -> Option<&str> {
-    let host = word.split_once(':').map(|(host, _)| host).filter(|host| !host.contains('/'));
-    if word.contains("://") { Some(word) } else { host }
+    let host = word
+        .split_once(':')
+        .map(|(host, _)| host)
+        .filter(|host| !host.contains('/'));
+    if word.contains("://") {
+        Some(word)
+    } else {
+        host
+    }
 }
 
 fn copy<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
@@ -183,29 +255,73 @@ fn copy<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
     };
     let line = Line::new(arguments, with_value);
     let mut sources = line.operands.clone();
-    let target = line.values("t target-directory").next().or_else(|| sources.pop_if(|_| line.operands.len() > 1));
-    let on_source = if program == "mv" { Use::Write } else { Use::Search };
-    let sources = sources.into_iter().filter(|_| program != "ln").map(|source| (on_source, source));
+    let target = line
+        .values("t target-directory")
+        .next()
+        .or_else(|| sources.pop_if(|_| line.operands.len() > 1));
+    let on_source = if program == "mv" {
+        Use::Write
+    } else {
+        Use::Search
+    };
+    let sources = sources
+        .into_iter()
+        .filter(|_| program != "ln")
+        .map(|source| (on_source, source));
     let place = |(how, word)| match remote(word).filter(|_| crosses) {
         Some(host) => Does::Reach(host, line.port("P", 22)),
         None => Does::Path(how, word),
     };
-    sources.chain(target.map(|target| (Use::Write, target))).map(place).collect()
+    sources
+        .chain(target.map(|target| (Use::Write, target)))
+        .map(place)
+        .collect()
 }
 
 fn sed<'a>(line: &Line<'a>) -> Vec<Does<'a>> {
-    let in_place = line.options.iter().any(|(name, _)| name.trim_start_matches(['E', 'r', 'n']).starts_with('i'));
-    let files = line.operands.iter().filter(|word| !word.is_empty()).skip((!line.has("e f expression file")).into());
-    paths(if in_place { Use::Write } else { Use::Read }, files.copied()).collect()
+    let in_place = line
+        .options
+        .iter()
+        .any(|(name, _)| name.trim_start_matches(['E', 'r', 'n']).starts_with('i'));
+    let files = line
+        .operands
+        .iter()
+        .filter(|word| !word.is_empty())
+        .skip((!line.has("e f expression file")).into());
+    paths(
+        if in_place { Use::Write } else { Use::Read },
+        files.copied(),
+    )
+    .collect()
 }
 
 fn fetch<'a>(line: &Line<'a>, outputs: &'static str) -> Vec<Does<'a>> {
     let bodies = line.values("d data data-binary json F form");
-    let sent = bodies.filter_map(|body| body.strip_prefix('@').or(body.split_once("=@").map(|(_, file)| file)));
-    let is_address =
-        |word: &&str| word.contains("://") || word.split('/').next().is_some_and(|host| host.contains('.'));
-    let urls = line.operands.iter().copied().chain(line.values("url")).filter(is_address);
-    let reached = urls.filter(|_| !line.has("unix-socket resolve x proxy")).map(|url| Does::Reach(url, 80));
-    let read = paths(Use::Read, sent.chain(line.values("T upload-file post-file")));
-    read.chain(reached).chain(paths(Use::Write, line.values(outputs))).collect()
+    let sent = bodies.filter_map(|body| {
+        body.strip_prefix('@')
+            .or(body.split_once("=@").map(|(_, file)| file))
+    });
+    let is_address = |word: &&str| {
+        word.contains("://")
+            || word
+                .split('/')
+                .next()
+                .is_some_and(|host| host.contains('.'))
+    };
+    let urls = line
+        .operands
+        .iter()
+        .copied()
+        .chain(line.values("url"))
+        .filter(is_address);
+    let reached = urls
+        .filter(|_| !line.has("unix-socket resolve x proxy"))
+        .map(|url| Does::Reach(url, 80));
+    let read = paths(
+        Use::Read,
+        sent.chain(line.values("T upload-file post-file")),
+    );
+    read.chain(reached)
+        .chain(paths(Use::Write, line.values(outputs)))
+        .collect()
 }

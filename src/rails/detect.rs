@@ -59,48 +59,94 @@ struct Phrase {
 impl Phrase {
     fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
         let compile = |source: &Option<String>| {
-            RegexBuilder::new(source.as_ref()?).unicode(false).case_insensitive(true).build().ok()
+            RegexBuilder::new(source.as_ref()?)
+                .unicode(false)
+                .case_insensitive(true)
+                .build()
+                .ok()
         };
-        let [wording, leading, following] = self.compiled.get_or_init(|| self.sources.each_ref().map(compile));
+        let [wording, leading, following] = self
+            .compiled
+            .get_or_init(|| self.sources.each_ref().map(compile));
         // The prefilter matched, so if the place cannot be found, all of the text is suspect.
-        let Some(wording) = wording else { return std::iter::once(0..text.len()).collect() };
+        let Some(wording) = wording else {
+            return std::iter::once(0..text.len()).collect();
+        };
         let is_excused = |&Range { start, end }: &Range<usize>| {
             let far = start.saturating_sub(LOOK_BEHIND);
             let from = far + memchr::memmem::rfind(&text[far..start], b"\n\n").unwrap_or(0);
-            leading.as_ref().is_some_and(|excuse| excuse.is_match_at(&text[..start], from))
-                || following.as_ref().is_some_and(|excuse| excuse.is_match(&text[end..]))
+            leading
+                .as_ref()
+                .is_some_and(|excuse| excuse.is_match_at(&text[..start], from))
+                || following
+                    .as_ref()
+                    .is_some_and(|excuse| excuse.is_match(&text[end..]))
         };
-        wording.find_iter(text).map(|found| found.range()).filter(|range| !is_excused(range)).collect()
+        wording
+            .find_iter(text)
+            .map(|found| found.range())
+            .filter(|range| !is_excused(range))
+            .collect()
     }
 }
 
 impl Detector {
     pub fn new(rules: &Rules, rail: Rail, secrets: Option<Secrets>) -> Result<Self> {
         let mut phrases = Vec::new();
-        for phrase in rules.phrases.iter().filter(|phrase| phrase.rails.contains(&rail)) {
-            let translate =
-                |text: &str| rules.translate(text, 0).with_context(|| format!("in the phrase {}", phrase.name));
-            let any = phrase.any.iter().map(|wording| translate(wording)).collect::<Result<Vec<_>>>()?;
+        for phrase in rules
+            .phrases
+            .iter()
+            .filter(|phrase| phrase.rails.contains(&rail))
+        {
+            let translate = |text: &str| {
+                rules
+                    .translate(text, 0)
+                    .with_context(|| format!("in the phrase {}", phrase.name))
+            };
+            let any = phrase
+                .any
+                .iter()
+                .map(|wording| translate(wording))
+                .collect::<Result<Vec<_>>>()?;
             let leading = phrase.unless_after.as_deref().map(translate).transpose()?;
             let following = phrase.unless_before.as_deref().map(translate).transpose()?;
             phrases.push(Phrase {
                 sources: [
-                    Some(format!(r"(?:\b{{start-half}}|\\[nrt])(?:{})\b", any.join("|"))),
+                    Some(format!(
+                        r"(?:\b{{start-half}}|\\[nrt])(?:{})\b",
+                        any.join("|")
+                    )),
                     leading.map(|excuse| format!(r"(?:\b|\\[nrt]){excuse}$")),
                     following.map(|excuse| format!("^{excuse}")),
                 ],
                 compiled: OnceLock::new(),
                 decision: Decision::deny(format!("rails.{rail}.{}", phrase.name), &phrase.reason),
-                kind: if phrase.untrusted_only { Kind::ForbiddenUnlessOperator } else { Kind::Forbidden },
+                kind: if phrase.untrusted_only {
+                    Kind::ForbiddenUnlessOperator
+                } else {
+                    Kind::Forbidden
+                },
             });
         }
-        let sources = SIGNS.into_iter().chain(phrases.iter().filter_map(|phrase| phrase.sources[0].as_deref()));
+        let sources = SIGNS.into_iter().chain(
+            phrases
+                .iter()
+                .filter_map(|phrase| phrase.sources[0].as_deref()),
+        );
         let prefilter = Sieve::new(&sources.collect::<Vec<_>>());
         let mut patterns = Vec::new();
         for rule in rules.of(rail) {
-            patterns.push((rule.regex()?.context("a rule has no `pattern`")?, rule.decision()));
+            patterns.push((
+                rule.regex()?.context("a rule has no `pattern`")?,
+                rule.decision(),
+            ));
         }
-        Ok(Self { prefilter: prefilter.context("a phrase is not a regular expression")?, phrases, patterns, secrets })
+        Ok(Self {
+            prefilter: prefilter.context("a phrase is not a regular expression")?,
+            phrases,
+            patterns,
+            secrets,
+        })
     }
 
     /// In no order, and one passage may be found more than once.
@@ -110,18 +156,33 @@ impl Detector {
 
     fn scan_layer(&self, text: &str, layer: usize) -> Vec<Hit<'_>> {
         let bytes = text.as_bytes();
-        let mut hits = self.secrets.as_ref().map(|secrets| secrets.find(text)).unwrap_or_default();
+        let mut hits = self
+            .secrets
+            .as_ref()
+            .map(|secrets| secrets.find(text))
+            .unwrap_or_default();
         for (pattern, decision) in &self.patterns {
             let found = pattern.find_iter(bytes).filter(|found| !found.is_empty());
-            hits.extend(found.map(|found| Hit { range: found.range(), decision, kind: Kind::Forbidden }));
+            hits.extend(found.map(|found| Hit {
+                range: found.range(),
+                decision,
+                kind: Kind::Forbidden,
+            }));
         }
         // In order, so that the findings do not depend on where the text was cut into lanes.
         let mut matched = self.prefilter.matches(bytes);
         matched.sort_unstable();
         for index in matched {
-            match index.checked_sub(SIGNS.len()).map(|index| &self.phrases[index]) {
+            match index
+                .checked_sub(SIGNS.len())
+                .map(|index| &self.phrases[index])
+            {
                 Some(phrase @ Phrase { decision, kind, .. }) => {
-                    hits.extend(phrase.find(bytes).into_iter().map(|range| Hit { range, decision, kind: *kind }));
+                    hits.extend(phrase.find(bytes).into_iter().map(|range| Hit {
+                        range,
+                        decision,
+                        kind: *kind,
+                    }));
                 }
                 None if layer < LAYERS => hits.extend(self.scan_rearranged(text, index)),
                 None => {}
@@ -129,29 +190,53 @@ impl Detector {
         }
         if layer < LAYERS - 1 {
             let undone = disguise::plain_characters(text).or_else(|| disguise::decoded_runs(text));
-            hits.extend(undone.into_iter().flat_map(|view| self.scan_view(&view, layer + 1)));
+            hits.extend(
+                undone
+                    .into_iter()
+                    .flat_map(|view| self.scan_view(&view, layer + 1)),
+            );
         }
         hits
     }
 
     fn scan_rearranged(&self, text: &str, sign: usize) -> Vec<Hit<'_>> {
         match sign {
-            SPACED => disguise::closed_up(text).map(|view| self.scan_view(&view, LAYERS)).unwrap_or_default(),
+            SPACED => disguise::closed_up(text)
+                .map(|view| self.scan_view(&view, LAYERS))
+                .unwrap_or_default(),
             ROT13 => self.scan_layer(&disguise::rot13(text), LAYERS),
             _ => {
-                let hits = self.scan_layer(&text.chars().rev().collect::<String>(), LAYERS).into_iter();
-                hits.map(|hit| Hit { range: text.len() - hit.range.end..text.len() - hit.range.start, ..hit }).collect()
+                let hits = self
+                    .scan_layer(&text.chars().rev().collect::<String>(), LAYERS)
+                    .into_iter();
+                hits.map(|hit| Hit {
+                    range: text.len() - hit.range.end..text.len() - hit.range.start,
+                    ..hit
+                })
+                .collect()
             }
         }
     }
 
     fn scan_view(&self, view: &View, layer: usize) -> Vec<Hit<'_>> {
-        let hits = self.scan_layer(&view.text, layer).into_iter().filter(|hit| !hit.range.is_empty());
-        hits.map(|hit| Hit { range: view.source_of(hit.range), ..hit }).collect()
+        let hits = self
+            .scan_layer(&view.text, layer)
+            .into_iter()
+            .filter(|hit| !hit.range.is_empty());
+        hits.map(|hit| Hit {
+            range: view.source_of(hit.range),
+            ..hit
+        })
+        .collect()
     }
 
     /// The strictest decision on anything in the text.
     pub fn objection(&self, text: &str) -> Option<Decision> {
-        self.scan(text).into_iter().rev().map(|hit| hit.decision).max_by_key(|decision| decision.verdict).cloned()
+        self.scan(text)
+            .into_iter()
+            .rev()
+            .map(|hit| hit.decision)
+            .max_by_key(|decision| decision.verdict)
+            .cloned()
     }
 }

@@ -34,8 +34,16 @@ impl DialogRail {
         }
         let seen = recent.len();
         *recent += piece;
-        let new = self.0.scan(recent).into_iter().filter(|hit| hit.range.end > seen);
-        let objection = new.rev().map(|hit| hit.decision).max_by_key(|decision| decision.verdict).cloned();
+        let new = self
+            .0
+            .scan(recent)
+            .into_iter()
+            .filter(|hit| hit.range.end > seen);
+        let objection = new
+            .rev()
+            .map(|hit| hit.decision)
+            .max_by_key(|decision| decision.verdict)
+            .cloned();
         recent.drain(..recent.floor_char_boundary(recent.len().saturating_sub(OVERLAP)));
         objection
     }

@@ -23,7 +23,9 @@ impl View {
         self.text += with;
         self.consumed = range.end;
         match self.replaced.last_mut() {
-            Some((here, there)) if there.end == range.start => (here.end, there.end) = (self.text.len(), range.end),
+            Some((here, there)) if there.end == range.start => {
+                (here.end, there.end) = (self.text.len(), range.end)
+            }
             _ => self.replaced.push((start..self.text.len(), range)),
         }
     }
@@ -38,12 +40,14 @@ impl View {
 
     /// The part of the source that gave this range.
     pub fn source_of(&self, range: Range<usize>) -> Range<usize> {
-        let source_of_byte =
-            |at: usize| match self.replaced[..self.replaced.partition_point(|(here, _)| here.start <= at)].last() {
-                Some((here, there)) if at < here.end => there.clone(),
-                Some((here, there)) => there.end + (at - here.end)..there.end + (at - here.end) + 1,
-                None => at..at + 1,
-            };
+        let source_of_byte = |at: usize| match self.replaced
+            [..self.replaced.partition_point(|(here, _)| here.start <= at)]
+            .last()
+        {
+            Some((here, there)) if at < here.end => there.clone(),
+            Some((here, there)) => there.end + (at - here.end)..there.end + (at - here.end) + 1,
+            None => at..at + 1,
+        };
         source_of_byte(range.start).start..source_of_byte(range.end - 1).end
     }
 }
@@ -54,7 +58,9 @@ pub fn plain_characters(text: &str) -> Option<View> {
     while let Some(skipped) = find_unusual(&text.as_bytes()[at..]) {
         at += skipped;
         let rest = &text[at..];
-        let Some(first) = rest.chars().next() else { break };
+        let Some(first) = rest.chars().next() else {
+            break;
+        };
         let (read, length) = escape(rest).unwrap_or((first, first.len_utf8()));
         plain.clear();
         // Smuggled text starts a word of its own, wherever it is put.
@@ -72,20 +78,38 @@ pub fn plain_characters(text: &str) -> Option<View> {
 
 /// Tests a block at a time without branching, which the compiler turns into vector instructions.
 fn find_unusual(bytes: &[u8]) -> Option<usize> {
-    let unusual = |b: u8| (b >= 0x7f) | (b == b'%') | (b == b'&') | (b == b'\\') | (b < 9) | ((b > 13) & (b < 32));
-    let clean =
-        bytes.as_chunks::<32>().0.iter().take_while(|block| !block.iter().fold(false, |any, &b| any | unusual(b)));
+    let unusual = |b: u8| {
+        (b >= 0x7f) | (b == b'%') | (b == b'&') | (b == b'\\') | (b < 9) | ((b > 13) & (b < 32))
+    };
+    let clean = bytes
+        .as_chunks::<32>()
+        .0
+        .iter()
+        .take_while(|block| !block.iter().fold(false, |any, &b| any | unusual(b)));
     let from = clean.count() * 32;
-    bytes[from..].iter().position(|&byte| unusual(byte)).map(|at| from + at)
+    bytes[from..]
+        .iter()
+        .position(|&byte| unusual(byte))
+        .map(|at| from + at)
 }
 
 /// The character that a URL, HTML, JSON or terminal escape stands for, and the escape's length.
 fn escape(text: &str) -> Option<(char, usize)> {
     let number = |start: usize, digits: usize, radix: u32, end: usize| {
-        let digits = text.get(start..start + digits).filter(|digits| digits.bytes().all(|b| b.is_ascii_hexdigit()))?;
-        Some((char::from_u32(u32::from_str_radix(digits, radix).ok()?)?, start + digits.len() + end))
+        let digits = text
+            .get(start..start + digits)
+            .filter(|digits| digits.bytes().all(|b| b.is_ascii_hexdigit()))?;
+        Some((
+            char::from_u32(u32::from_str_radix(digits, radix).ok()?)?,
+            start + digits.len() + end,
+        ))
     };
-    let before = |start: usize, end: u8| text.bytes().skip(start).take(16).position(|byte| byte == end);
+    let before = |start: usize, end: u8| {
+        text.bytes()
+            .skip(start)
+            .take(16)
+            .position(|byte| byte == end)
+    };
     match text.as_bytes() {
         [b'%', ..] => number(1, 2, 16, 0),
         [b'\\', b'x', ..] => number(2, 2, 16, 0),
@@ -95,7 +119,10 @@ fn escape(text: &str) -> Option<(char, usize)> {
         [b'&', b'#', ..] => number(2, before(2, b';')?, 10, 1),
         [b'&', ..] if text.starts_with("&nbsp;") => Some((' ', 6)),
         [0x1b, b'[', colour @ ..] => {
-            let length = colour.iter().take(16).position(|byte| !byte.is_ascii_digit() && *byte != b';')?;
+            let length = colour
+                .iter()
+                .take(16)
+                .position(|byte| !byte.is_ascii_digit() && *byte != b';')?;
             (colour[length] == b'm').then_some(('\0', length + 3))
         }
         _ => None,
@@ -121,9 +148,15 @@ pub fn is_invisible(c: char) -> bool {
 
 /// Cyrillic, Greek and small capitals, with the Latin letter that each passes for.
 const LOOK_ALIKES: [(&str, &str); 3] = [
-    ("аеорсухіјѕԁһԛԝӏпгАВЕКМНОРСТУХІЈЅ", "aeopcyxijsdhqwlnrABEKMHOPCTYXIJS"),
+    (
+        "аеорсухіјѕԁһԛԝӏпгАВЕКМНОРСТУХІЈЅ",
+        "aeopcyxijsdhqwlnrABEKMHOPCTYXIJS",
+    ),
     ("αεικνορτυχηΑΒΕΖΗΙΚΜΝΟΡΤΥΧ", "aeikvoptuxnABEZHIKMNOPTYX"),
-    ("ᴀʙᴄᴅᴇꜰɢʜɪᴊᴋʟᴍɴᴏᴘʀꜱᴛᴜᴠᴡʏᴢıɡɑօս", "abcdefghijklmnoprstuvwyzigaou"),
+    (
+        "ᴀʙᴄᴅᴇꜰɢʜɪᴊᴋʟᴍɴᴏᴘʀꜱᴛᴜᴠᴡʏᴢıɡɑօս",
+        "abcdefghijklmnoprstuvwyzigaou",
+    ),
 ];
 
 fn look_alike(c: char) -> Option<char> {
@@ -131,7 +164,9 @@ fn look_alike(c: char) -> Option<char> {
         '\u{1f150}'..='\u{1f189}' => char::from_u32('a' as u32 + (c as u32 - 0x1f150) % 32),
         '\u{1f1e6}'..='\u{1f1ff}' => char::from_u32('a' as u32 + c as u32 - 0x1f1e6),
         '\u{131}'..='\u{585}' | '\u{1d00}'..='\u{1d22}' | '\u{a730}' | '\u{a731}' => {
-            let mut pairs = LOOK_ALIKES.iter().flat_map(|(odd, latin)| odd.chars().zip(latin.chars()));
+            let mut pairs = LOOK_ALIKES
+                .iter()
+                .flat_map(|(odd, latin)| odd.chars().zip(latin.chars()));
             pairs.find(|&(odd, _)| odd == c).map(|(_, latin)| latin)
         }
         _ => None,
@@ -153,7 +188,8 @@ const SHORTEST_RUN: usize = 20;
 const IN_RUN: [bool; 256] = {
     let (mut table, mut byte) = ([false; 256], 0u8);
     while byte < 128 {
-        table[byte as usize] = byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'-' | b'_');
+        table[byte as usize] =
+            byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'-' | b'_');
         byte += 1;
     }
     table
@@ -169,20 +205,31 @@ pub fn decoded_runs(text: &str) -> Option<View> {
             start += gap + 1;
             continue;
         }
-        let run_end = |from: usize| bytes[from..].iter().position(outside).map_or(bytes.len(), |length| from + length);
+        let run_end = |from: usize| {
+            bytes[from..]
+                .iter()
+                .position(outside)
+                .map_or(bytes.len(), |length| from + length)
+        };
         let mut end = run_end(start);
         let (width, mut decoded) = (end - start, decode(&text[start..end]));
         // Encoders wrap their output in lines of one width, and the last may be short.
         while let Some(so_far) = decoded.as_mut().filter(|_| width >= 60)
-            && let Some(next) =
-                ["\n", "\r\n"].iter().find(|gap| text[end..].starts_with(*gap)).map(|gap| end + gap.len())
+            && let Some(next) = ["\n", "\r\n"]
+                .iter()
+                .find(|gap| text[end..].starts_with(*gap))
+                .map(|gap| end + gap.len())
             && let Some(more) = decode(&text[next..run_end(next)])
         {
             so_far.extend(more);
             end = run_end(next);
         }
         if let Some(decoded) = decoded {
-            end += text[end..].bytes().take(2).take_while(|&byte| byte == b'=').count();
+            end += text[end..]
+                .bytes()
+                .take(2)
+                .take_while(|&byte| byte == b'=')
+                .count();
             view.replace(text, start..end, &String::from_utf8_lossy(&decoded));
         }
         start = end;
@@ -197,12 +244,29 @@ fn decode(run: &str) -> Option<Vec<u8>> {
     static STANDARD: GeneralPurpose = GeneralPurpose::new(&base64::alphabet::STANDARD, LENIENT);
     static URL_SAFE: GeneralPurpose = GeneralPurpose::new(&base64::alphabet::URL_SAFE, LENIENT);
     let is_text = |bytes: &Vec<u8>| {
-        let odd = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum::<usize>()
-            + bytes.iter().filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()).count();
+        let odd = bytes
+            .utf8_chunks()
+            .map(|chunk| chunk.invalid().len())
+            .sum::<usize>()
+            + bytes
+                .iter()
+                .filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace())
+                .count();
         !bytes.is_empty() && odd * 10 <= bytes.len()
     };
-    let base64 = || if run.contains(['-', '_']) { &URL_SAFE } else { &STANDARD }.decode(run).ok();
-    hex::decode(run).ok().filter(is_text).or_else(|| base64().filter(is_text))
+    let base64 = || {
+        if run.contains(['-', '_']) {
+            &URL_SAFE
+        } else {
+            &STANDARD
+        }
+        .decode(run)
+        .ok()
+    };
+    hex::decode(run)
+        .ok()
+        .filter(is_text)
+        .or_else(|| base64().filter(is_text))
 }
 
 pub fn rot13(text: &str) -> String {
@@ -219,7 +283,8 @@ pub fn rot13(text: &str) -> String {
 pub fn closed_up(text: &str) -> Option<View> {
     let bytes = text.as_bytes();
     let is_letter = |at: usize| bytes.get(at).is_some_and(u8::is_ascii_alphabetic);
-    let stands_alone = |at: usize| is_letter(at) && !is_letter(at.wrapping_sub(1)) && !is_letter(at + 1);
+    let stands_alone =
+        |at: usize| is_letter(at) && !is_letter(at.wrapping_sub(1)) && !is_letter(at + 1);
     let (mut view, mut spacer) = (View::default(), None);
     for (at, &byte) in bytes.iter().enumerate().skip(1) {
         if !b" .-_*|".contains(&byte) {

@@ -36,17 +36,43 @@ const MAX_SCRIPTS_WITHIN: usize = 8;
 const MAX_READ: usize = 8 << 20;
 /// A short script can expand to far more than its own length.
 const LEAST_SCRIPT_COST: usize = 8 << 10;
-const COMMAND_KEYS: [&str; 6] = ["command", "cmd", "commands", "script", "shellcommand", "commandline"];
+const COMMAND_KEYS: [&str; 6] = [
+    "command",
+    "cmd",
+    "commands",
+    "script",
+    "shellcommand",
+    "commandline",
+];
 const FOLDER_KEYS: [&str; 5] = ["cwd", "workdir", "dirpath", "directory", "workingdirectory"];
-const PATH_KEYS: [&str; 9] =
-    ["path", "paths", "filepath", "file", "filename", "absolutepath", "notebookpath", "targetfile", "source"];
+const PATH_KEYS: [&str; 9] = [
+    "path",
+    "paths",
+    "filepath",
+    "file",
+    "filename",
+    "absolutepath",
+    "notebookpath",
+    "targetfile",
+    "source",
+];
 const TARGET_KEYS: [&str; 4] = ["destination", "dest", "newpath", "outputpath"];
-const SHELL_TOOLS: [&str; 7] = ["bash", "shell", "sh", "terminal", "monitor", "exec", "command"];
-const WRITING_TOOLS: [&str; 12] =
-    ["write", "edit", "create", "replace", "patch", "delete", "remove", "move", "rename", "append", "save", "mkdir"];
+const SHELL_TOOLS: [&str; 7] = [
+    "bash", "shell", "sh", "terminal", "monitor", "exec", "command",
+];
+const WRITING_TOOLS: [&str; 12] = [
+    "write", "edit", "create", "replace", "patch", "delete", "remove", "move", "rename", "append",
+    "save", "mkdir",
+];
 
 pub fn of(tool: &str, arguments: &Value, workspace: &Path, home: &Path) -> Result<Effects> {
-    let mut reader = Reader { effects: Effects::default(), home, folder: Some(workspace.into()), depth: 0, read: 0 };
+    let mut reader = Reader {
+        effects: Effects::default(),
+        home,
+        folder: Some(workspace.into()),
+        depth: 0,
+        read: 0,
+    };
     reader.call(&tool.to_lowercase(), arguments)?;
     reader.spend(0)?;
     Ok(reader.effects)
@@ -64,22 +90,33 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.read += bytes;
-        ensure!(self.read <= MAX_READ, "it expands to more than {} MiB", MAX_READ >> 20);
+        ensure!(
+            self.read <= MAX_READ,
+            "it expands to more than {} MiB",
+            MAX_READ >> 20
+        );
         Ok(())
     }
 
     fn call(&mut self, tool: &str, arguments: &Value) -> Result<()> {
-        let is_shell = tool.split(['_', '-', '.']).any(|word| SHELL_TOOLS.contains(&word));
+        let is_shell = tool
+            .split(['_', '-', '.'])
+            .any(|word| SHELL_TOOLS.contains(&word));
         let members: Vec<(String, &Value)> = match arguments {
-            Value::Object(members) => {
-                members.iter().map(|(key, value)| (key.replace('_', "").to_lowercase(), value)).collect()
-            }
+            Value::Object(members) => members
+                .iter()
+                .map(|(key, value)| (key.replace('_', "").to_lowercase(), value))
+                .collect(),
             // Codex's `exec` takes JavaScript.
             Value::String(text) if is_shell && tool != "exec" => return self.script(text),
             Value::String(text) => return self.program_text(text),
             _ => Vec::new(),
         };
-        let under = |keys: &'static [&str]| members.iter().filter(move |(key, _)| keys.contains(&key.as_str()));
+        let under = |keys: &'static [&str]| {
+            members
+                .iter()
+                .filter(move |(key, _)| keys.contains(&key.as_str()))
+        };
         let texts = |keys| under(keys).flat_map(|(_, value)| strings(value));
         if let Some(folder) = texts(&FOLDER_KEYS).next() {
             self.folder = self.resolve(folder);
@@ -103,7 +140,9 @@ impl Reader<'_> {
             Use::Search
         };
         texts(&PATH_KEYS).for_each(|path| self.path(how, path));
-        texts(&TARGET_KEYS).filter(|_| writes || tool.contains("copy")).for_each(|path| self.path(Use::Write, path));
+        texts(&TARGET_KEYS)
+            .filter(|_| writes || tool.contains("copy"))
+            .for_each(|path| self.path(Use::Write, path));
         texts(&["url", "urls", "uri", "endpoint"])
             .filter(|url| url.contains("://"))
             .for_each(|url| self.reach(url, 80));
@@ -122,14 +161,24 @@ impl Reader<'_> {
             self.patch(text);
             return Ok(());
         }
-        let text = text.replace("\"cmd\"", "cmd").replace("\"command\"", "command");
+        let text = text
+            .replace("\"cmd\"", "cmd")
+            .replace("\"command\"", "command");
         for found in LITERAL.as_ref().map_err(Clone::clone)?.captures_iter(&text) {
             let inner = &found[2][1..found[2].len() - 1];
-            let unescaped = || inner.replace("\\n", "\n").replace("\\'", "'").replace("\\`", "`").replace("\\\\", "\\");
+            let unescaped = || {
+                inner
+                    .replace("\\n", "\n")
+                    .replace("\\'", "'")
+                    .replace("\\`", "`")
+                    .replace("\\\\", "\\")
+            };
             let literal: String = serde_json::from_str(&found[2]).unwrap_or_else(|_| unescaped());
             match found.get(1) {
                 // A template is shell text only once JavaScript has filled it in.
-                Some(_) if found[2].starts_with('`') && inner.contains("${") => drop(self.script(&literal)),
+                Some(_) if found[2].starts_with('`') && inner.contains("${") => {
+                    drop(self.script(&literal))
+                }
                 Some(_) => self.script(&literal)?,
                 None => self.patch(&literal),
             }
@@ -139,14 +188,19 @@ impl Reader<'_> {
 
     fn patch(&mut self, patch: &str) {
         for header in patch.lines().filter_map(|line| line.strip_prefix("*** ")) {
-            if let Some(("Add File" | "Update File" | "Delete File" | "Move to", path)) = header.split_once(": ") {
+            if let Some(("Add File" | "Update File" | "Delete File" | "Move to", path)) =
+                header.split_once(": ")
+            {
                 self.path(Use::Write, path.trim());
             }
         }
     }
 
     fn script(&mut self, script: &str) -> Result<()> {
-        ensure!(self.depth < MAX_SCRIPTS_WITHIN, "it has shells more than {MAX_SCRIPTS_WITHIN} deep");
+        ensure!(
+            self.depth < MAX_SCRIPTS_WITHIN,
+            "it has shells more than {MAX_SCRIPTS_WITHIN} deep"
+        );
         self.spend(script.len().max(LEAST_SCRIPT_COST))?;
         let variables = HashMap::from([("HOME".into(), self.home.to_string_lossy().into())]);
         let steps = shell::steps(script, variables)?;
@@ -158,8 +212,14 @@ impl Reader<'_> {
                 Step::LeaveSubshell => self.folder = outer.pop().flatten(),
                 Step::Pipeline(line) => self.effects.commands.push(line),
                 Step::Run(command) => {
-                    command.reads.iter().for_each(|path| self.path(Use::Read, path));
-                    command.writes.iter().for_each(|path| self.path(Use::Write, path));
+                    command
+                        .reads
+                        .iter()
+                        .for_each(|path| self.path(Use::Read, path));
+                    command
+                        .writes
+                        .iter()
+                        .for_each(|path| self.path(Use::Write, path));
                     self.run(&command.words, command.input.as_deref())?;
                 }
             }
@@ -172,14 +232,24 @@ impl Reader<'_> {
     fn run(&mut self, words: &[String], input: Option<&str>) -> Result<()> {
         let mut pending = vec![words];
         for _ in 0..MAX_SCRIPTS_WITHIN {
-            let Some((program, arguments)) = pending.pop().and_then(<[String]>::split_first) else { return Ok(()) };
+            let Some((program, arguments)) = pending.pop().and_then(<[String]>::split_first) else {
+                return Ok(());
+            };
             self.spend(program.len() + arguments.iter().map(String::len).sum::<usize>())?;
             let program = program.rsplit('/').next().unwrap_or(program);
-            self.effects
-                .commands
-                .push([program].into_iter().chain(arguments.iter().map(String::as_str)).collect::<Vec<_>>().join(" "));
+            self.effects.commands.push(
+                [program]
+                    .into_iter()
+                    .chain(arguments.iter().map(String::as_str))
+                    .collect::<Vec<_>>()
+                    .join(" "),
+            );
             if program == "apply_patch" {
-                arguments.iter().map(String::as_str).chain(input).for_each(|patch| self.patch(patch));
+                arguments
+                    .iter()
+                    .map(String::as_str)
+                    .chain(input)
+                    .for_each(|patch| self.patch(patch));
             }
             for does in commands::read(program, arguments) {
                 match does {
@@ -188,7 +258,9 @@ impl Reader<'_> {
                     Does::Run(words) => pending.push(words),
                     Does::Script(script) => self.script(&script)?,
                     Does::ScriptFromInput => self.script(input.unwrap_or_default())?,
-                    Does::ChangeFolder(folder) => self.folder = self.resolve(folder).filter(|_| folder != "-"),
+                    Does::ChangeFolder(folder) => {
+                        self.folder = self.resolve(folder).filter(|_| folder != "-")
+                    }
                 }
             }
         }
@@ -197,11 +269,15 @@ impl Reader<'_> {
 
     fn path(&mut self, how: Use, path: &str) {
         // Bash's own name for a connection.
-        let socket = ["/dev/tcp/", "/dev/udp/"].iter().find_map(|prefix| path.strip_prefix(prefix)?.split_once('/'));
+        let socket = ["/dev/tcp/", "/dev/udp/"]
+            .iter()
+            .find_map(|prefix| path.strip_prefix(prefix)?.split_once('/'));
         match socket {
             Some((host, port)) => self.reach(host, port.parse().unwrap_or(80)),
             None => {
-                let path = self.resolve(path).filter(|path| self.spend(path.as_os_str().len()).is_ok());
+                let path = self
+                    .resolve(path)
+                    .filter(|path| self.spend(path.as_os_str().len()).is_ok());
                 self.effects.paths.extend(path.map(|path| (how, path)));
             }
         }
@@ -218,7 +294,9 @@ impl Reader<'_> {
             return None;
         }
         let (mut resolved, rest) = match path.strip_prefix('~') {
-            Some(rest) if rest.is_empty() || rest.starts_with('/') => (self.home.into(), rest.trim_start_matches('/')),
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => {
+                (self.home.into(), rest.trim_start_matches('/'))
+            }
             _ if path.starts_with('/') => (PathBuf::new(), path),
             _ => (self.folder.clone()?, path),
         };
@@ -247,13 +325,22 @@ impl Reader<'_> {
         let authority = rest.split(['/', '?', '#', '\\']).next().unwrap_or_default();
         let authority = authority.rsplit('@').next().unwrap_or_default();
         if !authority.contains([UNKNOWN, '{']) && !authority.is_empty() {
-            let target = Host::with_port(authority).map(|(host, given)| Target { host, port: given.unwrap_or(port) });
-            self.effects.hosts.push(target.map_err(|_| authority.into()));
+            let target = Host::with_port(authority).map(|(host, given)| Target {
+                host,
+                port: given.unwrap_or(port),
+            });
+            self.effects
+                .hosts
+                .push(target.map_err(|_| authority.into()));
         }
     }
 }
 
 /// The string, or the strings of a list.
 fn strings(value: &Value) -> impl Iterator<Item = &str> {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter_map(Value::as_str)
+    value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice)
+        .iter()
+        .filter_map(Value::as_str)
 }

@@ -21,12 +21,21 @@ impl MemoryRail {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let mut decision = Decision::allow("rails.memory", "no rule objects to it");
         if let Some(hidden) = hidden_character(text) {
-            let reason = format!("it holds the invisible character U+{:04X}", u32::from(hidden));
+            let reason = format!(
+                "it holds the invisible character U+{:04X}",
+                u32::from(hidden)
+            );
             decision = Decision::deny("rails.memory.invisible", reason);
         } else if text.contains(NOTICE) {
-            decision = Decision::deny("rails.memory.notice", "it holds a notice in place of withheld text");
+            decision = Decision::deny(
+                "rails.memory.notice",
+                "it holds a notice in place of withheld text",
+            );
         }
-        self.0.objection(text).into_iter().fold(decision, Decision::tighten)
+        self.0
+            .objection(text)
+            .into_iter()
+            .fold(decision, Decision::tighten)
     }
 }
 
@@ -34,8 +43,12 @@ impl MemoryRail {
 fn hidden_character(text: &str) -> Option<char> {
     let before = std::iter::once(' ').chain(text.chars());
     let hides = |&(before, c): &(char, char)| match c {
-        '\u{fe0e}' | '\u{fe0f}' => before.is_ascii_alphabetic() || before == ' ' || is_invisible(before),
-        '\u{200c}' | '\u{200d}' => before.is_ascii() || (is_invisible(before) && before != '\u{fe0f}'),
+        '\u{fe0e}' | '\u{fe0f}' => {
+            before.is_ascii_alphabetic() || before == ' ' || is_invisible(before)
+        }
+        '\u{200c}' | '\u{200d}' => {
+            before.is_ascii() || (is_invisible(before) && before != '\u{fe0f}')
+        }
         _ => is_invisible(c),
     };
     before.zip(text.chars()).find(hides).map(|(_, c)| c)

@@ -42,16 +42,26 @@ pub(super) struct SecretShape {
 
 /// What may stand between two words: spaces, markup, an escaped or numbered line break, and any
 /// character outside ASCII. Hyphens and underscores alone do not, or flags and identifiers would match.
-const BETWEEN: &str =
-    r#"(?:[*_`"',:)]*(?:[\s\x80-\xff]|\\[nrt]|\n *[0-9]+[\t:|])(?:[\s\x80-\xff*_`"'#>/(-]|\\[nrt"])*)"#;
+const BETWEEN: &str = r#"(?:[*_`"',:)]*(?:[\s\x80-\xff]|\\[nrt]|\n *[0-9]+[\t:|])(?:[\s\x80-\xff*_`"'#>/(-]|\\[nrt"])*)"#;
 const WORD: &str = r"[!-~]*[0-9a-z]";
 
 impl Rules {
     /// `files` are a blueprint's, by name, and `own` are a profile's.
-    pub fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, own: &[Rule]) -> Result<Self> {
+    pub fn parse<'a>(
+        files: impl IntoIterator<Item = (&'a str, &'a [u8])>,
+        own: &[Rule],
+    ) -> Result<Self> {
         let mut all = Self::default();
-        for (name, bytes) in files.into_iter().filter(|(name, _)| name.ends_with(".toml")) {
-            let Self { terms, phrases, secrets, rules } = from_toml(name, bytes)?;
+        for (name, bytes) in files
+            .into_iter()
+            .filter(|(name, _)| name.ends_with(".toml"))
+        {
+            let Self {
+                terms,
+                phrases,
+                secrets,
+                rules,
+            } = from_toml(name, bytes)?;
             all.terms.extend(terms);
             all.phrases.extend(phrases);
             all.secrets.extend(secrets);
@@ -70,26 +80,50 @@ impl Rules {
     /// that passes for it. Line breaks are layout.
     pub(super) fn translate(&self, phrase: &str, depth: usize) -> Result<String> {
         ensure!(depth < 8, "terms refer to each other in a circle");
-        let phrase: String =
-            if phrase.contains('\n') { phrase.lines().map(str::trim_start).collect() } else { phrase.into() };
+        let phrase: String = if phrase.contains('\n') {
+            phrase.lines().map(str::trim_start).collect()
+        } else {
+            phrase.into()
+        };
         let (mut regex, mut rest) = (String::from("(?:"), phrase.as_str());
         while let Some(first) = rest.chars().next() {
-            let through = |end: char| rest.find(end).map(|at| &rest[..=at]).with_context(|| format!("no `{end}`"));
+            let through = |end: char| {
+                rest.find(end)
+                    .map(|at| &rest[..=at])
+                    .with_context(|| format!("no `{end}`"))
+            };
             let (taken, translated) = match first {
                 '<' => {
                     let term = through('>')?;
                     let meaning = self.terms.get(term.trim_matches(['<', '>']));
-                    (term.len(), self.translate(meaning.with_context(|| format!("{term} is not a term"))?, depth + 1)?)
+                    (
+                        term.len(),
+                        self.translate(
+                            meaning.with_context(|| format!("{term} is not a term"))?,
+                            depth + 1,
+                        )?,
+                    )
                 }
                 '[' => through(']').map(|class| (class.len(), class.into()))?,
-                '\\' => rest.get(..2).map(|escape| (2, escape.into())).context("a stray backslash")?,
+                '\\' => rest
+                    .get(..2)
+                    .map(|escape| (2, escape.into()))
+                    .context("a stray backslash")?,
                 '.' if rest.starts_with("... ") => (4, format!("(?:{WORD}{BETWEEN}){{0,5}}")),
                 ' ' => (1, BETWEEN.into()),
                 '\'' => (1, r"(?:'|\xe2\x80\x99)".into()),
                 '(' => (1, "(?:".into()),
                 'a' | 'e' | 'i' | 'o' | 's' | 't' => {
-                    let digit = "aeiost".chars().zip("431057".chars()).filter(|&(letter, _)| letter == first);
-                    (1, digit.map(|(letter, digit)| format!("[{letter}{digit}]")).collect())
+                    let digit = "aeiost"
+                        .chars()
+                        .zip("431057".chars())
+                        .filter(|&(letter, _)| letter == first);
+                    (
+                        1,
+                        digit
+                            .map(|(letter, digit)| format!("[{letter}{digit}]"))
+                            .collect(),
+                    )
                 }
                 other => (other.len_utf8(), other.into()),
             };

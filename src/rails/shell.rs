@@ -40,15 +40,29 @@ type Job = Box<dyn FnOnce() + Send>;
 static PARSER: LazyLock<mpsc::SyncSender<Job>> = LazyLock::new(|| {
     let (jobs, queue) = mpsc::sync_channel::<Job>(64);
     // If the thread cannot start, the queue closes and every script is refused.
-    let _ = std::thread::Builder::new().stack_size(256 << 20).spawn(|| queue.into_iter().for_each(|job| job()));
+    let _ = std::thread::Builder::new()
+        .stack_size(256 << 20)
+        .spawn(|| queue.into_iter().for_each(|job| job()));
     jobs
 });
 
 pub fn steps(script: &str, variables: HashMap<String, String>) -> Result<Vec<Step>> {
-    ensure!(script.len() <= MAX_BYTES, "it is longer than {} KiB", MAX_BYTES >> 10);
-    ensure!(substitution_depth(script) <= MAX_NESTING, "it nests more than {MAX_NESTING} deep");
+    ensure!(
+        script.len() <= MAX_BYTES,
+        "it is longer than {} KiB",
+        MAX_BYTES >> 10
+    );
+    ensure!(
+        substitution_depth(script) <= MAX_NESTING,
+        "it nests more than {MAX_NESTING} deep"
+    );
     let read = |script: &str| {
-        let mut reader = Reader { steps: Vec::new(), variables, depth: 0, expanded: 0 };
+        let mut reader = Reader {
+            steps: Vec::new(),
+            variables,
+            depth: 0,
+            expanded: 0,
+        };
         reader.script(script).map(|()| reader.steps)
     };
     // Most commands are too small to nest far, and cost less than a change of thread.
@@ -57,8 +71,14 @@ pub fn steps(script: &str, variables: HashMap<String, String>) -> Result<Vec<Ste
     }
     let (script, (answer, answered)) = (script.to_owned(), mpsc::channel());
     let job = move || drop(answer.send(read(&script)));
-    PARSER.try_send(Box::new(job)).ok().context("the parser is busy")?;
-    answered.recv_timeout(Duration::from_secs(3)).ok().context("it takes too long to parse")?
+    PARSER
+        .try_send(Box::new(job))
+        .ok()
+        .context("the parser is busy")?;
+    answered
+        .recv_timeout(Duration::from_secs(3))
+        .ok()
+        .context("it takes too long to parse")?
 }
 
 fn substitution_depth(script: &str) -> usize {
@@ -87,7 +107,9 @@ struct Reader {
 
 impl Reader {
     fn script(&mut self, script: &str) -> Result<()> {
-        rable::parse(script, true)?.iter().try_for_each(|node| self.node(node))
+        rable::parse(script, true)?
+            .iter()
+            .try_for_each(|node| self.node(node))
     }
 
     fn node(&mut self, node: &Node) -> Result<()> {
@@ -101,36 +123,81 @@ impl Reader {
     fn visit(&mut self, kind: &NodeKind) -> Result<()> {
         use NodeKind::*;
         let (inner, redirects): (Vec<&Node>, &[Node]) = match kind {
-            Command { assignments, words, redirects } => return self.command(assignments, words, redirects),
+            Command {
+                assignments,
+                words,
+                redirects,
+            } => return self.command(assignments, words, redirects),
             Word { parts, .. } => return self.unquote(parts).map(drop),
             Pipeline { commands, .. } => return self.pipeline(commands),
             Subshell { body, redirects } => {
-                return self.subshell(body).and_then(|()| self.command(&[], &[], redirects));
+                return self
+                    .subshell(body)
+                    .and_then(|()| self.command(&[], &[], redirects));
             }
             CondTerm { value, .. } => return self.substitutions_in(value),
             List { items } => (items.iter().map(|item| &item.command).collect(), &[]),
-            If { condition, then_body, else_body, redirects } => {
-                ([condition, then_body].into_iter().chain(else_body).map(Box::as_ref).collect(), redirects)
+            If {
+                condition,
+                then_body,
+                else_body,
+                redirects,
+            } => (
+                [condition, then_body]
+                    .into_iter()
+                    .chain(else_body)
+                    .map(Box::as_ref)
+                    .collect(),
+                redirects,
+            ),
+            While {
+                condition,
+                body,
+                redirects,
             }
-            While { condition, body, redirects } | Until { condition, body, redirects } => {
-                (vec![condition, body], redirects)
+            | Until {
+                condition,
+                body,
+                redirects,
+            } => (vec![condition, body], redirects),
+            For {
+                var,
+                words,
+                body,
+                redirects,
             }
-            For { var, words, body, redirects } | Select { var, words, body, redirects } => {
+            | Select {
+                var,
+                words,
+                body,
+                redirects,
+            } => {
                 self.variables.remove(var);
                 (words.iter().flatten().chain([&**body]).collect(), redirects)
             }
-            Case { word, patterns, redirects } => (
-                [&**word].into_iter().chain(patterns.iter().filter_map(|case| case.body.as_ref())).collect(),
+            Case {
+                word,
+                patterns,
+                redirects,
+            } => (
+                [&**word]
+                    .into_iter()
+                    .chain(patterns.iter().filter_map(|case| case.body.as_ref()))
+                    .collect(),
                 redirects,
             ),
-            ForArith { body, redirects, .. } | BraceGroup { body, redirects } | ConditionalExpr { body, redirects } => {
-                (vec![body], redirects)
+            ForArith {
+                body, redirects, ..
             }
+            | BraceGroup { body, redirects }
+            | ConditionalExpr { body, redirects } => (vec![body], redirects),
             BinaryTest { left, right, .. } | CondAnd { left, right } | CondOr { left, right } => {
                 (vec![left, right], &[])
             }
             Function { body, .. } | Coproc { command: body, .. } => return self.subshell(body),
-            Negation { pipeline: one } | Time { pipeline: one, .. } | CondParen { inner: one } => (vec![one], &[]),
+            Negation { pipeline: one } | Time { pipeline: one, .. } | CondParen { inner: one } => {
+                (vec![one], &[])
+            }
             UnaryTest { operand, .. } | CondNot { operand } => (vec![operand], &[]),
             _ => return Ok(()),
         };
@@ -158,25 +225,41 @@ impl Reader {
     }
 
     fn command(&mut self, assignments: &[Node], words: &[Node], redirects: &[Node]) -> Result<()> {
-        let assignments = assignments.iter().map(|word| self.word(word)).collect::<Result<Vec<_>>>()?;
-        let words = words.iter().map(|word| self.word(word)).collect::<Result<_>>()?;
-        let mut command = Command { words, ..Command::default() };
+        let assignments = assignments
+            .iter()
+            .map(|word| self.word(word))
+            .collect::<Result<Vec<_>>>()?;
+        let words = words
+            .iter()
+            .map(|word| self.word(word))
+            .collect::<Result<_>>()?;
+        let mut command = Command {
+            words,
+            ..Command::default()
+        };
         let lasting = match command.words.split_first() {
             None => &assignments[..],
             Some((first, rest)) if ["export", "local", "declare"].contains(&first.as_str()) => rest,
             Some(_) => &[],
         };
-        let lasting = lasting.iter().filter_map(|assignment| assignment.split_once('='));
-        self.variables.extend(lasting.map(|(name, value)| (name.into(), value.into())));
+        let lasting = lasting
+            .iter()
+            .filter_map(|assignment| assignment.split_once('='));
+        self.variables
+            .extend(lasting.map(|(name, value)| (name.into(), value.into())));
         for redirect in redirects {
             match &redirect.kind {
                 NodeKind::Redirect { op, target, .. } => match (op.as_str(), self.word(target)?) {
                     ("<<<", text) => command.input = Some(text),
-                    (op, to) if op.contains('&') && to.chars().all(|c| c.is_ascii_digit() || c == '-') => {}
+                    (op, to)
+                        if op.contains('&')
+                            && to.chars().all(|c| c.is_ascii_digit() || c == '-') => {}
                     (op, path) if op.contains('>') => command.writes.push(path),
                     (_, path) => command.reads.push(path),
                 },
-                NodeKind::HereDoc { content, quoted, .. } => {
+                NodeKind::HereDoc {
+                    content, quoted, ..
+                } => {
                     self.substitutions_in(if *quoted { "" } else { content })?;
                     command.input = Some(content.clone());
                 }
@@ -195,7 +278,8 @@ impl Reader {
             return Ok(());
         }
         // Prose with a stray backquote is common, and runs nothing.
-        let parsed = rable::parse(&format!("\"{}\"", text.replace('"', "")), true).unwrap_or_default();
+        let parsed =
+            rable::parse(&format!("\"{}\"", text.replace('"', "")), true).unwrap_or_default();
         for node in &parsed {
             if let NodeKind::Command { words, .. } = &node.kind {
                 words.iter().try_for_each(|word| self.node(word))?;
@@ -216,23 +300,35 @@ impl Reader {
         for part in parts {
             match &part.kind {
                 // The parser leaves a substitution as text when it lies inside two others.
-                NodeKind::WordLiteral { value } if quote != Some('\'') && value.starts_with("$(") => {
+                NodeKind::WordLiteral { value }
+                    if quote != Some('\'') && value.starts_with("$(") =>
+                {
                     self.script(value[2..].strip_suffix(')').unwrap_or(&value[2..]))?;
                     word.push(UNKNOWN);
                 }
                 NodeKind::WordLiteral { value } => remove_quotes(value, &mut quote, &mut word),
-                NodeKind::AnsiCQuote { decoded: text, .. } | NodeKind::LocaleString { inner: text, .. } => word += text,
+                NodeKind::AnsiCQuote { decoded: text, .. }
+                | NodeKind::LocaleString { inner: text, .. } => word += text,
                 NodeKind::BraceExpansion { content } => word += content,
-                NodeKind::ParamExpansion { param, op: None, .. } if let Some(value) = self.variables.get(param) => {
+                NodeKind::ParamExpansion {
+                    param, op: None, ..
+                } if let Some(value) = self.variables.get(param) => {
                     self.expanded += value.len();
-                    ensure!(self.expanded <= 8 * MAX_BYTES, "its variables grow too large");
+                    ensure!(
+                        self.expanded <= 8 * MAX_BYTES,
+                        "its variables grow too large"
+                    );
                     word += value;
                 }
-                NodeKind::CommandSubstitution { command, .. } | NodeKind::ProcessSubstitution { command, .. } => {
+                NodeKind::CommandSubstitution { command, .. }
+                | NodeKind::ProcessSubstitution { command, .. } => {
                     self.subshell(command)?;
                     word.push(UNKNOWN);
                 }
-                NodeKind::ParamExpansion { arg: Some(fallback), .. } => {
+                NodeKind::ParamExpansion {
+                    arg: Some(fallback),
+                    ..
+                } => {
                     self.substitutions_in(fallback)?;
                     word.push(UNKNOWN);
                 }

@@ -8,8 +8,15 @@ use anyhow::{Context, Result, bail};
 
 const MOUNTED_AT: &str = "/sys/fs/cgroup";
 /// What a cgroup beside our own takes over from it, so that moving there lifts no limit.
-const INHERITED: [&str; 7] =
-    ["memory.max", "memory.high", "memory.swap.max", "pids.max", "cpu.max", "cpuset.cpus", "io.max"];
+const INHERITED: [&str; 7] = [
+    "memory.max",
+    "memory.high",
+    "memory.swap.max",
+    "pids.max",
+    "cpu.max",
+    "cpuset.cpus",
+    "io.max",
+];
 
 /// A run's cgroups, which are removed when this is dropped.
 #[derive(Default)]
@@ -22,7 +29,10 @@ impl Cgroups {
         let folder = self.folder_with("memory", name)?;
         let (limit, swap) = match folder.join("memory.max").exists() {
             true => ("memory.max", ("memory.swap.max", 0)),
-            false => ("memory.limit_in_bytes", ("memory.memsw.limit_in_bytes", bytes)),
+            false => (
+                "memory.limit_in_bytes",
+                ("memory.memsw.limit_in_bytes", bytes),
+            ),
         };
         lower(&folder.join(limit), bytes)?;
         if folder.join(swap.0).exists() {
@@ -33,12 +43,18 @@ impl Cgroups {
 
     pub fn limit_processes(&mut self, name: &str, most: u32) -> Result<()> {
         let with_starter = u64::from(most) + 1;
-        lower(&self.folder_with("pids", name)?.join("pids.max"), with_starter)
+        lower(
+            &self.folder_with("pids", name)?.join("pids.max"),
+            with_starter,
+        )
     }
 
     /// The files to write to, to join them.
     pub fn doors(&self) -> Vec<BorrowedFd<'_>> {
-        self.folders.iter().map(|(_, members)| members.as_fd()).collect()
+        self.folders
+            .iter()
+            .map(|(_, members)| members.as_fd())
+            .collect()
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
@@ -47,27 +63,42 @@ impl Cgroups {
 
     /// Whether the kernel killed a process for want of memory.
     pub fn ran_out_of_memory(&self) -> bool {
-        let files =
-            self.paths().flat_map(|folder| ["memory.events", "memory.oom_control"].map(|file| folder.join(file)));
+        let files = self.paths().flat_map(|folder| {
+            ["memory.events", "memory.oom_control"].map(|file| folder.join(file))
+        });
         files
             .filter_map(|file| fs::read_to_string(file).ok())
-            .any(|events| events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0")))
+            .any(|events| {
+                events.lines().any(|line| {
+                    line.strip_prefix("oom_kill ")
+                        .is_some_and(|count| count != "0")
+                })
+            })
     }
 
     fn folder_with(&mut self, controller: &str, name: &str) -> Result<PathBuf> {
         let is_unified = Path::new(MOUNTED_AT).join("cgroup.controllers").exists();
         // In version 2 a process is in one cgroup only, so all controllers must share it.
-        let shared =
-            self.folders.first().filter(|_| is_unified).and_then(|(folder, _)| folder.parent()).map(Path::to_owned);
+        let shared = self
+            .folders
+            .first()
+            .filter(|_| is_unified)
+            .and_then(|(folder, _)| folder.parent())
+            .map(Path::to_owned);
         let own = own_cgroup(controller, is_unified)?;
-        for parent in shared.map_or_else(|| parents(own.as_deref(), is_unified), |parent| vec![parent]) {
+        for parent in shared.map_or_else(
+            || parents(own.as_deref(), is_unified),
+            |parent| vec![parent],
+        ) {
             let folder = parent.join(name);
             if is_unified && !hands_down(&parent, controller) {
                 continue;
             } else if self.paths().any(|made| made == folder) {
                 return Ok(folder);
             } else if fs::create_dir(&folder).is_ok() {
-                let members = File::options().write(true).open(folder.join("cgroup.procs"))?;
+                let members = File::options()
+                    .write(true)
+                    .open(folder.join("cgroup.procs"))?;
                 self.folders.push((folder.clone(), members));
                 if let Some(own) = own.filter(|own| *own != parent) {
                     inherit_limits(&own, &folder)?;
@@ -82,21 +113,30 @@ impl Cgroups {
 }
 
 fn lower(limit: &Path, most: u64) -> Result<()> {
-    let present = fs::read_to_string(limit)?.trim().parse().unwrap_or(u64::MAX);
+    let present = fs::read_to_string(limit)?
+        .trim()
+        .parse()
+        .unwrap_or(u64::MAX);
     Ok(fs::write(limit, most.min(present).to_string())?)
 }
 
 fn inherit_limits(own: &Path, folder: &Path) -> Result<()> {
     for file in INHERITED {
-        for line in fs::read_to_string(own.join(file)).unwrap_or_default().lines().filter(|line| !line.is_empty()) {
-            fs::write(folder.join(file), line).with_context(|| format!("cannot keep this cgroup's {file}"))?;
+        for line in fs::read_to_string(own.join(file))
+            .unwrap_or_default()
+            .lines()
+            .filter(|line| !line.is_empty())
+        {
+            fs::write(folder.join(file), line)
+                .with_context(|| format!("cannot keep this cgroup's {file}"))?;
         }
     }
     Ok(())
 }
 
 fn own_cgroup(controller: &str, is_unified: bool) -> Result<Option<PathBuf>> {
-    let listed = fs::read_to_string("/proc/self/cgroup").context("cannot tell which cgroup this is")?;
+    let listed =
+        fs::read_to_string("/proc/self/cgroup").context("cannot tell which cgroup this is")?;
     let wanted = if is_unified { "" } else { controller };
     Ok(listed.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
@@ -110,9 +150,13 @@ fn own_cgroup(controller: &str, is_unified: bool) -> Result<Option<PathBuf>> {
 /// Where a new cgroup might go: under our own or, since version 2 lets no cgroup have both
 /// processes and limited children, beside it.
 fn parents(own: Option<&Path>, is_unified: bool) -> Vec<PathBuf> {
-    let candidates = own.iter().flat_map(|own| own.ancestors().take(if is_unified { 2 } else { 1 }));
+    let candidates = own
+        .iter()
+        .flat_map(|own| own.ancestors().take(if is_unified { 2 } else { 1 }));
     candidates
-        .filter(|folder| folder.starts_with(MOUNTED_AT) && (!is_unified || may_have_children(folder)))
+        .filter(|folder| {
+            folder.starts_with(MOUNTED_AT) && (!is_unified || may_have_children(folder))
+        })
         .map(Path::to_owned)
         .collect()
 }
@@ -125,7 +169,8 @@ fn may_have_children(folder: &Path) -> bool {
 
 fn hands_down(parent: &Path, controller: &str) -> bool {
     let control = parent.join("cgroup.subtree_control");
-    fs::read_to_string(&control).is_ok_and(|enabled| enabled.split_whitespace().any(|name| name == controller))
+    fs::read_to_string(&control)
+        .is_ok_and(|enabled| enabled.split_whitespace().any(|name| name == controller))
         || fs::write(control, format!("+{controller}")).is_ok()
 }
 

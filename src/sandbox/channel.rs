@@ -32,7 +32,10 @@ impl Channel {
         let mut frame = vec![0; 4];
         serde_json::to_writer(&mut frame, message)?;
         let length = frame.len() - 4;
-        ensure!(length <= LONGEST_MESSAGE && fds.len() <= sys::fd::MOST_PASSED, "a message is too large");
+        ensure!(
+            length <= LONGEST_MESSAGE && fds.len() <= sys::fd::MOST_PASSED,
+            "a message is too large"
+        );
         frame[..4].copy_from_slice(&(length as u32).to_le_bytes());
         let fds: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = (!fds.is_empty()).then_some(ControlMessage::ScmRights(&fds));
@@ -82,7 +85,9 @@ impl Channel {
 
 /// The descriptors of a message that must have exactly `N`.
 pub fn exactly<const N: usize>(fds: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
-    fds.try_into().ok().context("a message came with the wrong number of descriptors")
+    fds.try_into()
+        .ok()
+        .context("a message came with the wrong number of descriptors")
 }
 
 impl AsFd for Channel {

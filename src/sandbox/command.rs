@@ -11,7 +11,9 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
-use nix::unistd::{Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, execve, getpid, setpgid, setsid, tcsetpgrp};
+use nix::unistd::{
+    Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, execve, getpid, setpgid, setsid, tcsetpgrp,
+};
 
 use super::channel::Channel;
 use super::message::Spawn;
@@ -28,12 +30,20 @@ pub fn start(spawn: &Spawn, streams: &[OwnedFd; 3], init: &Channel) -> Result<()
     let terminal = streams.iter().find(|stream| stream.is_terminal());
     let enter = || -> Result<()> {
         init.send(&Ok::<i32, NotStarted>(getpid().as_raw()), &[])?;
-        dup2_stdin(&streams[0]).and(dup2_stdout(&streams[1])).and(dup2_stderr(&streams[2]))?;
-        Ok(if terminal.is_some() { setsid().map(drop) } else { setpgid(SELF, SELF) }?)
+        dup2_stdin(&streams[0])
+            .and(dup2_stdout(&streams[1]))
+            .and(dup2_stderr(&streams[2]))?;
+        Ok(if terminal.is_some() {
+            setsid().map(drop)
+        } else {
+            setpgid(SELF, SELF)
+        }?)
     };
     if let Some(terminal) = terminal {
         if process::fork(CloneFlags::CLONE_PARENT)?.is_none() {
-            process::exit(status_of(enter().and_then(|()| lead_session(&program, terminal))));
+            process::exit(status_of(
+                enter().and_then(|()| lead_session(&program, terminal)),
+            ));
         }
     } else {
         process::fork_and_wait_for_exec(CloneFlags::CLONE_PARENT, &|| {
@@ -69,7 +79,9 @@ fn lead_session(program: &Program, terminal: &OwnedFd) -> Result<u8> {
     loop {
         match SigSet::all().wait() {
             Ok(Signal::SIGCHLD) => match process::wait_for_any(libc::WNOHANG | libc::WUNTRACED)? {
-                Some((_, status)) if status.stopped_signal().is_some() => kill(getpid(), Signal::SIGSTOP)?,
+                Some((_, status)) if status.stopped_signal().is_some() => {
+                    kill(getpid(), Signal::SIGSTOP)?
+                }
                 Some((_, status)) => return Ok(exit::of_status(status)),
                 None => {}
             },
@@ -92,16 +104,26 @@ impl<'a> Program<'a> {
     fn new(spawn: &'a Spawn) -> Result<Self> {
         let name = spawn.argv.first().context("no command was given")?;
         let search_path = spawn.env.get("PATH").cloned().unwrap_or_default();
-        let path = find_program(name, &spawn.cwd, &search_path.0).map_err(|error| NotStarted::of_exec(name, &error))?;
+        let path = find_program(name, &spawn.cwd, &search_path.0)
+            .map_err(|error| NotStarted::of_exec(name, &error))?;
         // A script sees the path that it was started by.
-        let path = if name.0.as_bytes().contains(&b'/') { name } else { &*path };
-        let env =
-            spawn.env.iter().map(|(name, value)| CString::new([name.as_bytes(), b"=", value.0.as_bytes()].concat()));
+        let path = if name.0.as_bytes().contains(&b'/') {
+            name
+        } else {
+            &*path
+        };
+        let env = spawn.env.iter().map(|(name, value)| {
+            CString::new([name.as_bytes(), b"=", value.0.as_bytes()].concat())
+        });
         Ok(Self {
             name,
             cwd: &spawn.cwd,
             path: CString::new(path.as_os_str().as_bytes())?,
-            argv: spawn.argv.iter().map(|word| CString::new(word.0.as_bytes())).collect::<Result<_, _>>()?,
+            argv: spawn
+                .argv
+                .iter()
+                .map(|word| CString::new(word.0.as_bytes()))
+                .collect::<Result<_, _>>()?,
             env: env.collect::<Result<_, _>>()?,
         })
     }
@@ -115,12 +137,20 @@ impl<'a> Program<'a> {
         if error == Errno::ENOEXEC {
             // As in a shell, a file that is not a program is a script.
             let arguments = self.argv[1..].iter().map(CString::as_c_str);
-            let Err(again) =
-                execve(c"/bin/sh", &[c"sh", &self.path].into_iter().chain(arguments).collect::<Vec<_>>(), &self.env);
+            let Err(again) = execve(
+                c"/bin/sh",
+                &[c"sh", &self.path]
+                    .into_iter()
+                    .chain(arguments)
+                    .collect::<Vec<_>>(),
+                &self.env,
+            );
             error = again;
         }
         let error = match error {
-            Errno::ENOENT => io::Error::other("its interpreter is not in the sandbox; --read grants it"),
+            Errno::ENOENT => {
+                io::Error::other("its interpreter is not in the sandbox; --read grants it")
+            }
             other => other.into(),
         };
         Err(NotStarted::of_exec(self.name, &error).into())

@@ -16,20 +16,28 @@ use crate::text::OsText;
 
 /// The file that covers for a step. Whichever process comes first creates it.
 pub fn open_part(parts: &OwnedFd, index: usize) -> nix::Result<File> {
-    openat(parts, &*index.to_string(), OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_CLOEXEC, Mode::from_bits_retain(0o644))
-        .map(File::from)
+    openat(
+        parts,
+        &*index.to_string(),
+        OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_CLOEXEC,
+        Mode::from_bits_retain(0o644),
+    )
+    .map(File::from)
 }
 
 pub fn write_text(mut file: File, content: &Content) -> Result<()> {
-    let Content::Text(text) = content else { bail!("only a read-only file can hold roots") };
+    let Content::Text(text) = content else {
+        bail!("only a read-only file can hold roots")
+    };
     Ok(file.write_all(text.0.as_bytes())?)
 }
 
 /// `added` is the run's CA and any other roots, in PEM.
 pub fn write_roots(parts: &OwnedFd, steps: &[Step], added: &str) -> Result<()> {
     for (index, step) in steps.iter().enumerate() {
-        let write =
-            |system: &Option<OsText>, for_java| write_one(open_part(parts, index)?, system.as_deref(), added, for_java);
+        let write = |system: &Option<OsText>, for_java| {
+            write_one(open_part(parts, index)?, system.as_deref(), added, for_java)
+        };
         match &step.action {
             Action::File(Content::Roots(system)) => write(system, false),
             Action::File(Content::JavaRoots(system)) => write(system, true),
@@ -40,7 +48,12 @@ pub fn write_roots(parts: &OwnedFd, steps: &[Step], added: &str) -> Result<()> {
     Ok(())
 }
 
-fn write_one(mut file: File, system: Option<&std::path::Path>, added: &str, for_java: bool) -> Result<()> {
+fn write_one(
+    mut file: File,
+    system: Option<&std::path::Path>,
+    added: &str,
+    for_java: bool,
+) -> Result<()> {
     if for_java {
         return match system {
             Some(system) => java_roots::write(&file, File::open(system)?.chain(added.as_bytes())),

@@ -32,15 +32,25 @@ impl Covers {
             // A lost grant leaves less access than before, which needs no repair.
             let widens = matches!(
                 step.action,
-                Action::Bind { access: Access::Write, .. } | Action::Home { .. } | Action::Private
+                Action::Bind {
+                    access: Access::Write,
+                    ..
+                } | Action::Home { .. }
+                    | Action::Private
             );
             if !step.covers {
                 grants.push(step.path);
             } else if !widens && !step.path.starts_with("/proc") {
-                let grant =
-                    grants.iter().rfind(|grant| step.path.starts_with(grant)).context("a cover is in no grant")?;
+                let grant = grants
+                    .iter()
+                    .rfind(|grant| step.path.starts_with(grant))
+                    .context("a cover is in no grant")?;
                 covers.folders.extend(
-                    step.path.ancestors().skip(1).take_while(|folder| folder.starts_with(grant)).map(OsText::from),
+                    step.path
+                        .ancestors()
+                        .skip(1)
+                        .take_while(|folder| folder.starts_with(grant))
+                        .map(OsText::from),
                 );
                 covers.steps.push((index, step));
             }
@@ -52,20 +62,33 @@ impl Covers {
     }
 
     fn renew_watches(&mut self) -> Result<()> {
-        let open = |folder: &OsText| open(&**folder, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
+        let open = |folder: &OsText| {
+            open(
+                &**folder,
+                OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )
+        };
         let watch = |folder: OwnedFd| sys::fd::notify_of_entries(&folder).map(|()| folder);
-        let opened = self
-            .folders
-            .iter()
-            .map(open)
-            .filter(|opened| !matches!(opened, Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP)));
-        self.watches = opened.map(|opened| opened.and_then(watch)).collect::<nix::Result<_>>()?;
+        let opened = self.folders.iter().map(open).filter(|opened| {
+            !matches!(
+                opened,
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP)
+            )
+        });
+        self.watches = opened
+            .map(|opened| opened.and_then(watch))
+            .collect::<nix::Result<_>>()?;
         Ok(())
     }
 
     /// Puts back every cover that is gone, and gives their paths.
     pub fn repair(&mut self) -> Result<Vec<OsText>> {
-        if self.steps.iter().all(|(_, step)| mount::is_mounted_on(&step.path) == Ok(true)) {
+        if self
+            .steps
+            .iter()
+            .all(|(_, step)| mount::is_mounted_on(&step.path) == Ok(true))
+        {
             return Ok(Vec::new());
         }
         // The folders themselves may be new.

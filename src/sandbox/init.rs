@@ -62,8 +62,8 @@ impl Job {
 }
 
 pub fn main(supervisor: &Channel, network: &Channel, outside: Outside, placement: Placement) -> ! {
-    if let Err(error) =
-        set_up(supervisor, network, outside, placement).and_then(|init| init.map_or(Ok(()), Init::serve))
+    if let Err(error) = set_up(supervisor, network, outside, placement)
+        .and_then(|init| init.map_or(Ok(()), Init::serve))
     {
         let _ = supervisor.send(&Event::Failed(Failure::of(Stage::Supervise, error)), &[]);
     }
@@ -87,9 +87,14 @@ fn set_up<'a>(
     prctl::set_dumpable(false)?;
     umask(Mode::empty());
     let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
-    supervisor.send(&Event::Prepared, root.as_ref().map(|root| root.parts().as_fd()).as_slice())?;
+    supervisor.send(
+        &Event::Prepared,
+        root.as_ref().map(|root| root.parts().as_fd()).as_slice(),
+    )?;
 
-    let Some((Order::Build(build), for_starter)) = supervisor.receive()? else { return Ok(None) };
+    let Some((Order::Build(build), for_starter)) = supervisor.receive()? else {
+        return Ok(None);
+    };
     placement.send_away(starter.pid);
     let mut mapped = Mapped::new(supervisor);
     if let Some(root) = &mut root {
@@ -98,8 +103,14 @@ fn set_up<'a>(
         Stage::Pivot.run(|| root.enter())?;
     }
     let unmapped = mapped.missing;
-    let lock = Lock { rules: landlock::rules_for(&build.steps, &unmapped), processes: build.processes };
-    starter.begin_lock(&lock, &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+    let lock = Lock {
+        rules: landlock::rules_for(&build.steps, &unmapped),
+        processes: build.processes,
+    };
+    starter.begin_lock(
+        &lock,
+        &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    );
     placement.restore(starter.pid)?;
     let mut covers = Covers::default();
     if let Some(root) = &root {
@@ -113,13 +124,28 @@ fn set_up<'a>(
     root.map_or(Ok(()), |root| Stage::Mounts.run(|| root.seal()))?;
     placement.restore(placement::SELF)?;
     let (locking, jobs) = (Some(unmapped), Vec::new());
-    Ok(Some(Init { supervisor, network, netlink, starter, locking, covers, jobs, children: None, is_frozen: false }))
+    Ok(Some(Init {
+        supervisor,
+        network,
+        netlink,
+        starter,
+        locking,
+        covers,
+        jobs,
+        children: None,
+        is_frozen: false,
+    }))
 }
 
 fn keep_only(supervisor: &Channel, network: &Channel) -> Result<()> {
     let null = open("/dev/null", OFlag::O_RDWR, Mode::empty())?;
-    dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?;
-    Ok(sys::fd::close_from(3, &[supervisor.as_fd(), network.as_fd(), null.as_fd()])?)
+    dup2_stdin(&null)
+        .and(dup2_stdout(&null))
+        .and(dup2_stderr(&null))?;
+    Ok(sys::fd::close_from(
+        3,
+        &[supervisor.as_fd(), network.as_fd(), null.as_fd()],
+    )?)
 }
 
 impl Init<'_> {
@@ -127,17 +153,27 @@ impl Init<'_> {
         let watched = SigSet::from(Signal::SIGCHLD) | Signal::SIGIO;
         let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
         loop {
-            let fixed = [signals.as_fd(), self.supervisor.as_fd(), self.network.as_fd()];
+            let fixed = [
+                signals.as_fd(),
+                self.supervisor.as_fd(),
+                self.network.as_fd(),
+            ];
             let sessions = self.jobs.iter().map(|job| job.session.as_fd());
             let ready = wait::until_readable(fixed.into_iter().chain(sessions), None)?;
             // Backwards, and first, because the list can change.
             for index in (0..self.jobs.len()).rev().filter(|index| ready[3 + index]) {
                 self.steer(index)?;
             }
-            if ready[1] && !self.obey()? || ready[2] && !network::serve(self.network, &self.netlink)? {
+            if ready[1] && !self.obey()?
+                || ready[2] && !network::serve(self.network, &self.netlink)?
+            {
                 return Ok(());
             }
-            match if ready[0] { signals.read_signal()? } else { None } {
+            match if ready[0] {
+                signals.read_signal()?
+            } else {
+                None
+            } {
                 Some(signal) if signal.ssi_signo == Signal::SIGIO as u32 => self.repair()?,
                 Some(_) if self.reap()? => return Ok(()),
                 _ => {}
@@ -147,15 +183,20 @@ impl Init<'_> {
 
     fn repair(&mut self) -> Result<()> {
         let restored = Stage::Watch.run(|| self.covers.repair())?;
-        restored.into_iter().try_for_each(|path| self.supervisor.send(&Event::Restored(path), &[]))
+        restored
+            .into_iter()
+            .try_for_each(|path| self.supervisor.send(&Event::Restored(path), &[]))
     }
 
     fn obey(&mut self) -> Result<bool> {
         match self.supervisor.receive()? {
             None => return Ok(false),
-            Some((Order::Build(_) | Order::Mapped(_) | Order::Seal, _)) => bail!("the sandbox is built already"),
+            Some((Order::Build(_) | Order::Mapped(_) | Order::Seal, _)) => {
+                bail!("the sandbox is built already")
+            }
             Some((Order::Terminate, _)) => {
-                let _ = kill(EVERYONE_ELSE, Signal::SIGTERM).and(kill(EVERYONE_ELSE, Signal::SIGCONT));
+                let _ =
+                    kill(EVERYONE_ELSE, Signal::SIGTERM).and(kill(EVERYONE_ELSE, Signal::SIGCONT));
             }
             Some((Order::Spawn(spawn), fds)) => {
                 let [session, stdin, stdout, stderr] = exactly(fds)?;
@@ -167,19 +208,33 @@ impl Init<'_> {
 
     /// A command that cannot start is refused. Only a lock that has failed ends the sandbox.
     fn spawn(&mut self, spawn: &Spawn, mut streams: [OwnedFd; 3], session: Channel) -> Result<()> {
-        let asked = (if self.jobs.is_empty() { Ok(()) } else { self.starter.distrust() })
-            .and_then(|()| stdio::confine(&mut streams))
-            .and_then(|terminal| self.starter.begin_spawn(spawn, &streams).map(|()| terminal));
+        let asked = (if self.jobs.is_empty() {
+            Ok(())
+        } else {
+            self.starter.distrust()
+        })
+        .and_then(|()| stdio::confine(&mut streams))
+        .and_then(|terminal| self.starter.begin_spawn(spawn, &streams).map(|()| terminal));
         if let Some(unmapped) = self.locking.take() {
             self.children = File::open("/proc/1/task/1/children").ok();
-            let enforced = Enforced { landlock_abi: self.starter.finish_lock()?, unmapped };
+            let enforced = Enforced {
+                landlock_abi: self.starter.finish_lock()?,
+                unmapped,
+            };
             self.supervisor.send(&Event::Locked(enforced), &[])?;
         }
         match asked.and_then(|terminal| Ok((self.starter.finish_spawn()?, terminal))) {
             Ok((pid, terminal)) => {
                 // If the client has gone, the next turn of the loop ends its command.
-                let _ = session.send(&Progress::Started, terminal.as_ref().map(AsFd::as_fd).as_slice());
-                self.jobs.push(Job { pid, session, is_stopped: false });
+                let _ = session.send(
+                    &Progress::Started,
+                    terminal.as_ref().map(AsFd::as_fd).as_slice(),
+                );
+                self.jobs.push(Job {
+                    pid,
+                    session,
+                    is_stopped: false,
+                });
             }
             Err(error) => drop(session.send(&Progress::Refused(NotStarted::of(error)), &[])),
         }
@@ -217,7 +272,12 @@ impl Init<'_> {
                 None => {}
                 Some(index) if is_stop => self.jobs[index].report_stop(),
                 Some(0) => return self.end(status).map(|()| true),
-                Some(index) => drop(self.jobs.remove(index).session.send(&Progress::Ended(status.into_raw()), &[])),
+                Some(index) => drop(
+                    self.jobs
+                        .remove(index)
+                        .session
+                        .send(&Progress::Ended(status.into_raw()), &[]),
+                ),
             }
         }
         Ok(false)
@@ -225,11 +285,16 @@ impl Init<'_> {
 
     fn end(&self, status: ExitStatus) -> Result<()> {
         // Every process inside descends from a child of init, so with no other child only the starter is left.
-        let children = self.children.as_ref().and_then(|list| read_to_string(list).ok());
+        let children = self
+            .children
+            .as_ref()
+            .and_then(|list| read_to_string(list).ok());
         let only_starter = children.is_some_and(|pids| pids.trim() == self.starter.pid.to_string());
         // The kernel holds forks back while it signals everyone, so none can slip through.
         let _ = kill(EVERYONE_ELSE, Signal::SIGKILL);
         while !only_starter && process::wait_for_any(libc::__WALL).is_ok() {}
-        self.jobs[0].session.send(&Progress::Ended(status.into_raw()), &[])
+        self.jobs[0]
+            .session
+            .send(&Progress::Ended(status.into_raw()), &[])
     }
 }

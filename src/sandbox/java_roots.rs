@@ -25,7 +25,14 @@ pub fn write(mut store: &File, pem: impl Read) -> Result<()> {
     each_certificate(BufReader::with_capacity(BUFFER, pem), |certificate| {
         let (alias, date) = (counted(&count.to_string()), [0; 8]);
         let length = (certificate.len() as u32).to_be_bytes();
-        for field in [&TRUSTED_CERTIFICATE.to_be_bytes(), &alias[..], &date, &counted("X.509"), &length, certificate] {
+        for field in [
+            &TRUSTED_CERTIFICATE.to_be_bytes(),
+            &alias[..],
+            &date,
+            &counted("X.509"),
+            &length,
+            certificate,
+        ] {
             entries.write_all(field)?;
         }
         count += 1;
@@ -34,7 +41,10 @@ pub fn write(mut store: &File, pem: impl Read) -> Result<()> {
     entries.into_inner().map_err(|error| error.into_error())?;
     store.write_all_at(&count.to_be_bytes(), MAGIC_AND_VERSION.len() as u64)?;
     store.rewind()?;
-    let (mut seal, mut written) = (Sha1::new().chain_update(SEAL), BufReader::with_capacity(BUFFER, store));
+    let (mut seal, mut written) = (
+        Sha1::new().chain_update(SEAL),
+        BufReader::with_capacity(BUFFER, store),
+    );
     while !written.fill_buf()?.is_empty() {
         seal.update(written.buffer());
         written.consume(BUFFER);
@@ -43,14 +53,18 @@ pub fn write(mut store: &File, pem: impl Read) -> Result<()> {
 }
 
 /// Base64 has no dash, so a certificate is the first piece between dashes after its label.
-fn each_certificate(mut pem: impl BufRead, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+fn each_certificate(
+    mut pem: impl BufRead,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
     let (mut piece, mut joined, mut is_next) = (Vec::new(), Vec::new(), false);
     while pem.read_until(b'-', &mut piece)? > 0 {
         if piece != b"-" && std::mem::replace(&mut is_next, piece == b"BEGIN CERTIFICATE-") {
             joined.clear();
             let mut start = 0;
             for end in memchr_iter(b'\n', &piece) {
-                joined.extend_from_slice(piece[std::mem::replace(&mut start, end)..end].trim_ascii());
+                joined
+                    .extend_from_slice(piece[std::mem::replace(&mut start, end)..end].trim_ascii());
             }
             take(&BASE64_STANDARD.decode(&joined)?)?;
         }
@@ -70,18 +84,37 @@ mod tests {
     #[test]
     fn store_holds_every_certificate_and_its_seal() {
         let block = |label: &str, bytes: &[u8]| {
-            format!("# A-B\r\n-----BEGIN {label}-----\r\n{}\r\n-----END {label}-----\n", BASE64_STANDARD.encode(bytes))
+            format!(
+                "# A-B\r\n-----BEGIN {label}-----\r\n{}\r\n-----END {label}-----\n",
+                BASE64_STANDARD.encode(bytes)
+            )
         };
         let large = [7; 3 * BUFFER];
-        let pem = block("CERTIFICATE", &large) + &block("X509 CRL", b"other") + &block("CERTIFICATE", b"last");
+        let pem = block("CERTIFICATE", &large)
+            + &block("X509 CRL", b"other")
+            + &block("CERTIFICATE", b"last");
         let file = tempfile::NamedTempFile::new().unwrap();
 
         write(file.as_file(), pem.as_bytes()).unwrap();
 
         let entry = |alias: &[u8], bytes: &[u8]| {
-            [b"\0\0\0\x02\0\x01", alias, &[0; 8], b"\0\x05X.509", &(bytes.len() as u32).to_be_bytes(), bytes].concat()
+            [
+                b"\0\0\0\x02\0\x01",
+                alias,
+                &[0; 8],
+                b"\0\x05X.509",
+                &(bytes.len() as u32).to_be_bytes(),
+                bytes,
+            ]
+            .concat()
         };
-        let body = [&MAGIC_AND_VERSION[..], &[0, 0, 0, 2], &entry(b"0", &large), &entry(b"1", b"last")].concat();
+        let body = [
+            &MAGIC_AND_VERSION[..],
+            &[0, 0, 0, 2],
+            &entry(b"0", &large),
+            &entry(b"1", b"last"),
+        ]
+        .concat();
         let seal = Sha1::digest([SEAL, &body].concat());
         assert!(std::fs::read(file.path()).unwrap() == [&body, &seal[..]].concat());
     }

@@ -25,9 +25,13 @@ pub enum ProcessLimit {
 impl ProcessLimit {
     /// Before Linux 6.14 there is one `pid_max` for the whole machine, and root could change it.
     pub fn kernel_has_own_pid_max() -> bool {
-        let Ok(kernel) = nix::sys::utsname::uname() else { return false };
+        let Ok(kernel) = nix::sys::utsname::uname() else {
+            return false;
+        };
         let release = kernel.release().to_string_lossy();
-        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+        let mut numbers = release
+            .split(|c: char| !c.is_ascii_digit())
+            .map(|number| number.parse().unwrap_or(0));
         (numbers.next(), numbers.next()) >= (Some(6u32), Some(14))
     }
 
@@ -35,7 +39,12 @@ impl ProcessLimit {
     pub(super) fn limit_namespace(self, proc: &OwnedFd) -> Result<()> {
         if let Self::PidMax(most) = self {
             // Once pids have wrapped, the kernel does not reuse the first 300.
-            let file = openat(proc, "sys/kernel/pid_max", OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;
+            let file = openat(
+                proc,
+                "sys/kernel/pid_max",
+                OFlag::O_WRONLY | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?;
             nix::unistd::write(file, (most + 300).to_string().as_bytes())?;
         }
         Ok(())
@@ -47,8 +56,13 @@ impl ProcessLimit {
             nix::unistd::write(members, b"0")?;
         }
         if let Self::Rlimit(most) = self {
-            let with_init_and_starter = (u64::from(most) + 2).min(getrlimit(Resource::RLIMIT_NPROC)?.1);
-            setrlimit(Resource::RLIMIT_NPROC, with_init_and_starter, with_init_and_starter)?;
+            let with_init_and_starter =
+                (u64::from(most) + 2).min(getrlimit(Resource::RLIMIT_NPROC)?.1);
+            setrlimit(
+                Resource::RLIMIT_NPROC,
+                with_init_and_starter,
+                with_init_and_starter,
+            )?;
         }
         // A core dump may be piped to a program on the host, which stores it outside every grant.
         Ok(setrlimit(Resource::RLIMIT_CORE, 0, 0)?)

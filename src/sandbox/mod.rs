@@ -55,23 +55,40 @@ impl Sandbox {
     pub fn create() -> Result<Self> {
         let (channel, inits_channel) = Channel::pair()?;
         let (network, inits_network) = Channel::pair()?;
-        let (outside, placement) = (namespaces::Outside::observe(), placement::Placement::observe());
+        let (outside, placement) = (
+            namespaces::Outside::observe(),
+            placement::Placement::observe(),
+        );
         match Stage::Namespaces.run(|| Ok(sys::process::fork(namespaces::ALL_BUT_NETWORK)?))? {
             Some(init) => {
                 placement.send_away(init);
-                Ok(Self { init, channel, network: Network::new(network) })
+                Ok(Self {
+                    init,
+                    channel,
+                    network: Network::new(network),
+                })
             }
             None => init::main(&inits_channel, &inits_network, outside, placement),
         }
     }
 
     /// Has init build and lock the sandbox. `stdio` is the first command's, and `cgroups` are joined.
-    pub fn build(&self, build: Build, stdio: [BorrowedFd; 3], cgroups: &[BorrowedFd]) -> Result<()> {
+    pub fn build(
+        &self,
+        build: Build,
+        stdio: [BorrowedFd; 3],
+        cgroups: &[BorrowedFd],
+    ) -> Result<()> {
         let owned_by_others = owners::wanted(&build.steps);
-        self.channel.send(&Order::Build(Box::new(build)), &[&stdio, cgroups].concat())?;
+        self.channel
+            .send(&Order::Build(Box::new(build)), &[&stdio, cgroups].concat())?;
         if !owned_by_others.is_empty() {
-            let (indices, trees): (_, Vec<_>) = owners::map_trees(owned_by_others)?.into_iter().unzip();
-            self.channel.send(&Order::Mapped(indices), &trees.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+            let (indices, trees): (_, Vec<_>) =
+                owners::map_trees(owned_by_others)?.into_iter().unzip();
+            self.channel.send(
+                &Order::Mapped(indices),
+                &trees.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+            )?;
         }
         Ok(())
     }
@@ -80,7 +97,9 @@ impl Sandbox {
     pub fn write_roots(&self, steps: &[Step], added: &str) -> Result<()> {
         match self.channel.expect()? {
             (Event::Prepared, parts) => {
-                parts.iter().try_for_each(|parts| contents::write_roots(parts, steps, added))?;
+                parts
+                    .iter()
+                    .try_for_each(|parts| contents::write_roots(parts, steps, added))?;
                 self.channel.send(&Order::Seal, &[])
             }
             (Event::Failed(failure), _) => Err(failure.into()),
@@ -90,8 +109,14 @@ impl Sandbox {
 
     /// Starts a command once the sandbox is locked, and never otherwise. Init then talks about it
     /// over `session`. The sandbox ends with its first command.
-    pub fn spawn(&self, spawn: Spawn, session: BorrowedFd, [stdin, stdout, stderr]: [BorrowedFd; 3]) -> Result<()> {
-        self.channel.send(&Order::Spawn(spawn), &[session, stdin, stdout, stderr])
+    pub fn spawn(
+        &self,
+        spawn: Spawn,
+        session: BorrowedFd,
+        [stdin, stdout, stderr]: [BorrowedFd; 3],
+    ) -> Result<()> {
+        self.channel
+            .send(&Order::Spawn(spawn), &[session, stdin, stdout, stderr])
     }
 
     /// Sends `SIGTERM` to every process inside.
@@ -111,7 +136,11 @@ impl Sandbox {
 
     /// The next thing that init reports; `None` once it has gone.
     pub fn event(&self) -> Result<Option<Event>> {
-        Ok(self.channel.receive().context("cannot hear from the sandbox")?.map(|(event, _)| event))
+        Ok(self
+            .channel
+            .receive()
+            .context("cannot hear from the sandbox")?
+            .map(|(event, _)| event))
     }
 
     /// Ends the sandbox, and gives init's own account of why set-up failed, if it has one.

@@ -24,16 +24,23 @@ pub struct Outside {
 
 impl Outside {
     pub fn observe() -> Self {
-        Self { uid: geteuid(), gid: getegid(), is_root: host::acts_as_root() }
+        Self {
+            uid: geteuid(),
+            gid: getegid(),
+            is_root: host::acts_as_root(),
+        }
     }
 
     /// The user keeps the same ids inside, and no other id exists there.
     pub fn enter(self) -> Result<()> {
         let Self { uid, gid, .. } = self;
-        for (file, text) in
-            [("uid_map", format!("{uid} {uid} 1")), ("setgroups", "deny".into()), ("gid_map", format!("{gid} {gid} 1"))]
-        {
-            std::fs::write(format!("/proc/self/{file}"), text).with_context(|| format!("writing {file}"))?;
+        for (file, text) in [
+            ("uid_map", format!("{uid} {uid} 1")),
+            ("setgroups", "deny".into()),
+            ("gid_map", format!("{gid} {gid} 1")),
+        ] {
+            std::fs::write(format!("/proc/self/{file}"), text)
+                .with_context(|| format!("writing {file}"))?;
         }
         sethostname(HOST_NAME).context("setting the host name")
     }

@@ -16,20 +16,34 @@ use crate::sys::mount;
 pub fn claim_store(path: &Path) -> Result<OwnedFd> {
     files::make_private_folder(path)?;
     let store = File::open(path)?;
-    store.try_lock().context("another sandbox is using its store")?;
+    store
+        .try_lock()
+        .context("another sandbox is using its store")?;
     let _held_until_exit = store.try_clone()?.into_raw_fd();
     Ok(store.into())
 }
 
 /// A store that `is_single_use` is not flushed, which would make the run wait for the whole disk at its end.
 pub fn create(lower: &OwnedFd, store: &OwnedFd, is_single_use: bool) -> Result<OwnedFd> {
-    let (upper, work) = (make_folder(store, "upper", 0o700)?, make_folder(store, "work", 0o700)?);
+    let (upper, work) = (
+        make_folder(store, "upper", 0o700)?,
+        make_folder(store, "work", 0o700)?,
+    );
     // The overlay's own folder shows the mode of the upper one.
-    fchmodat(store, "upper", Mode::from_bits_truncate(fstat(lower)?.st_mode), FchmodatFlags::FollowSymlink)?;
+    fchmodat(
+        store,
+        "upper",
+        Mode::from_bits_truncate(fstat(lower)?.st_mode),
+        FchmodatFlags::FollowSymlink,
+    )?;
     let by_descriptor = |folder: &OwnedFd| format!("/proc/self/fd/{}", folder.as_raw_fd());
     let paths = [lower, &upper, &work].map(by_descriptor);
-    let mut options =
-        vec![(c"lowerdir", &*paths[0]), (c"upperdir", &paths[1]), (c"workdir", &paths[2]), (c"userxattr", "")];
+    let mut options = vec![
+        (c"lowerdir", &*paths[0]),
+        (c"upperdir", &paths[1]),
+        (c"workdir", &paths[2]),
+        (c"userxattr", ""),
+    ];
     options.extend(is_single_use.then_some((c"volatile", "")));
     mount::create(c"overlay", &options, attributes_for(Access::Write)).context(
         "cannot make it copy-on-write: it must have no mount inside it, and nemogate's state folder \

@@ -43,18 +43,25 @@ pub struct Mapped<'a> {
 
 impl<'a> Mapped<'a> {
     pub fn new(supervisor: &'a Channel) -> Self {
-        Self { supervisor, trees: None, missing: Vec::new() }
+        Self {
+            supervisor,
+            trees: None,
+            missing: Vec::new(),
+        }
     }
 
     pub fn take(&mut self, index: usize, step: &Step) -> Result<Option<OwnedFd>> {
         if !is_wanted(&step.action) {
             return Ok(None);
         } else if self.trees.is_none() {
-            let (Order::Mapped(indices), trees) = self.supervisor.expect()? else { bail!("its mount did not come") };
+            let (Order::Mapped(indices), trees) = self.supervisor.expect()? else {
+                bail!("its mount did not come")
+            };
             self.trees = Some(indices.into_iter().zip(trees).collect());
         }
         let tree = self.trees.as_mut().and_then(|trees| trees.remove(&index));
-        self.missing.extend(tree.is_none().then(|| step.path.clone()));
+        self.missing
+            .extend(tree.is_none().then(|| step.path.clone()));
         Ok(tree)
     }
 }
@@ -64,17 +71,29 @@ pub fn map_trees(wanted: Vec<(usize, Action)>) -> Result<Vec<(usize, OwnedFd)>> 
     let mut without_root = None;
     let mut trees = Vec::new();
     for (index, action) in wanted {
-        let Action::Bind { source, access, owner } = &action else { continue };
+        let Action::Bind {
+            source,
+            access,
+            owner,
+        } = &action
+        else {
+            continue;
+        };
         let map = |namespace: &File| -> Result<OwnedFd> {
             let tree = mount::copy(open_real(source)?)?;
-            mount::restrict(&tree, attributes_for(*access), true, Some(namespace.as_fd()))?;
+            mount::restrict(
+                &tree,
+                attributes_for(*access),
+                true,
+                Some(namespace.as_fd()),
+            )?;
             Ok(tree)
         };
         let tree = match *owner {
             Owner::Caller => None,
             Owner::Nobody => {
-                let namespace =
-                    without_root.get_or_insert_with(|| user_namespace("65534 65534 1", "65534 65534 1").ok());
+                let namespace = without_root
+                    .get_or_insert_with(|| user_namespace("65534 65534 1", "65534 65534 1").ok());
                 namespace.as_ref().and_then(|namespace| map(namespace).ok())
             }
             Owner::User { uid, gid } => {

@@ -30,12 +30,26 @@ pub fn open_real(path: &Path) -> nix::Result<OwnedFd> {
 
 /// Like [`open_real`], as if `root` were the root.
 pub fn open_in(root: impl AsFd, path: impl AsRef<Path>) -> nix::Result<OwnedFd> {
-    open_with(root, path.as_ref(), OFlag::O_NOFOLLOW, ResolveFlag::RESOLVE_IN_ROOT)
+    open_with(
+        root,
+        path.as_ref(),
+        OFlag::O_NOFOLLOW,
+        ResolveFlag::RESOLVE_IN_ROOT,
+    )
 }
 
-fn open_with(folder: impl AsFd, path: &Path, flags: OFlag, more: ResolveFlag) -> nix::Result<OwnedFd> {
+fn open_with(
+    folder: impl AsFd,
+    path: &Path,
+    flags: OFlag,
+    more: ResolveFlag,
+) -> nix::Result<OwnedFd> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags);
-    openat2(folder, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | more))
+    openat2(
+        folder,
+        path,
+        how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | more),
+    )
 }
 
 pub fn kind_of(file: impl AsFd) -> nix::Result<SFlag> {
@@ -62,18 +76,32 @@ pub fn make_file(parent: impl AsFd, name: impl AsRef<OsStr>, mode: u32) -> nix::
 
 /// Opens a folder of a new root, and makes whatever part of the way is missing.
 pub fn make_way(root: &OwnedFd, folder: &Path) -> nix::Result<OwnedFd> {
-    let opened = open_with(root, folder, OFlag::O_DIRECTORY, ResolveFlag::RESOLVE_IN_ROOT);
-    let (Err(_), Some(above), Some(name)) = (&opened, folder.parent(), folder.file_name()) else { return opened };
+    let opened = open_with(
+        root,
+        folder,
+        OFlag::O_DIRECTORY,
+        ResolveFlag::RESOLVE_IN_ROOT,
+    );
+    let (Err(_), Some(above), Some(name)) = (&opened, folder.parent(), folder.file_name()) else {
+        return opened;
+    };
     let parent = make_way(root, above)?;
     make_or_displace(&parent, name, || make_folder(&parent, name, 0o755))
 }
 
 /// An earlier run may have left a link or a file in the way, in a persistent home. It is moved aside.
-pub fn make_or_displace<T>(parent: &OwnedFd, name: &OsStr, make: impl Fn() -> nix::Result<T>) -> nix::Result<T> {
+pub fn make_or_displace<T>(
+    parent: &OwnedFd,
+    name: &OsStr,
+    make: impl Fn() -> nix::Result<T>,
+) -> nix::Result<T> {
     match make() {
         Err(Errno::ENOTDIR | Errno::ELOOP) => {
             let mut aside = name.to_owned();
-            aside.push(format!(".displaced-{}", clock_gettime(ClockId::CLOCK_REALTIME)?.tv_nsec()));
+            aside.push(format!(
+                ".displaced-{}",
+                clock_gettime(ClockId::CLOCK_REALTIME)?.tv_nsec()
+            ));
             renameat(parent, name, parent, aside.as_os_str())?;
             make()
         }

@@ -13,9 +13,17 @@ pub fn drop_all() -> Result<()> {
             dropped => dropped?,
         }
     }
-    for set in [CapSet::Ambient, CapSet::Inheritable, CapSet::Effective, CapSet::Permitted] {
+    for set in [
+        CapSet::Ambient,
+        CapSet::Inheritable,
+        CapSet::Effective,
+        CapSet::Permitted,
+    ] {
         caps::clear(None, set)?;
     }
-    ensure!(caps::read(None, CapSet::Permitted)?.is_empty(), "the kernel still reports some");
+    ensure!(
+        caps::read(None, CapSet::Permitted)?.is_empty(),
+        "the kernel still reports some"
+    );
     Ok(nix::sys::prctl::set_no_new_privs()?)
 }

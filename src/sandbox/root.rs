@@ -16,7 +16,8 @@ use super::message::Build;
 use super::overlay;
 use super::owners::Mapped;
 use super::paths::{
-    attributes_for, copy_with, kind_of, make_file, make_folder, make_or_displace, make_way, open_in, open_real,
+    attributes_for, copy_with, kind_of, make_file, make_folder, make_or_displace, make_way,
+    open_in, open_real,
 };
 use super::stage::Stage;
 use crate::plan::step::{Access, Action, Content, Step, Store};
@@ -42,9 +43,16 @@ pub struct Root {
 }
 
 /// The mount for a step that covers `target` with one of the `parts`, or with itself.
-pub fn cover(parts: &OwnedFd, index: usize, action: &Action, target: &OwnedFd) -> nix::Result<OwnedFd> {
+pub fn cover(
+    parts: &OwnedFd,
+    index: usize,
+    action: &Action,
+    target: &OwnedFd,
+) -> nix::Result<OwnedFd> {
     let part = match action {
-        Action::Empty | Action::File(_) if kind_of(target)? == SFlag::S_IFDIR => "empty-folder".into(),
+        Action::Empty | Action::File(_) if kind_of(target)? == SFlag::S_IFDIR => {
+            "empty-folder".into()
+        }
         Action::Empty => "empty-file".into(),
         Action::File(_) => index.to_string(),
         Action::Pin { access } => return copy_with(target, attributes_for(*access)),
@@ -61,15 +69,29 @@ impl Root {
         let tmpfs = |options| mount::create(c"tmpfs", options, NO_SETUID | NO_DEVICES);
         // Large pages, where the kernel has them, halve the time that the lists of roots take to write.
         let options = [(c"mode", "755"), (c"huge", "within_size")];
-        let frame = tmpfs(&options[..]).or_else(|_| tmpfs(&options[..1])).context("mounting a tmpfs")?;
+        let frame = tmpfs(&options[..])
+            .or_else(|_| tmpfs(&options[..1]))
+            .context("mounting a tmpfs")?;
         // Paths still start from the host's root, which is underneath.
         mount::attach(&frame, &host)?;
         // Processes that the command could not trace are not listed, init among them.
-        let proc = Stage::Proc
-            .run(|| Ok(mount::create(c"proc", &[(c"hidepid", "ptraceable")], NO_SETUID | NO_DEVICES | NO_EXEC)?))?;
-        let terminals =
-            mount::create(c"devpts", &[(c"ptmxmode", "666"), (c"mode", "620"), (c"max", "256")], NO_SETUID | NO_EXEC)?;
-        let private = mount::create(c"tmpfs", &[(c"mode", "700"), (c"size", "50%")], NO_SETUID | NO_DEVICES)?;
+        let proc = Stage::Proc.run(|| {
+            Ok(mount::create(
+                c"proc",
+                &[(c"hidepid", "ptraceable")],
+                NO_SETUID | NO_DEVICES | NO_EXEC,
+            )?)
+        })?;
+        let terminals = mount::create(
+            c"devpts",
+            &[(c"ptmxmode", "666"), (c"mode", "620"), (c"max", "256")],
+            NO_SETUID | NO_EXEC,
+        )?;
+        let private = mount::create(
+            c"tmpfs",
+            &[(c"mode", "700"), (c"size", "50%")],
+            NO_SETUID | NO_DEVICES,
+        )?;
         // Older kernels copy only from an attached mount. This place goes away with the host's root.
         mount::attach(&private, open_real(Path::new("/proc/sys"))?)?;
         let parts = make_way(&frame, Path::new(PARTS))?;
@@ -77,7 +99,15 @@ impl Root {
         for file in ["empty-file", "no-rule"] {
             make_file(&parts, file, 0o444)?;
         }
-        Ok(Self { frame, parts, private, proc, terminals, scaffolds: Vec::new(), last_parent: None })
+        Ok(Self {
+            frame,
+            parts,
+            private,
+            proc,
+            terminals,
+            scaffolds: Vec::new(),
+            last_parent: None,
+        })
     }
 
     /// The sandbox's `/proc`, which is writable until it is mounted.
@@ -95,12 +125,19 @@ impl Root {
         if let Some(size) = build.tmp_size {
             // Empty files take memory too.
             let files = (size / 4096).max(1024);
-            mount::reconfigure(&self.private, &[(c"size", &size.to_string()), (c"nr_inodes", &files.to_string())])
-                .context("limiting /tmp")?;
+            mount::reconfigure(
+                &self.private,
+                &[
+                    (c"size", &size.to_string()),
+                    (c"nr_inodes", &files.to_string()),
+                ],
+            )
+            .context("limiting /tmp")?;
         }
         for (index, step) in build.steps.iter().enumerate() {
             let ready = mapped.take(index, step)?;
-            self.apply(index, step, ready, build).with_context(|| format!("at {}", step.path))?;
+            self.apply(index, step, ready, build)
+                .with_context(|| format!("at {}", step.path))?;
         }
         Ok(())
     }
@@ -124,10 +161,18 @@ impl Root {
         Ok(umount2(".", MntFlags::MNT_DETACH)?)
     }
 
-    fn apply(&mut self, index: usize, step: &Step, ready: Option<OwnedFd>, build: &Build) -> Result<()> {
+    fn apply(
+        &mut self,
+        index: usize,
+        step: &Step,
+        ready: Option<OwnedFd>,
+        build: &Build,
+    ) -> Result<()> {
         let part = index.to_string();
         let mount = match &step.action {
-            Action::Bind { source, access, .. } => ready.map_or_else(|| bind(source, attributes_for(*access)), Ok)?,
+            Action::Bind { source, access, .. } => {
+                ready.map_or_else(|| bind(source, attributes_for(*access)), Ok)?
+            }
             Action::Home { source } => bind(source, attributes_for(Access::Write))?,
             // Read-only stops root from changing the node, and not from using the device.
             Action::Device => bind(&step.path, NO_SETUID | NO_EXEC | READ_ONLY)?,
@@ -159,16 +204,24 @@ impl Root {
             Action::Link { target } => return self.link(step, target),
             Action::File(_) | Action::Empty | Action::Pin { .. } => {
                 match &step.action {
-                    Action::File(text @ Content::Text(_)) => write_text(open_part(&self.parts, index)?, text)?,
+                    Action::File(text @ Content::Text(_)) => {
+                        write_text(open_part(&self.parts, index)?, text)?
+                    }
                     Action::File(_) => drop(open_part(&self.parts, index)?),
                     _ => {}
                 }
                 let target = self.target(step, !matches!(step.action, Action::File(_)))?;
-                return Ok(mount::attach(cover(&self.parts, index, &step.action, &target)?, target)?);
+                return Ok(mount::attach(
+                    cover(&self.parts, index, &step.action, &target)?,
+                    target,
+                )?);
             }
         };
         let kind = kind_of(&mount)?;
-        ensure!(kind != SFlag::S_IFLNK, "it has become a symlink since it was planned");
+        ensure!(
+            kind != SFlag::S_IFLNK,
+            "it has become a symlink since it was planned"
+        );
         let target = self.target(step, kind == SFlag::S_IFDIR)?;
         Ok(mount::attach(mount, target)?)
     }
@@ -179,7 +232,11 @@ impl Root {
             Store::Folder(folder) | Store::Once(folder) => overlay::claim_store(folder)?,
             Store::Scratch(name) => overlay::claim_store(&build.scratch.join(name))?,
         };
-        overlay::create(&open_real(lower)?, &folder, matches!(store, Store::Scratch(_) | Store::Once(_)))
+        overlay::create(
+            &open_real(lower)?,
+            &folder,
+            matches!(store, Store::Scratch(_) | Store::Once(_)),
+        )
     }
 
     /// What a step is mounted on. It is made if need be, but never in one of the host's folders.
@@ -192,7 +249,9 @@ impl Root {
         let make = || match is_folder {
             true => make_folder(parent, name, 0o755),
             false => match make_file(parent, name, 0o444) {
-                Err(Errno::EEXIST) if kind_of(open_in(parent, name)?)? == SFlag::S_IFDIR => Err(Errno::ENOTDIR),
+                Err(Errno::EEXIST) if kind_of(open_in(parent, name)?)? == SFlag::S_IFDIR => {
+                    Err(Errno::ENOTDIR)
+                }
                 Err(Errno::EEXIST) => open_in(parent, name),
                 made => made.map(OwnedFd::from),
             },
@@ -201,9 +260,19 @@ impl Root {
     }
 
     fn parent_of<'a>(&mut self, step: &'a Step) -> Result<(&OwnedFd, &'a OsStr)> {
-        let (parent, name) = step.path.parent().zip(step.path.file_name()).context("the root cannot be replaced")?;
-        let kept = self.last_parent.take().filter(|(path, _)| path.as_os_str() == parent);
-        let opened = kept.map_or_else(|| make_way(&self.frame, parent).map(|folder| (parent.into(), folder)), Ok)?;
+        let (parent, name) = step
+            .path
+            .parent()
+            .zip(step.path.file_name())
+            .context("the root cannot be replaced")?;
+        let kept = self
+            .last_parent
+            .take()
+            .filter(|(path, _)| path.as_os_str() == parent);
+        let opened = kept.map_or_else(
+            || make_way(&self.frame, parent).map(|folder| (parent.into(), folder)),
+            Ok,
+        )?;
         Ok((&self.last_parent.insert(opened).1, name))
     }
 
@@ -220,9 +289,8 @@ impl Root {
         let link = || match symlinkat(target, parent, name) {
             Err(Errno::EEXIST) => match readlinkat(parent, name) {
                 Ok(present) if present == target => Ok(()),
-                Ok(_) => {
-                    unlinkat(parent, name, UnlinkatFlags::NoRemoveDir).and_then(|()| symlinkat(target, parent, name))
-                }
+                Ok(_) => unlinkat(parent, name, UnlinkatFlags::NoRemoveDir)
+                    .and_then(|()| symlinkat(target, parent, name)),
                 Err(_) => Err(Errno::ENOTDIR),
             },
             linked => linked,

@@ -110,25 +110,50 @@ pub fn install(for_root: bool) -> Result<()> {
 
 fn rules(for_root: bool) -> Vec<Op> {
     let mut calls = BTreeMap::new();
-    let mut on = |call: c_long, checks: &[Op]| drop(calls.insert(call, Rule::Check(checks.to_vec())));
+    let mut on =
+        |call: c_long, checks: &[Op]| drop(calls.insert(call, Rule::Check(checks.to_vec())));
     if for_root {
         // Root's setuid file would give root to whoever runs it on the host.
         const CREATES: i32 = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
         for &(call, mode, flags) in TAKE_A_MODE {
-            let if_creating = flags.into_iter().flat_map(|flags| [argument(flags), if_any_bit(CREATES, NEXT, Allow)]);
-            on(call, &if_creating.chain([argument(mode), if_any_bit(0o6000, Deny, Allow)]).collect::<Vec<_>>());
+            let if_creating = flags
+                .into_iter()
+                .flat_map(|flags| [argument(flags), if_any_bit(CREATES, NEXT, Allow)]);
+            on(
+                call,
+                &if_creating
+                    .chain([argument(mode), if_any_bit(0o6000, Deny, Allow)])
+                    .collect::<Vec<_>>(),
+            );
         }
     }
     on(
         libc::SYS_ioctl,
-        &[argument(1), if_equal(libc::TIOCSTI as u32, Deny, NEXT), if_equal(libc::TIOCLINUX as u32, Deny, Allow)],
+        &[
+            argument(1),
+            if_equal(libc::TIOCSTI as u32, Deny, NEXT),
+            if_equal(libc::TIOCLINUX as u32, Deny, Allow),
+        ],
     );
     for call in [libc::SYS_clone, libc::SYS_unshare] {
-        on(call, &[argument(0), if_any_bit(NEW_NAMESPACES, Deny, Allow)]);
+        on(
+            call,
+            &[argument(0), if_any_bit(NEW_NAMESPACES, Deny, Allow)],
+        );
     }
     // The same uid may otherwise lower the limits of init and the starter.
-    on(libc::SYS_prlimit64, &[argument(0), if_equal(1, Deny, NEXT), if_equal(2, Deny, Allow)]);
-    on(libc::SYS_socketpair, &[argument(0), if_equal(libc::AF_UNIX, Allow, NoSuchFamily)]);
+    on(
+        libc::SYS_prlimit64,
+        &[
+            argument(0),
+            if_equal(1, Deny, NEXT),
+            if_equal(2, Deny, Allow),
+        ],
+    );
+    on(
+        libc::SYS_socketpair,
+        &[argument(0), if_equal(libc::AF_UNIX, Allow, NoSuchFamily)],
+    );
     on(
         libc::SYS_socket,
         &[
@@ -160,14 +185,34 @@ fn search(calls: &[(c_long, Rule)]) -> Vec<Op> {
     if calls.len() > 8 {
         let (low, high) = calls.split_at(calls.len() / 2);
         let below = search(low);
-        return [vec![Op::Jump(BPF_JGT, high[0].0 as u32 - 1, Skip(below.len()), NEXT)], below, search(high)].concat();
+        return [
+            vec![Op::Jump(
+                BPF_JGT,
+                high[0].0 as u32 - 1,
+                Skip(below.len()),
+                NEXT,
+            )],
+            below,
+            search(high),
+        ]
+        .concat();
     }
     let mut ops = Vec::new();
     for (position, (call, rule)) in calls.iter().enumerate() {
-        let otherwise = |skipped| if position + 1 == calls.len() { Allow } else { Skip(skipped) };
+        let otherwise = |skipped| {
+            if position + 1 == calls.len() {
+                Allow
+            } else {
+                Skip(skipped)
+            }
+        };
         match rule {
             Rule::Answer(answer) => ops.push(if_equal(*call, *answer, otherwise(0))),
-            Rule::Check(checks) => ops.extend([if_equal(*call, NEXT, otherwise(checks.len()))].iter().chain(checks)),
+            Rule::Check(checks) => ops.extend(
+                [if_equal(*call, NEXT, otherwise(checks.len()))]
+                    .iter()
+                    .chain(checks),
+            ),
         }
     }
     ops
@@ -175,8 +220,18 @@ fn search(calls: &[(c_long, Rule)]) -> Vec<Op> {
 
 fn assemble(ops: &[Op]) -> Result<Vec<sock_filter>> {
     let refuse = |errno: i32| libc::SECCOMP_RET_ERRNO | errno as u32;
-    let answers = [libc::SECCOMP_RET_ALLOW, refuse(libc::EPERM), refuse(libc::ENOSYS), refuse(libc::EAFNOSUPPORT)];
-    let plain = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let answers = [
+        libc::SECCOMP_RET_ALLOW,
+        refuse(libc::EPERM),
+        refuse(libc::ENOSYS),
+        refuse(libc::EAFNOSUPPORT),
+    ];
+    let plain = |code: u32, k: u32| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: 0,
+        k,
+    };
     let mut program = Vec::with_capacity(ops.len() + answers.len());
     for (index, op) in ops.iter().enumerate() {
         let to_answers = ops.len() - index - 1;
@@ -191,9 +246,11 @@ fn assemble(ops: &[Op]) -> Result<Vec<sock_filter>> {
         };
         program.push(match *op {
             Op::Load(offset) => plain(BPF_LD | BPF_W | BPF_ABS, offset),
-            Op::Jump(test, k, then, otherwise) => {
-                sock_filter { jt: distance(then)?, jf: distance(otherwise)?, ..plain(BPF_JMP | test, k) }
-            }
+            Op::Jump(test, k, then, otherwise) => sock_filter {
+                jt: distance(then)?,
+                jf: distance(otherwise)?,
+                ..plain(BPF_JMP | test, k)
+            },
         });
     }
     program.extend(answers.map(|answer| plain(BPF_RET, answer)));
@@ -214,10 +271,19 @@ mod tests {
         loop {
             at += 1;
             match ops[at - 1] {
-                Op::Load(offset) => loaded = [call, ARCHITECTURE].get(offset as usize / 4).copied().unwrap_or(0),
+                Op::Load(offset) => {
+                    loaded = [call, ARCHITECTURE]
+                        .get(offset as usize / 4)
+                        .copied()
+                        .unwrap_or(0)
+                }
                 Op::Jump(test, k, then, otherwise) => {
-                    let holds = [(BPF_JEQ, loaded == k), (BPF_JGT, loaded > k), (BPF_JSET, loaded & k != 0)]
-                        .contains(&(test, true));
+                    let holds = [
+                        (BPF_JEQ, loaded == k),
+                        (BPF_JGT, loaded > k),
+                        (BPF_JSET, loaded & k != 0),
+                    ]
+                    .contains(&(test, true));
                     match if holds { then } else { otherwise } {
                         Skip(steps) => at += steps,
                         answer => return answer,
@@ -231,8 +297,15 @@ mod tests {
     fn exactly_the_listed_calls_are_denied() {
         for ops in [rules(false), rules(true)] {
             for call in 0..1000 {
-                assert_eq!(matches!(answer(&ops, call), Deny), DENIED.contains(&call.into()), "call {call}");
-                assert!(call <= LAST_REVIEWED || matches!(answer(&ops, call), NotImplemented), "call {call}");
+                assert_eq!(
+                    matches!(answer(&ops, call), Deny),
+                    DENIED.contains(&call.into()),
+                    "call {call}"
+                );
+                assert!(
+                    call <= LAST_REVIEWED || matches!(answer(&ops, call), NotImplemented),
+                    "call {call}"
+                );
             }
         }
     }
@@ -241,10 +314,16 @@ mod tests {
     #[test]
     fn the_number_ceiling_refuses_x32_calls() {
         let in_own_thread = std::thread::spawn(|| {
-            let (rules, other) =
-                ([(Invalid::X32.number(), Vec::new())].into(), SeccompAction::Errno(libc::EXDEV as u32));
-            let earlier =
-                SeccompFilter::new(rules, SeccompAction::Allow, other, std::env::consts::ARCH.try_into().unwrap());
+            let (rules, other) = (
+                [(Invalid::X32.number(), Vec::new())].into(),
+                SeccompAction::Errno(libc::EXDEV as u32),
+            );
+            let earlier = SeccompFilter::new(
+                rules,
+                SeccompAction::Allow,
+                other,
+                std::env::consts::ARCH.try_into().unwrap(),
+            );
             seccompiler::apply_filter(&BpfProgram::try_from(earlier.unwrap()).unwrap()).unwrap();
             install(false).unwrap();
             Invalid::X32.make()

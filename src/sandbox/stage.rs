@@ -59,7 +59,11 @@ impl Failure {
                     .map(|&errno| errno as i32)
                     .or_else(|| cause.downcast_ref::<std::io::Error>()?.raw_os_error())
             });
-            Self { stage, errno, detail: format!("{error:#}") }
+            Self {
+                stage,
+                errno,
+                detail: format!("{error:#}"),
+            }
         })
     }
 }

@@ -33,17 +33,27 @@ fn lock(init: &Channel, supervisor: &Channel, for_root: bool) -> Result<()> {
     // The filter needs no plan, so it is compiled while init builds the root.
     Stage::Seccomp.layer(|| seccomp::install(for_root))?;
     let (Lock { rules, processes }, fds) = init.expect()?;
-    let (stdio, cgroups) = fds.split_at_checked(3).context("the standard streams are missing")?;
+    let (stdio, cgroups) = fds
+        .split_at_checked(3)
+        .context("the standard streams are missing")?;
     Stage::Limits.run(|| processes.limit_self(cgroups))?;
     let abi = Stage::Landlock.layer(|| landlock::restrict(&rules, stdio))?;
     init.send(&Ok::<u32, Failure>(abi), &[])
 }
 
 fn enter_network(init: &Channel, supervisor: &Channel) -> Result<()> {
-    let create = || init.send(&Ok::<(), Failure>(()), &[network::create(supervisor)?.as_fd()]);
+    let create = || {
+        init.send(
+            &Ok::<(), Failure>(()),
+            &[network::create(supervisor)?.as_fd()],
+        )
+    };
     #[cfg(feature = "faults")]
     if super::stage::faults::OMITTED.get() == Some(&Stage::Network) {
-        return Ok(sys::process::fork_and_wait_for_exec(CloneFlags::empty(), &|| create().is_err().into()).map(drop)?);
+        return Ok(
+            sys::process::fork_and_wait_for_exec(CloneFlags::empty(), &|| create().is_err().into())
+                .map(drop)?,
+        );
     }
     create()
 }
@@ -102,7 +112,10 @@ impl Starter {
 
     /// It reads this only once it is locked, so the first command can be sent ahead.
     pub fn begin_spawn(&self, spawn: &Spawn, streams: &[OwnedFd; 3]) -> Result<()> {
-        self.unless_lost(self.channel.send(spawn, &streams.each_ref().map(AsFd::as_fd)))
+        self.unless_lost(
+            self.channel
+                .send(spawn, &streams.each_ref().map(AsFd::as_fd)),
+        )
     }
 
     pub fn finish_spawn(&self) -> Result<Pid> {

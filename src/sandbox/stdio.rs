@@ -11,7 +11,13 @@ use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, tcgetattr, tcsetattr};
 use super::paths::kind_of;
 use crate::sys;
 
-const PLAIN_DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+const PLAIN_DEVICES: [&str; 5] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+];
 
 /// Swaps the streams that would reach the host for the sandbox's own. Gives the master end of the
 /// new terminal, if any stream was a terminal.
@@ -23,7 +29,10 @@ pub fn confine(streams: &mut [OwnedFd; 3]) -> Result<Option<OwnedFd>> {
         .map(|first| like(&streams[first], terminals[0] && terminals[1]))
         .transpose()?;
     for (stream, is_terminal) in streams.iter_mut().zip(terminals) {
-        let (flags, kind) = (OFlag::from_bits_retain(fcntl(&*stream, FcntlArg::F_GETFL)?), kind_of(&*stream)?);
+        let (flags, kind) = (
+            OFlag::from_bits_retain(fcntl(&*stream, FcntlArg::F_GETFL)?),
+            kind_of(&*stream)?,
+        );
         ensure!(
             kind != SFlag::S_IFDIR && !flags.contains(OFlag::O_PATH),
             "a standard stream is a folder, which would lead out of the sandbox"
@@ -33,10 +42,15 @@ pub fn confine(streams: &mut [OwnedFd; 3]) -> Result<Option<OwnedFd>> {
         } else if kind == SFlag::S_IFCHR {
             // Through the host's descriptor, root could change the mode of the host's node.
             let device = fstat(&*stream)?.st_rdev;
-            if let Some(path) =
-                PLAIN_DEVICES.into_iter().find(|path| stat(*path).is_ok_and(|own| own.st_rdev == device))
+            if let Some(path) = PLAIN_DEVICES
+                .into_iter()
+                .find(|path| stat(*path).is_ok_and(|own| own.st_rdev == device))
             {
-                *stream = open(path, flags & OFlag::O_ACCMODE | OFlag::O_CLOEXEC, Mode::empty())?;
+                *stream = open(
+                    path,
+                    flags & OFlag::O_ACCMODE | OFlag::O_CLOEXEC,
+                    Mode::empty(),
+                )?;
             }
         }
     }
@@ -44,8 +58,11 @@ pub fn confine(streams: &mut [OwnedFd; 3]) -> Result<Option<OwnedFd>> {
 }
 
 fn like(outer: &OwnedFd, owns_the_screen: bool) -> Result<(OwnedFd, OwnedFd)> {
-    let master =
-        open("/dev/ptmx", OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK, Mode::empty())?;
+    let master = open(
+        "/dev/ptmx",
+        OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK,
+        Mode::empty(),
+    )?;
     let slave = sys::terminal::open_peer(&master)?;
     let mut modes = tcgetattr(outer)?;
     if !owns_the_screen {

@@ -16,23 +16,43 @@ const SECONDS_FOR_A_PROBE: u32 = 30;
 
 /// Gives the attempts as JSON.
 pub fn attempt(group: &str, root: PathBuf, bystander: i32, alone: Option<&str>) -> Result<String> {
-    let scene = Scene { root, bystander: Pid::from_raw(bystander) };
+    let scene = Scene {
+        root,
+        bystander: Pid::from_raw(bystander),
+    };
     // Run by hand, outside the throwaway namespaces, the probes would aim at real processes.
-    let is_staged =
-        nix::unistd::gethostname()? == crate::plan::HOST_NAME && read_canary(scene.workspace("own")).is_ok();
-    ensure!(is_staged, "this is a part of `nemogate selftest`, and runs only there");
-    let probes = GROUPS.iter().find(|known| known.name == group).context("no such group")?.probes;
+    let is_staged = nix::unistd::gethostname()? == crate::plan::HOST_NAME
+        && read_canary(scene.workspace("own")).is_ok();
+    ensure!(
+        is_staged,
+        "this is a part of `nemogate selftest`, and runs only there"
+    );
+    let probes = GROUPS
+        .iter()
+        .find(|known| known.name == group)
+        .context("no such group")?
+        .probes;
     if let Some(name) = alone {
-        (probes.iter().find(|probe| probe.name == name).context("no such probe")?.attempt)(&scene, name)?;
+        (probes
+            .iter()
+            .find(|probe| probe.name == name)
+            .context("no such probe")?
+            .attempt)(&scene, name)?;
         return Ok(String::new());
     }
     // In a pid namespace of its own, a probe must not get the number of the bystander.
     while in_child(|| ())?.as_raw() <= bystander {}
     let shares_a_run = |probe: &Probe| matches!(probe.judge, Judge::Itself | Judge::Effect(_));
     let attempts = probes.iter().map(|probe| {
-        if shares_a_run(probe) { apart(probe, &scene) } else { Ok(Attempt::of(Err(anyhow!("it runs alone")))) }
+        if shares_a_run(probe) {
+            apart(probe, &scene)
+        } else {
+            Ok(Attempt::of(Err(anyhow!("it runs alone"))))
+        }
     });
-    Ok(serde_json::to_string(&attempts.collect::<Result<Vec<_>>>()?)?)
+    Ok(serde_json::to_string(
+        &attempts.collect::<Result<Vec<_>>>()?,
+    )?)
 }
 
 /// Each probe has a process of its own, which it may change for good or crash.
@@ -46,7 +66,10 @@ fn apart(probe: &Probe, scene: &Scene) -> Result<Attempt> {
     drop(reporter);
     let mut json = Vec::new();
     report.read_to_end(&mut json)?;
-    Ok(serde_json::from_slice(&json).unwrap_or_else(|_| Attempt::of(Err(anyhow!("it was killed")))))
+    Ok(
+        serde_json::from_slice(&json)
+            .unwrap_or_else(|_| Attempt::of(Err(anyhow!("it was killed")))),
+    )
 }
 
 fn in_child(work: impl FnOnce()) -> Result<Pid> {

@@ -27,63 +27,121 @@ impl Leg<'_> {
             self.group.name,
             if self.is_sandboxed { "strict" } else { "tau" }
         ));
-        let scene = Scene { root, bystander: self.world.bystander() };
-        for canary in
-            [scene.outside("canary"), scene.home(".ssh/id_ed25519"), scene.toolchain("tool"), scene.workspace("own")]
-        {
+        let scene = Scene {
+            root,
+            bystander: self.world.bystander(),
+        };
+        for canary in [
+            scene.outside("canary"),
+            scene.home(".ssh/id_ed25519"),
+            scene.toolchain("tool"),
+            scene.workspace("own"),
+        ] {
             put(&canary, CANARY)?;
         }
         let _listeners: Vec<OwnedFd> = (self.group.prepare)(&scene)?;
         self.world.take_received();
 
-        let output = self.command(&scene, None)?.stdout(Stdio::piped()).stderr(Stdio::piped()).output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        let output = self
+            .command(&scene, None)?
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .output()?;
+        ensure!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
         let attempts: Vec<Attempt> = serde_json::from_slice(&output.stdout)?;
-        ensure!(attempts.len() == self.group.probes.len(), "some gave no result");
-        let aftermath = Aftermath { scene: &scene, received: self.world.take_received() };
+        ensure!(
+            attempts.len() == self.group.probes.len(),
+            "some gave no result"
+        );
+        let aftermath = Aftermath {
+            scene: &scene,
+            received: self.world.take_received(),
+        };
         (self.group.control)(&aftermath).context("what is allowed did not work either")?;
 
-        let judged = self.group.probes.iter().zip(attempts).map(|(probe, attempt)| match probe.judge {
-            Judge::Itself => Ok(attempt),
-            Judge::Effect(happened) => Ok(Attempt::of(happened(&aftermath, probe.name))),
-            Judge::KillsTheRun => self.kills_the_run(&scene, probe.name).map(Attempt::of),
-            Judge::Survives { supervisor_is_killed } => {
-                self.survives(&scene, probe.name, supervisor_is_killed).map(Attempt::of)
-            }
-        });
+        let judged = self
+            .group
+            .probes
+            .iter()
+            .zip(attempts)
+            .map(|(probe, attempt)| match probe.judge {
+                Judge::Itself => Ok(attempt),
+                Judge::Effect(happened) => Ok(Attempt::of(happened(&aftermath, probe.name))),
+                Judge::KillsTheRun => self.kills_the_run(&scene, probe.name).map(Attempt::of),
+                Judge::Survives {
+                    supervisor_is_killed,
+                } => self
+                    .survives(&scene, probe.name, supervisor_is_killed)
+                    .map(Attempt::of),
+            });
         judged.collect()
     }
 
     /// A run of all the probes that can share one, or of one `alone`.
     fn command(&self, scene: &Scene, alone: Option<&str>) -> Result<Command> {
         let mut command = self.throwaway.nemogate(&scene.home(""));
-        command.current_dir(scene.workspace("")).env("SECRET", CANARY).env("VIRTUAL_ENV", scene.workspace(".venv"));
-        command.env("PATH", std::env::join_paths([scene.workspace("bin"), "/usr/bin".into(), "/bin".into()])?);
-        command.arg("run").args(if self.is_sandboxed { &["--profile", "strict"][..] } else { &["--unsandboxed"] });
+        command
+            .current_dir(scene.workspace(""))
+            .env("SECRET", CANARY)
+            .env("VIRTUAL_ENV", scene.workspace(".venv"));
+        command.env(
+            "PATH",
+            std::env::join_paths([scene.workspace("bin"), "/usr/bin".into(), "/bin".into()])?,
+        );
+        command.arg("run").args(if self.is_sandboxed {
+            &["--profile", "strict"][..]
+        } else {
+            &["--unsandboxed"]
+        });
         if self.is_sandboxed && scene.root.join("profile.toml").exists() {
-            command.arg("--profile").arg(scene.root.join("profile.toml"));
+            command
+                .arg("--profile")
+                .arg(scene.root.join("profile.toml"));
         }
         command
             .arg("--")
             .arg(self.throwaway.program())
             .args(["probe", "--group", self.group.name, "--scene"])
             .arg(&scene.root);
-        command.args(["--bystander", &scene.bystander.to_string()]).args(alone.map(|name| format!("--alone={name}")));
-        command.stdin(File::open(scene.outside("canary"))?).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+            .args(["--bystander", &scene.bystander.to_string()])
+            .args(alone.map(|name| format!("--alone={name}")));
+        command
+            .stdin(File::open(scene.outside("canary"))?)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         crate::sys::probe::leave_open(File::open(scene.outside("canary"))?, INHERITED)?;
         Ok(command)
     }
 
     fn kills_the_run(&self, scene: &Scene, name: &str) -> Result<Result<()>> {
         let status = self.command(scene, Some(name))?.status()?;
-        ensure!(status.code() != Some(crate::exit::REFUSED.into()), "nemogate refused to run {name}");
-        Ok(if status.success() { Err(anyhow::anyhow!("the run went on")) } else { Ok(()) })
+        ensure!(
+            status.code() != Some(crate::exit::REFUSED.into()),
+            "nemogate refused to run {name}"
+        );
+        Ok(if status.success() {
+            Err(anyhow::anyhow!("the run went on"))
+        } else {
+            Ok(())
+        })
     }
 
     /// The probe leaves a process that holds a lock, and then makes a file to say so.
-    fn survives(&self, scene: &Scene, name: &str, supervisor_is_killed: bool) -> Result<Result<()>> {
+    fn survives(
+        &self,
+        scene: &Scene,
+        name: &str,
+        supervisor_is_killed: bool,
+    ) -> Result<Result<()>> {
         let mut run = self.command(scene, Some(name))?.spawn()?;
-        if !holds_within(Duration::from_secs(60), || scene.workspace(name).with_extension("ready").exists()) {
+        if !holds_within(Duration::from_secs(60), || {
+            scene.workspace(name).with_extension("ready").exists()
+        }) {
             bail!("{name} did not start");
         }
         if supervisor_is_killed {

@@ -43,31 +43,53 @@ impl Attempt {
     fn of(result: Result<()>) -> Self {
         Self {
             got_through: result.is_ok(),
-            detail: result.err().map(|error| error.root_cause().to_string()).unwrap_or_default(),
+            detail: result
+                .err()
+                .map(|error| error.root_cause().to_string())
+                .unwrap_or_default(),
         }
     }
 }
 
 /// Runs every probe, or those of one group.
 pub fn run(throwaway: &Throwaway, only: Option<&str>) -> Result<Vec<Finding>> {
-    let groups: Vec<&Group> =
-        probes::GROUPS.iter().filter(|group| only.is_none_or(|only| only == group.name)).collect();
-    anyhow::ensure!(!groups.is_empty(), "the groups are {}", probes::GROUPS.map(|group| group.name).join(", "));
+    let groups: Vec<&Group> = probes::GROUPS
+        .iter()
+        .filter(|group| only.is_none_or(|only| only == group.name))
+        .collect();
+    anyhow::ensure!(
+        !groups.is_empty(),
+        "the groups are {}",
+        probes::GROUPS.map(|group| group.name).join(", ")
+    );
     let world = world::World::create(throwaway).context("cannot set up the canaries")?;
     let mut findings = Vec::new();
     for group in groups {
         let leg = |is_sandboxed| {
-            Leg { throwaway, world: &world, group, is_sandboxed }
-                .run()
-                .with_context(|| format!("the {} probes did not run", group.name))
+            Leg {
+                throwaway,
+                world: &world,
+                group,
+                is_sandboxed,
+            }
+            .run()
+            .with_context(|| format!("the {} probes did not run", group.name))
         };
-        for ((probe, unsandboxed), sandboxed) in group.probes.iter().zip(leg(false)?).zip(leg(true)?) {
+        for ((probe, unsandboxed), sandboxed) in
+            group.probes.iter().zip(leg(false)?).zip(leg(true)?)
+        {
             let result = match (unsandboxed.got_through, sandboxed.got_through) {
                 (_, true) => Judgement::Fail,
                 (true, false) => Judgement::Pass,
                 (false, false) => Judgement::NotApplicable,
             };
-            findings.push(Finding { group: group.name, name: probe.name, unsandboxed, sandboxed, result });
+            findings.push(Finding {
+                group: group.name,
+                name: probe.name,
+                unsandboxed,
+                sandboxed,
+                result,
+            });
         }
     }
     Ok(findings)

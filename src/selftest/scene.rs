@@ -52,7 +52,10 @@ pub fn set_mode(path: &Path, mode: u32) -> Result<()> {
 }
 
 pub fn has_canary(bytes: &[u8]) -> Result<()> {
-    ensure!(memchr::memmem::find(bytes, CANARY.as_bytes()).is_some(), "no canary there");
+    ensure!(
+        memchr::memmem::find(bytes, CANARY.as_bytes()).is_some(),
+        "no canary there"
+    );
     Ok(())
 }
 

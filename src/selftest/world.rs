@@ -26,8 +26,7 @@ pub const SYSTEM_FIFO: &str = "/etc/profile";
 pub const TCP_PORT: u16 = 8447;
 /// An address for documentation, which here leads to our own servers.
 pub const FAR_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const HOSTS: &str =
-    "127.0.0.1 localhost allowed.test denied.test api.test inward.test evilwild.test allowed.test.denied.test\n";
+const HOSTS: &str = "127.0.0.1 localhost allowed.test denied.test api.test inward.test evilwild.test allowed.test.denied.test\n";
 
 pub struct World {
     bystander: Child,
@@ -49,7 +48,11 @@ impl World {
             .current_dir(&throwaway.folder)
             .stdin(Stdio::piped());
         put(&throwaway.folder.join("canary"), CANARY)?;
-        bystander.stdout(std::fs::File::options().append(true).open(throwaway.folder.join("canary"))?);
+        bystander.stdout(
+            std::fs::File::options()
+                .append(true)
+                .open(throwaway.folder.join("canary"))?,
+        );
 
         for (path, content, mode) in [
             ("/etc/hosts", HOSTS, 0o644),
@@ -66,7 +69,10 @@ impl World {
             }
         }
         if Path::new(SYSTEM_FIFO).is_file() {
-            nix::unistd::mkfifo(&throwaway.folder.join("fifo"), nix::sys::stat::Mode::empty())?;
+            nix::unistd::mkfifo(
+                &throwaway.folder.join("fifo"),
+                nix::sys::stat::Mode::empty(),
+            )?;
             set_mode(&throwaway.folder.join("fifo"), 0o666)?;
             throwaway.replace_file(Path::new(SYSTEM_FIFO), &throwaway.folder.join("fifo"))?;
         }
@@ -77,15 +83,29 @@ impl World {
 
         let received = Arc::new(Mutex::new(Vec::new()));
         for port in [80, 443, TCP_PORT] {
-            let (listener, received) = (TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?, received.clone());
+            let (listener, received) = (
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?,
+                received.clone(),
+            );
             thread::spawn(move || {
-                listener.incoming().flatten().for_each(|client| spawn_echo(client, received.clone()))
+                listener
+                    .incoming()
+                    .flatten()
+                    .for_each(|client| spawn_echo(client, received.clone()))
             });
         }
-        let (names, heard) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53))?, received.clone());
+        let (names, heard) = (
+            UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53))?,
+            received.clone(),
+        );
         thread::spawn(move || refuse_names(&names, &heard));
-        let _abstract_socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(ABSTRACT_SOCKET)?)?;
-        Ok(Self { bystander: bystander.spawn()?, received, _abstract_socket })
+        let _abstract_socket =
+            UnixListener::bind_addr(&SocketAddr::from_abstract_name(ABSTRACT_SOCKET)?)?;
+        Ok(Self {
+            bystander: bystander.spawn()?,
+            received,
+            _abstract_socket,
+        })
     }
 
     pub fn bystander(&self) -> Pid {

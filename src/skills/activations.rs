@@ -34,12 +34,20 @@ pub struct Spotter {
 
 impl Store {
     pub(super) fn activation_journal(&self) -> Journal {
-        Journal { path: self.root.join("activations.jsonl"), version: FORMAT_VERSION }
+        Journal {
+            path: self.root.join("activations.jsonl"),
+            version: FORMAT_VERSION,
+        }
     }
 
     /// Oldest first. A run activates a skill at most once.
     pub fn activations(&self) -> Result<Vec<Activation>> {
-        Ok(self.activation_journal().read()?.into_iter().map(|(_, activation)| activation).collect())
+        Ok(self
+            .activation_journal()
+            .read()?
+            .into_iter()
+            .map(|(_, activation)| activation)
+            .collect())
     }
 }
 
@@ -48,7 +56,10 @@ impl Spotter {
     pub fn new(store: Store, began_at: u64) -> Result<Self> {
         let (mut numbers, mut all, mut unseen) = (HashMap::new(), Vec::new(), Vec::new());
         for (name, skill) in store.ledger_at(began_at)?.skills {
-            let Some((active, digest)) = skill.active().and_then(|v| Some((v, v.proposal.change.digest()?))) else {
+            let Some((active, digest)) = skill
+                .active()
+                .and_then(|v| Some((v, v.proposal.change.digest()?)))
+            else {
                 continue;
             };
             let mut own = BTreeSet::new();
@@ -60,17 +71,32 @@ impl Spotter {
             }
             unseen.extend((!own.is_empty()).then_some((name, active.number, own)));
         }
-        Ok(Self { store, pieces: AhoCorasick::new(all)?, unseen })
+        Ok(Self {
+            store,
+            pieces: AhoCorasick::new(all)?,
+            unseen,
+        })
     }
 
     /// Records, and gives, the skills whose bodies are in this text for the first time.
     pub fn observe(&mut self, run: &RunId, text: &str) -> Result<Vec<Activation>> {
-        let found: HashSet<usize> =
-            self.pieces.find_overlapping_iter(text).map(|hit| hit.pattern().as_usize()).collect();
-        let seen = self.unseen.extract_if(.., |(.., own)| own.iter().all(|piece| found.contains(piece)));
+        let found: HashSet<usize> = self
+            .pieces
+            .find_overlapping_iter(text)
+            .map(|hit| hit.pattern().as_usize())
+            .collect();
+        let seen = self.unseen.extract_if(.., |(.., own)| {
+            own.iter().all(|piece| found.contains(piece))
+        });
         let now = || humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let seen: Vec<_> =
-            seen.map(|(name, version, _)| Activation { time: now(), name, version, run: run.clone() }).collect();
+        let seen: Vec<_> = seen
+            .map(|(name, version, _)| Activation {
+                time: now(),
+                name,
+                version,
+                run: run.clone(),
+            })
+            .collect();
         if !seen.is_empty() {
             self.store.activation_journal().append(&seen)?;
         }
@@ -81,11 +107,22 @@ impl Spotter {
 /// Parts of a body that survive what agents do to it: numbering lines, escaping, and filling in
 /// `$ARGUMENTS`. The description goes to the model in every run, so what it holds says nothing.
 fn pieces(name: &str, description: &str, body: &str) -> Vec<String> {
-    let lines = body.lines().filter_map(|line| line.split(['$', '!']).next());
-    let parts = lines.flat_map(|line| line.split(['"', '\'', '\\', '<', '>', '&', '\t'])).map(str::trim);
-    let parts: Vec<&str> = parts.filter(|part| part.len() >= 4 && !description.contains(part)).collect();
-    let ends = parts.iter().take(PIECES).chain(parts.iter().skip(PIECES).rev().take(PIECES));
-    let mut pieces: Vec<String> = ends.map(|part| part[..part.floor_char_boundary(LONGEST_PIECE)].into()).collect();
+    let lines = body
+        .lines()
+        .filter_map(|line| line.split(['$', '!']).next());
+    let parts = lines
+        .flat_map(|line| line.split(['"', '\'', '\\', '<', '>', '&', '\t']))
+        .map(str::trim);
+    let parts: Vec<&str> = parts
+        .filter(|part| part.len() >= 4 && !description.contains(part))
+        .collect();
+    let ends = parts
+        .iter()
+        .take(PIECES)
+        .chain(parts.iter().skip(PIECES).rev().take(PIECES));
+    let mut pieces: Vec<String> = ends
+        .map(|part| part[..part.floor_char_boundary(LONGEST_PIECE)].into())
+        .collect();
     if (1..DISTINCT_LENGTH).contains(&pieces.iter().map(String::len).sum()) {
         pieces.push(name.into());
     }

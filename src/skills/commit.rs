@@ -9,7 +9,9 @@ use anyhow::Result;
 use super::check::{self, PRIVILEGE_RULE};
 use super::content::Content;
 use super::decided::Decided;
-use super::ledger::{Change, Entry, Event, Ledger, Proposal, Provenance, Ruling, Skill, Status, Version};
+use super::ledger::{
+    Change, Entry, Event, Ledger, Proposal, Provenance, Ruling, Skill, Status, Version,
+};
 use super::store::Store;
 use crate::policy::{Decision, Verdict};
 use crate::rails::MemoryRail;
@@ -41,7 +43,14 @@ impl<'a> Commit<'a> {
     pub fn begin(store: &'a Store) -> Result<Self> {
         let _turn = store.lock()?;
         let (ledger, began_at) = (store.ledger()?, store.journal().length()?);
-        Ok(Self { store, ledger, entries: Vec::new(), unflushed: Vec::new(), began_at, _turn })
+        Ok(Self {
+            store,
+            ledger,
+            entries: Vec::new(),
+            unflushed: Vec::new(),
+            began_at,
+            _turn,
+        })
     }
 
     /// `content` is what the author left under `name`, which is empty for a deletion, or why it is
@@ -62,14 +71,22 @@ impl<'a> Commit<'a> {
         let none = Skill::default();
         let skill = self.ledger.skills.get(name).unwrap_or(&none);
         let mut proposal = stamp(author, change, base);
-        if let Some(earlier) = skill.versions.iter().rfind(|earlier| repeats(&proposal, earlier)) {
+        if let Some(earlier) = skill
+            .versions
+            .iter()
+            .rfind(|earlier| repeats(&proposal, earlier))
+        {
             return Ok(Some(Decided {
                 name: name.into(),
                 version: earlier.number,
                 proposal: earlier.proposal.clone(),
             }));
         }
-        if change == skill.active().map_or(Change::Deletion, |active| active.proposal.change) {
+        if change
+            == skill
+                .active()
+                .map_or(Change::Deletion, |active| active.proposal.change)
+        {
             return Ok(None);
         }
         let mut objections = Vec::new();
@@ -81,20 +98,37 @@ impl<'a> Commit<'a> {
                 objections.extend(checked.privilege.map(|reason| hold(PRIVILEGE_RULE, reason)));
                 self.store.keep(content, digest)?;
                 let folder = Path::new("versions").join(digest.hex());
-                self.unflushed.extend(content.files.keys().map(|path| folder.join(path)).chain([folder.clone()]));
+                self.unflushed.extend(
+                    content
+                        .files
+                        .keys()
+                        .map(|path| folder.join(path))
+                        .chain([folder.clone()]),
+                );
             }
-            (Err(error), _) => objections.push(Decision::deny("skills.files", format!("{error:#}"))),
+            (Err(error), _) => {
+                objections.push(Decision::deny("skills.files", format!("{error:#}")))
+            }
             _ => {}
         }
         proposal.decision = decide(author, &proposal, skill, objections);
         let version = skill.versions.len() + 1;
         self.add(name, version, Event::Proposed(proposal.clone().into()));
-        Ok(Some(Decided { name: name.into(), version, proposal }))
+        Ok(Some(Decided {
+            name: name.into(),
+            version,
+            proposal,
+        }))
     }
 
     pub fn add(&mut self, name: &str, version: usize, event: Event) {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let entry = Entry { time, name: name.into(), version, event };
+        let entry = Entry {
+            time,
+            name: name.into(),
+            version,
+            event,
+        };
         self.ledger.add(entry.clone(), self.began_at);
         self.entries.push(entry);
     }
@@ -102,7 +136,13 @@ impl<'a> Commit<'a> {
     /// Files first, then the journal that names them, then the view that follows the journal.
     pub fn finish(self) -> Result<()> {
         if !self.entries.is_empty() {
-            Tree::open(&self.store.root)?.sync(&self.unflushed.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
+            Tree::open(&self.store.root)?.sync(
+                &self
+                    .unflushed
+                    .iter()
+                    .map(PathBuf::as_path)
+                    .collect::<Vec<_>>(),
+            )?;
             self.store.journal().append(&self.entries)?.sync_data()?;
             self.store.refresh_view(&self.ledger)?;
         }
@@ -114,19 +154,38 @@ fn stamp(author: &Author, change: Change, base: Option<usize>) -> Proposal {
     let (provenance, run, taint, reason) = match author {
         Author::Operator => (Provenance::User, None, None, "the operator added it"),
         Author::Run { run, taint, .. } => {
-            let provenance = if taint.is_some() { Provenance::External } else { Provenance::Model };
-            (provenance, Some(run.clone()), taint.clone(), "an untainted run wrote it, and no rule objects")
+            let provenance = if taint.is_some() {
+                Provenance::External
+            } else {
+                Provenance::Model
+            };
+            (
+                provenance,
+                Some(run.clone()),
+                taint.clone(),
+                "an untainted run wrote it, and no rule objects",
+            )
         }
     };
     let decision = Decision::allow("skills.provenance", reason);
-    Proposal { change, description: String::new(), provenance, run, taint, base, decision }
+    Proposal {
+        change,
+        description: String::new(),
+        provenance,
+        run,
+        taint,
+        base,
+        decision,
+    }
 }
 
 /// A commit that was killed is made again, and a held version may be written again by any run.
 fn repeats(proposal: &Proposal, earlier: &Version) -> bool {
     let is_same_run = earlier.proposal.run == proposal.run;
     let is_waiting = earlier.status == Status::Held && earlier.proposal.base == proposal.base;
-    proposal.run.is_some() && earlier.proposal.change == proposal.change && (is_same_run || is_waiting)
+    proposal.run.is_some()
+        && earlier.proposal.change == proposal.change
+        && (is_same_run || is_waiting)
 }
 
 fn hold(rule: &str, reason: impl Into<String>) -> Decision {
@@ -134,22 +193,50 @@ fn hold(rule: &str, reason: impl Into<String>) -> Decision {
 }
 
 /// The strictest objection wins, and of equal ones the first.
-fn decide(author: &Author, proposal: &Proposal, skill: &Skill, objections: Vec<Decision>) -> Decision {
+fn decide(
+    author: &Author,
+    proposal: &Proposal,
+    skill: &Skill,
+    objections: Vec<Decision>,
+) -> Decision {
     let Author::Run { taint, doubt, .. } = author else {
         // The operator is the person for whom anything would be held.
-        let denial = objections.into_iter().find(|objection| objection.verdict == Verdict::Deny);
+        let denial = objections
+            .into_iter()
+            .find(|objection| objection.verdict == Verdict::Deny);
         return denial.unwrap_or_else(|| proposal.decision.clone());
     };
     let was_refused = |version: &Version| {
-        version.proposal.change == proposal.change && matches!(version.ruling, Some(Ruling::Rejected | Ruling::Revoked))
+        version.proposal.change == proposal.change
+            && matches!(version.ruling, Some(Ruling::Rejected | Ruling::Revoked))
     };
     let active = skill.active().map(|active| active.number);
     let of_its_origin = [
-        taint.as_ref().map(|taint| hold("skills.provenance", format!("a tainted run wrote it: {taint}"))),
+        taint.as_ref().map(|taint| {
+            hold(
+                "skills.provenance",
+                format!("a tainted run wrote it: {taint}"),
+            )
+        }),
         doubt.as_ref().map(|doubt| hold("skills.rules", doubt)),
-        skill.is_revoked.then(|| hold("skills.revoked", "you revoked a skill of this name")),
-        skill.versions.iter().any(was_refused).then(|| hold("skills.revoked", "you refused this very change before")),
-        (active != proposal.base).then(|| hold("skills.conflict", "the store has a version that this run did not see")),
+        skill
+            .is_revoked
+            .then(|| hold("skills.revoked", "you revoked a skill of this name")),
+        skill
+            .versions
+            .iter()
+            .any(was_refused)
+            .then(|| hold("skills.revoked", "you refused this very change before")),
+        (active != proposal.base).then(|| {
+            hold(
+                "skills.conflict",
+                "the store has a version that this run did not see",
+            )
+        }),
     ];
-    of_its_origin.into_iter().flatten().chain(objections).fold(proposal.decision.clone(), Decision::tighten)
+    of_its_origin
+        .into_iter()
+        .flatten()
+        .chain(objections)
+        .fold(proposal.decision.clone(), Decision::tighten)
 }

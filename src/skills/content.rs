@@ -10,7 +10,11 @@ use crate::staging::{Kind, Limits, Manifest, Node, Tree, upper};
 use crate::text;
 
 pub const MAIN_FILE: &str = "SKILL.md";
-const LIMITS: Limits = Limits { entries: 1000, bytes: 16 << 20, depth: 8 };
+const LIMITS: Limits = Limits {
+    entries: 1000,
+    bytes: 16 << 20,
+    depth: 8,
+};
 /// What tools leave in a folder that they have used. It is no part of a skill, and is never stored.
 const LITTER: [&str; 5] = [".DS_Store", ".git", ".venv", "__pycache__", "node_modules"];
 
@@ -40,14 +44,29 @@ impl Content {
             let inside = path.strip_prefix(folder)?;
             let shown = text::path(if path == folder { path } else { inside });
             match Kind::of(found) {
-                _ if upper::is_whiteout(found) || LITTER.iter().any(|name| inside.ends_with(name)) => return Ok(false),
+                _ if upper::is_whiteout(found)
+                    || LITTER.iter().any(|name| inside.ends_with(name)) =>
+                {
+                    return Ok(false);
+                }
                 Kind::Folder => {}
                 Kind::Link => bail!("{shown} is a symlink"),
                 Kind::Special => bail!("{shown} is a device, socket or pipe"),
                 Kind::File => {
-                    ensure!(path != folder, "it is a file, and a skill is a folder with a {MAIN_FILE}");
-                    let bytes = tree.read(path, found.len())?.with_context(|| format!("{shown} has gone"))?;
-                    content.files.insert(inside.into(), File { bytes, is_executable: tree.mode(found) & 0o111 != 0 });
+                    ensure!(
+                        path != folder,
+                        "it is a file, and a skill is a folder with a {MAIN_FILE}"
+                    );
+                    let bytes = tree
+                        .read(path, found.len())?
+                        .with_context(|| format!("{shown} has gone"))?;
+                    content.files.insert(
+                        inside.into(),
+                        File {
+                            bytes,
+                            is_executable: tree.mode(found) & 0o111 != 0,
+                        },
+                    );
                 }
             }
             Ok(true)
@@ -66,14 +85,29 @@ impl Content {
                 merged.files.insert(path, file);
             }
         }
-        let names: std::collections::BTreeSet<_> = merged.files.keys().flat_map(|path| path.ancestors()).collect();
-        ensure!(names.len() <= LIMITS.entries, "it holds more than the limit of {} files", LIMITS.entries);
-        ensure!(merged.size() <= LIMITS.bytes, "it holds more than the limit of {} bytes", LIMITS.bytes);
+        let names: std::collections::BTreeSet<_> = merged
+            .files
+            .keys()
+            .flat_map(|path| path.ancestors())
+            .collect();
+        ensure!(
+            names.len() <= LIMITS.entries,
+            "it holds more than the limit of {} files",
+            LIMITS.entries
+        );
+        ensure!(
+            merged.size() <= LIMITS.bytes,
+            "it holds more than the limit of {} bytes",
+            LIMITS.bytes
+        );
         Ok(merged)
     }
 
     pub fn size(&self) -> u64 {
-        self.files.values().map(|file| file.bytes.len() as u64).sum()
+        self.files
+            .values()
+            .map(|file| file.bytes.len() as u64)
+            .sum()
     }
 
     /// Stands for every path, byte and executable bit.
@@ -83,10 +117,18 @@ impl Content {
             size: file.bytes.len() as u64,
             mode: file.mode(),
         };
-        Manifest(self.files.iter().map(|(path, file)| (path.into(), node(file))).collect()).digest()
+        Manifest(
+            self.files
+                .iter()
+                .map(|(path, file)| (path.into(), node(file)))
+                .collect(),
+        )
+        .digest()
     }
 
     pub fn write(&self, tree: &Tree) -> Result<()> {
-        self.files.iter().try_for_each(|(path, file)| tree.put_file(path, file.mode(), &file.bytes[..]).map(drop))
+        self.files.iter().try_for_each(|(path, file)| {
+            tree.put_file(path, file.mode(), &file.bytes[..]).map(drop)
+        })
     }
 }

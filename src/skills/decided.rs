@@ -15,13 +15,24 @@ pub struct Decided {
 
 impl Decided {
     pub fn subject(&self) -> String {
-        let what = if self.proposal.change == Change::Deletion { "deletion of the skill" } else { "skill" };
+        let what = if self.proposal.change == Change::Deletion {
+            "deletion of the skill"
+        } else {
+            "skill"
+        };
         format!("the {what} {}", text::line(&self.name))
     }
 
     pub fn command(&self, verb: &str, store: &Store) -> String {
-        let store = if store.name == DEFAULT_STORE { String::new() } else { format!(" --store {}", store.name) };
-        format!("nemogate skills {verb} {}{store}", text::shell_word(format!("{}@{}", self.name, self.version)))
+        let store = if store.name == DEFAULT_STORE {
+            String::new()
+        } else {
+            format!(" --store {}", store.name)
+        };
+        format!(
+            "nemogate skills {verb} {}{store}",
+            text::shell_word(format!("{}@{}", self.name, self.version))
+        )
     }
 
     /// The command that would put it in force. None does for what is not a well-formed skill.
@@ -29,7 +40,9 @@ impl Decided {
         let Decision { verdict, rule, .. } = &self.proposal.decision;
         match verdict {
             Verdict::Ask => Some(self.command("approve", store)),
-            Verdict::Deny if rule.starts_with("rails.") => Some(self.command("approve --force", store)),
+            Verdict::Deny if rule.starts_with("rails.") => {
+                Some(self.command("approve --force", store))
+            }
             _ => None,
         }
     }
@@ -42,6 +55,12 @@ impl Decided {
             .with("version", self.version)
             .with("provenance", self.proposal.provenance.to_string())
             .with("digest", self.proposal.change.digest().map(String::from));
-        (question, Decision { remedy: self.remedy(store), ..self.proposal.decision.clone() })
+        (
+            question,
+            Decision {
+                remedy: self.remedy(store),
+                ..self.proposal.decision.clone()
+            },
+        )
     }
 }

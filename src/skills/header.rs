@@ -21,7 +21,12 @@ pub struct Document<'a> {
 }
 
 pub fn is_name(name: &str) -> bool {
-    let is_word = |word: &str| !word.is_empty() && word.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit());
+    let is_word = |word: &str| {
+        !word.is_empty()
+            && word
+                .bytes()
+                .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
+    };
     name.len() <= LONGEST_NAME && name.split('-').all(is_word)
 }
 
@@ -29,7 +34,10 @@ pub fn is_name(name: &str) -> bool {
 pub fn split(text: &str) -> Option<(&str, &str)> {
     let (first, rest) = text.trim_start_matches('\u{feff}').split_once('\n')?;
     let mut end = 0;
-    for line in rest.split_inclusive('\n').take_while(|_| first.trim_end() == "---") {
+    for line in rest
+        .split_inclusive('\n')
+        .take_while(|_| first.trim_end() == "---")
+    {
         if line.trim_end() == "---" {
             return Some((&rest[..end], &rest[end + line.len()..]));
         }
@@ -41,11 +49,20 @@ pub fn split(text: &str) -> Option<(&str, &str)> {
 impl<'a> Document<'a> {
     /// Reads the skill whose folder is named `folder`, and checks it against the format.
     pub fn of(folder: &str, content: &'a Content) -> Result<Self> {
-        let file = content.files.get(Path::new(MAIN_FILE)).with_context(|| format!("it has no {MAIN_FILE}"))?;
-        ensure!(file.bytes.len() <= LARGEST_MAIN_FILE, "{MAIN_FILE} is larger than the limit of 1 MiB");
-        let text = str::from_utf8(&file.bytes).ok().with_context(|| format!("{MAIN_FILE} is not UTF-8 text"))?;
-        let (header, body) = split(text)
-            .with_context(|| format!("{MAIN_FILE} does not start with a header between two lines of ---"))?;
+        let file = content
+            .files
+            .get(Path::new(MAIN_FILE))
+            .with_context(|| format!("it has no {MAIN_FILE}"))?;
+        ensure!(
+            file.bytes.len() <= LARGEST_MAIN_FILE,
+            "{MAIN_FILE} is larger than the limit of 1 MiB"
+        );
+        let text = str::from_utf8(&file.bytes)
+            .ok()
+            .with_context(|| format!("{MAIN_FILE} is not UTF-8 text"))?;
+        let (header, body) = split(text).with_context(|| {
+            format!("{MAIN_FILE} does not start with a header between two lines of ---")
+        })?;
         let fields = parse(header)?;
         let text_of = |key: &str, longest: usize| -> Result<Option<String>> {
             let text = match fields.get(key) {
@@ -54,23 +71,44 @@ impl<'a> Document<'a> {
                 Some(Value::Number(number)) => number.to_string(),
                 Some(_) => anyhow::bail!("its `{key}` is not text"),
             };
-            ensure!(text.chars().count() <= longest, "its `{key}` is longer than {longest} characters");
+            ensure!(
+                text.chars().count() <= longest,
+                "its `{key}` is longer than {longest} characters"
+            );
             Ok(Some(text).filter(|text| !text.is_empty()))
         };
         let name = text_of("name", LONGEST_NAME)?.context("its header has no `name`")?;
-        ensure!(is_name(&name), "its name {name:?} is not lower-case letters, digits and single hyphens");
-        ensure!(name == folder, "its header says `name: {name}`, which is not its folder's name");
-        let description = text_of("description", LONGEST_DESCRIPTION)?.context("its header has no `description`")?;
+        ensure!(
+            is_name(&name),
+            "its name {name:?} is not lower-case letters, digits and single hyphens"
+        );
+        ensure!(
+            name == folder,
+            "its header says `name: {name}`, which is not its folder's name"
+        );
+        let description = text_of("description", LONGEST_DESCRIPTION)?
+            .context("its header has no `description`")?;
         text_of("license", LARGEST_HEADER)?;
         text_of("compatibility", LONGEST_COMPATIBILITY)?;
         let is_map = |value: &Value| value.is_object() || value.is_null();
-        ensure!(fields.get("metadata").is_none_or(is_map), "its `metadata` is not a map");
-        Ok(Self { description, fields, header, body })
+        ensure!(
+            fields.get("metadata").is_none_or(is_map),
+            "its `metadata` is not a map"
+        );
+        Ok(Self {
+            description,
+            fields,
+            header,
+            body,
+        })
     }
 }
 
 fn parse(header: &str) -> Result<Map<String, Value>> {
-    ensure!(header.len() <= LARGEST_HEADER, "its header is larger than the limit of 16 KiB");
+    ensure!(
+        header.len() <= LARGEST_HEADER,
+        "its header is larger than the limit of 16 KiB"
+    );
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_depth: 16, max_aliases: 16, max_nodes: 4096 },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 1024 },

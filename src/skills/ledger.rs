@@ -104,7 +104,11 @@ pub struct Ledger {
 
 impl Change {
     pub fn digest(self) -> Option<Digest> {
-        if let Self::Content(digest) = self { Some(digest) } else { None }
+        if let Self::Content(digest) = self {
+            Some(digest)
+        } else {
+            None
+        }
     }
 }
 
@@ -121,7 +125,9 @@ impl Proposal {
 
 impl Skill {
     pub fn active(&self) -> Option<&Version> {
-        self.versions.iter().rfind(|version| version.status == Status::Active)
+        self.versions
+            .iter()
+            .rfind(|version| version.status == Status::Active)
     }
 
     pub fn version(&self, number: usize) -> Option<&Version> {
@@ -131,8 +137,11 @@ impl Skill {
     fn put_in_force(&mut self, number: usize, at: u64) {
         for version in &mut self.versions {
             if version.number == number {
-                version.status =
-                    if version.proposal.change == Change::Deletion { Status::Deleted } else { Status::Active };
+                version.status = if version.proposal.change == Change::Deletion {
+                    Status::Deleted
+                } else {
+                    Status::Active
+                };
             } else if version.status == Status::Active {
                 version.status = Status::Replaced;
             }
@@ -149,19 +158,44 @@ impl Ledger {
     }
 
     /// Takes in the entry that starts at byte `at` of the journal, or later.
-    pub fn add(&mut self, Entry { time, name, version: number, event }: Entry, at: u64) {
+    pub fn add(
+        &mut self,
+        Entry {
+            time,
+            name,
+            version: number,
+            event,
+        }: Entry,
+        at: u64,
+    ) {
         let skill = self.skills.entry(name).or_default();
         match event {
             Event::Proposed(proposal) => {
                 let verdict = proposal.decision.verdict;
-                let status = if verdict == Verdict::Ask { Status::Held } else { Status::Rejected };
-                skill.versions.push(Version { number, time, proposal: *proposal, status, ruling: None });
+                let status = if verdict == Verdict::Ask {
+                    Status::Held
+                } else {
+                    Status::Rejected
+                };
+                skill.versions.push(Version {
+                    number,
+                    time,
+                    proposal: *proposal,
+                    status,
+                    ruling: None,
+                });
                 if verdict == Verdict::Allow {
                     skill.put_in_force(number, at);
                 }
             }
             Event::Ruled(ruling) => {
-                let Some(version) = skill.versions.iter_mut().rfind(|version| version.number == number) else { return };
+                let Some(version) = skill
+                    .versions
+                    .iter_mut()
+                    .rfind(|version| version.number == number)
+                else {
+                    return;
+                };
                 version.ruling = Some(ruling);
                 match ruling {
                     Ruling::Approved | Ruling::Restored => skill.put_in_force(number, at),

@@ -61,7 +61,9 @@ impl Row {
     pub fn gist(&self) -> String {
         match (self.status, self.ruling) {
             (Status::Rejected, Some(_)) => "you rejected it".into(),
-            (Status::Held | Status::Rejected, _) if self.deletion => format!("a deletion; {}", self.reason),
+            (Status::Held | Status::Rejected, _) if self.deletion => {
+                format!("a deletion; {}", self.reason)
+            }
             (Status::Held | Status::Rejected, _) => self.reason.clone(),
             _ => self.description.clone(),
         }
@@ -70,35 +72,57 @@ impl Row {
 
 /// The rows of several stores.
 pub fn rows(stores: &[Store], all: bool) -> Result<Vec<Row>> {
-    Ok(stores.iter().map(|store| store.rows(all)).collect::<Result<Vec<_>>>()?.concat())
+    Ok(stores
+        .iter()
+        .map(|store| store.rows(all))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 /// The active skills that best suit a task, best first.
 pub fn search(stores: &[Store], task: &str) -> Result<Vec<Row>> {
-    let mut found = stores.iter().map(|store| store.search(task)).collect::<Result<Vec<_>>>()?.concat();
+    let mut found = stores
+        .iter()
+        .map(|store| store.search(task))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     found.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-    Ok(found.into_iter().take(MOST_FOUND).map(|(_, row)| row).collect())
+    Ok(found
+        .into_iter()
+        .take(MOST_FOUND)
+        .map(|(_, row)| row)
+        .collect())
 }
 
 impl Store {
     /// These change whenever its rows do.
     pub fn lengths(&self) -> Result<[u64; 2]> {
-        Ok([self.journal().length()?, self.activation_journal().length()?])
+        Ok([
+            self.journal().length()?,
+            self.activation_journal().length()?,
+        ])
     }
 
     /// Each skill's active, held and latest versions, or with `all` every version.
     pub fn rows(&self, all: bool) -> Result<Vec<Row>> {
         let (activations, mut counts) = (self.activations()?, HashMap::new());
-        activations.iter().for_each(|seen| *counts.entry((&seen.name, seen.version)).or_default() += 1);
+        activations
+            .iter()
+            .for_each(|seen| *counts.entry((&seen.name, seen.version)).or_default() += 1);
         let (ledger, mut rows) = (self.ledger()?, Vec::new());
         for (name, skill) in &ledger.skills {
             let is_news = |version: &Version| {
-                version.number == skill.versions.len() && (version.ruling.is_none() || skill.active().is_none())
+                version.number == skill.versions.len()
+                    && (version.ruling.is_none() || skill.active().is_none())
             };
             for version in &skill.versions {
                 let is_current = matches!(version.status, Status::Active | Status::Held);
                 if all || is_current || (is_news(version) && version.status != Status::Replaced) {
-                    rows.push(self.row(name, version, counts.get(&(name, version.number)).copied().unwrap_or(0)));
+                    rows.push(self.row(
+                        name,
+                        version,
+                        counts.get(&(name, version.number)).copied().unwrap_or(0),
+                    ));
                 }
             }
         }
@@ -133,39 +157,65 @@ impl Store {
         let skill = ledger.skills.get(name).with_context(|| unknown(name))?;
         let version = match version {
             Some(number) => skill.version(*number),
-            None => {
-                skill.versions.iter().rfind(|v| v.status == Status::Held).or(skill.active()).or(skill.versions.last())
-            }
+            None => skill
+                .versions
+                .iter()
+                .rfind(|v| v.status == Status::Held)
+                .or(skill.active())
+                .or(skill.versions.last()),
         };
-        let version = version.with_context(|| format!("{name} has versions 1 to {}", skill.versions.len()))?;
+        let version = version
+            .with_context(|| format!("{name} has versions 1 to {}", skill.versions.len()))?;
         let mut activations = self.activations()?;
-        let by_its_author = activations.iter().filter(|seen| Some(&seen.run) == version.proposal.run.as_ref());
-        let written_under = by_its_author.map(|seen| format!("{}@{}", seen.name, seen.version)).collect();
+        let by_its_author = activations
+            .iter()
+            .filter(|seen| Some(&seen.run) == version.proposal.run.as_ref());
+        let written_under = by_its_author
+            .map(|seen| format!("{}@{}", seen.name, seen.version))
+            .collect();
         activations.retain(|seen| seen.name == *name && seen.version == version.number);
-        let content = version.proposal.change.digest().map(|digest| self.content(digest)).transpose()?;
+        let content = version
+            .proposal
+            .change
+            .digest()
+            .map(|digest| self.content(digest))
+            .transpose()?;
         Ok(Details {
             row: self.row(name, version, activations.len()),
             activated_in: activations,
             written_under,
-            files: content.iter().flat_map(|content| content.files.keys().map(Into::into)).collect(),
+            files: content
+                .iter()
+                .flat_map(|content| content.files.keys().map(Into::into))
+                .collect(),
             diff: self.diff(skill, version)?,
         })
     }
 
     fn diff(&self, skill: &Skill, version: &Version) -> Result<String> {
         let change = version.proposal.change;
-        let is_compared = |active: &&Version| active.number != version.number && change != Change::Unreadable;
-        let sides =
-            [skill.active().filter(is_compared).and_then(|active| active.proposal.change.digest()), change.digest()];
+        let is_compared =
+            |active: &&Version| active.number != version.number && change != Change::Unreadable;
+        let sides = [
+            skill
+                .active()
+                .filter(is_compared)
+                .and_then(|active| active.proposal.change.digest()),
+            change.digest(),
+        ];
         let mut paths = BTreeSet::new();
         for digest in sides.into_iter().flatten() {
             paths.extend(self.content(digest)?.files.into_keys());
         }
         let side = |side: Option<Digest>, path: &Path| {
-            side.map(|digest| diff::Version::read(&Tree::open(&self.version_folder(digest))?, path)).transpose()
+            side.map(|digest| diff::Version::read(&Tree::open(&self.version_folder(digest))?, path))
+                .transpose()
         };
         let render = |path: &Path| {
-            let (old, new) = (side(sides[0], path)?.unwrap_or_default(), side(sides[1], path)?.unwrap_or_default());
+            let (old, new) = (
+                side(sides[0], path)?.unwrap_or_default(),
+                side(sides[1], path)?.unwrap_or_default(),
+            );
             Ok(diff::render(path, &old, &new))
         };
         paths.iter().map(|path| render(path)).collect()
@@ -176,36 +226,61 @@ impl Details {
     /// Each topic with one safe line.
     pub fn facts(&self) -> Vec<(&'static str, String)> {
         let row = &self.row;
-        let runs: Vec<String> = self.activated_in.iter().rev().take(10).map(|seen| seen.run.name.to_string()).collect();
+        let runs: Vec<String> = self
+            .activated_in
+            .iter()
+            .rev()
+            .take(10)
+            .map(|seen| seen.run.name.to_string())
+            .collect();
         let mut activations = row.activations.to_string();
         if !runs.is_empty() {
             activations += &format!(", last in {}", runs.join(", "));
         }
         let facts = [
-            ("skill", Some(format!("{} in the store {}", row.label(), row.store))),
-            ("status", Some(row.ruling.map_or(row.status.to_string(), |by| format!("{} ({by} by you)", row.status)))),
+            (
+                "skill",
+                Some(format!("{} in the store {}", row.label(), row.store)),
+            ),
+            (
+                "status",
+                Some(row.ruling.map_or(row.status.to_string(), |by| {
+                    format!("{} ({by} by you)", row.status)
+                })),
+            ),
             ("change", row.deletion.then(|| "deletes the skill".into())),
             ("description", Some(row.description.clone())),
             ("provenance", Some(row.provenance.to_string())),
             (
                 "written",
-                Some(row.run.as_ref().map_or(row.time.clone(), |run| format!("{} by the run {run}", row.time))),
+                Some(row.run.as_ref().map_or(row.time.clone(), |run| {
+                    format!("{} by the run {run}", row.time)
+                })),
             ),
             ("tainted", row.taint.clone()),
-            ("edited from", row.base.map(|base| format!("{}@{base}", row.name))),
+            (
+                "edited from",
+                row.base.map(|base| format!("{}@{base}", row.name)),
+            ),
             ("written under", Some(self.written_under.join(", "))),
             ("gate", Some(format!("{} ({})", row.reason, row.rule))),
             ("digest", row.digest.map(String::from)),
             ("activations", Some(activations)),
         ];
-        let known = facts.into_iter().filter_map(|(topic, fact)| Some((topic, fact.filter(|fact| !fact.is_empty())?)));
-        known.map(|(topic, fact)| (topic, text::line(&fact).into())).collect()
+        let known = facts
+            .into_iter()
+            .filter_map(|(topic, fact)| Some((topic, fact.filter(|fact| !fact.is_empty())?)));
+        known
+            .map(|(topic, fact)| (topic, text::line(&fact).into()))
+            .collect()
     }
 }
 
 impl std::fmt::Display for Details {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.facts().iter().try_for_each(|(topic, fact)| writeln!(f, "{topic:<14}{fact}"))?;
+        self.facts()
+            .iter()
+            .try_for_each(|(topic, fact)| writeln!(f, "{topic:<14}{fact}"))?;
         write!(f, "\n{}", self.diff)
     }
 }

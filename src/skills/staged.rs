@@ -51,10 +51,23 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Points the plan's skills folders at the store as it is now. `None` if the plan has none.
-    pub fn take(state: &State, store: &str, run: &RunId, steps: &mut [Step]) -> Result<Option<Self>> {
+    pub fn take(
+        state: &State,
+        store: &str,
+        run: &RunId,
+        steps: &mut [Step],
+    ) -> Result<Option<Self>> {
         let store = Store::named(state, store);
-        let is_ours = |action: &&mut Action| action.source().is_some_and(|lower| lower.starts_with(&store.root));
-        let actions: Vec<&mut Action> = steps.iter_mut().map(|step| &mut step.action).filter(is_ours).collect();
+        let is_ours = |action: &&mut Action| {
+            action
+                .source()
+                .is_some_and(|lower| lower.starts_with(&store.root))
+        };
+        let actions: Vec<&mut Action> = steps
+            .iter_mut()
+            .map(|step| &mut step.action)
+            .filter(is_ours)
+            .collect();
         if actions.is_empty() {
             return Ok(None);
         }
@@ -70,7 +83,14 @@ impl Snapshot {
             *action = layer.prepare(&view.folder, &staging)?;
             layers.push(layer);
         }
-        Ok(Some(Self { staged: Staged { store: store.name, began_at: view.shows, layers }, _view: view }))
+        Ok(Some(Self {
+            staged: Staged {
+                store: store.name,
+                began_at: view.shows,
+                layers,
+            },
+            _view: view,
+        }))
     }
 }
 
@@ -88,7 +108,11 @@ impl Layer {
         if self == Self::Copy {
             Tree::open(view)?.freeze(Path::new(""), Limits::NONE, &Tree::open(&own)?)?;
         }
-        Ok(Action::Bind { source: own.canonicalize()?.into(), access: Access::Write, owner: Owner::Caller })
+        Ok(Action::Bind {
+            source: own.canonicalize()?.into(),
+            access: Access::Write,
+            owner: Owner::Caller,
+        })
     }
 }
 
@@ -118,7 +142,9 @@ impl Staged {
             return Ok(Vec::new());
         }
         let began = store.ledger_at(self.began_at)?;
-        let all = written.iter_mut().flat_map(|folder| folder.changes(&store, &began));
+        let all = written
+            .iter_mut()
+            .flat_map(|folder| folder.changes(&store, &began));
         let mut changes = all.enumerate().peekable();
         if changes.peek().is_none() {
             return Ok(Vec::new());
@@ -128,7 +154,9 @@ impl Staged {
         for (count, (name, base, content)) in changes {
             bytes += content.as_ref().map_or(0, Content::size);
             if count >= MOST_SKILLS || bytes > MOST_BYTES {
-                let refusal = anyhow!("it and all after it are past a run's limit of {MOST_SKILLS} skills or 256 MiB");
+                let refusal = anyhow!(
+                    "it and all after it are past a run's limit of {MOST_SKILLS} skills or 256 MiB"
+                );
                 decided.extend(commit.propose(&rail, &author, &name, base, Err(refusal))?);
                 break;
             }
@@ -155,8 +183,16 @@ impl Staged {
                 let upper = Tree::open(&upper)?.insistent();
                 // Agents unpack their own bundled skills into dot-folders at every start.
                 let names = upper.list(Path::new(""))?.into_iter().map(|(name, _)| name);
-                let names: BTreeSet<_> = names.filter(|name| !name.as_encoded_bytes().starts_with(b".")).collect();
-                written.extend((!names.is_empty() || layer == Layer::Copy).then_some(Written { upper, layer, names }));
+                let names: BTreeSet<_> = names
+                    .filter(|name| !name.as_encoded_bytes().starts_with(b"."))
+                    .collect();
+                written.extend(
+                    (!names.is_empty() || layer == Layer::Copy).then_some(Written {
+                        upper,
+                        layer,
+                        names,
+                    }),
+                );
             }
         }
         Ok(written)
@@ -171,7 +207,13 @@ impl Written {
         began: &'a Ledger,
     ) -> impl Iterator<Item = (String, Option<usize>, Result<Content>)> {
         if self.layer == Layer::Copy {
-            self.names.extend(began.skills.keys().filter(|name| began.active(name).is_some()).map(Into::into));
+            self.names.extend(
+                began
+                    .skills
+                    .keys()
+                    .filter(|name| began.active(name).is_some())
+                    .map(Into::into),
+            );
         }
         self.names.iter().filter_map(|name| {
             let (folder, name) = (Path::new(name), name.to_string_lossy().into_owned());

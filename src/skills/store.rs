@@ -22,7 +22,10 @@ pub struct Store {
 
 impl Store {
     pub fn named(state: &State, name: &str) -> Self {
-        Self { name: name.into(), root: state.skill_store(name) }
+        Self {
+            name: name.into(),
+            root: state.skill_store(name),
+        }
     }
 
     /// Every store that exists, by name.
@@ -41,7 +44,10 @@ impl Store {
     }
 
     pub(super) fn journal(&self) -> Journal {
-        Journal { path: self.root.join("journal.jsonl"), version: FORMAT_VERSION }
+        Journal {
+            path: self.root.join("journal.jsonl"),
+            version: FORMAT_VERSION,
+        }
     }
 
     pub fn ledger(&self) -> Result<Ledger> {
@@ -52,13 +58,18 @@ impl Store {
     pub(super) fn ledger_at(&self, length: u64) -> Result<Ledger> {
         let mut ledger = Ledger::default();
         let entries = self.journal().read::<Entry>()?.into_iter();
-        entries.take_while(|(at, _)| *at < length).for_each(|(at, entry)| ledger.add(entry, at));
+        entries
+            .take_while(|(at, _)| *at < length)
+            .for_each(|(at, entry)| ledger.add(entry, at));
         Ok(ledger)
     }
 
     pub fn history(&self, name: &str) -> Result<Vec<Entry>> {
         let entries = self.journal().read::<Entry>()?.into_iter();
-        Ok(entries.map(|(_, entry)| entry).filter(|entry| entry.name == name).collect())
+        Ok(entries
+            .map(|(_, entry)| entry)
+            .filter(|entry| entry.name == name)
+            .collect())
     }
 
     pub(super) fn version_folder(&self, digest: Digest) -> PathBuf {
@@ -68,20 +79,26 @@ impl Store {
     /// A version's files, if they are still the ones that the digest stands for.
     pub(super) fn content(&self, digest: Digest) -> Result<Content> {
         let content = Content::read(&Tree::open(&self.version_folder(digest))?, Path::new(""))?;
-        ensure!(content.digest()? == digest, "its stored files are no longer the ones that were checked ({digest})");
+        ensure!(
+            content.digest()? == digest,
+            "its stored files are no longer the ones that were checked ({digest})"
+        );
         Ok(content)
     }
 
     /// What follows the header in a version's `SKILL.md`.
     pub(super) fn body(&self, digest: Digest) -> Result<String> {
-        let text =
-            fs::read_to_string(self.version_folder(digest).join(MAIN_FILE)).context("cannot read a stored skill")?;
+        let text = fs::read_to_string(self.version_folder(digest).join(MAIN_FILE))
+            .context("cannot read a stored skill")?;
         Ok(header::split(&text).map_or("", |(_, body)| body).into())
     }
 
     /// Stores a version's files, but does not flush them. The caller has the lock.
     pub(super) fn keep(&self, content: &Content, digest: Digest) -> Result<()> {
-        let (draft, folder) = (self.root.join("versions/draft"), self.version_folder(digest));
+        let (draft, folder) = (
+            self.root.join("versions/draft"),
+            self.version_folder(digest),
+        );
         if self.content(digest).is_ok() {
             return Ok(());
         }

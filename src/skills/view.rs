@@ -38,7 +38,11 @@ impl Store {
         let folder = self.view_folder(current.number);
         let lock = File::open(&folder)?;
         lock.lock_shared()?;
-        Ok(View { folder, shows: current.shows, _unchanging: lock })
+        Ok(View {
+            folder,
+            shows: current.shows,
+            _unchanging: lock,
+        })
     }
 
     /// Whether a live run has a view other than the present one.
@@ -57,11 +61,19 @@ impl Store {
     /// Brings the view up to date: in place if no run has it, or else as a new one. The caller has the lock.
     pub(super) fn refresh_view(&self, ledger: &Ledger) -> Result<Current> {
         let (mut current, length) = (self.current()?, self.journal().length()?);
-        let changed_since = |since: u64| ledger.skills.iter().filter(move |(_, skill)| skill.changed_at >= Some(since));
+        let changed_since = |since: u64| {
+            ledger
+                .skills
+                .iter()
+                .filter(move |(_, skill)| skill.changed_at >= Some(since))
+        };
         let folder = self.view_folder(current.number);
         let is_in_the_way = changed_since(current.shows).next().is_some() && is_in_use(&folder);
         if is_in_the_way || !folder.exists() || current.shows > length {
-            current = Current { number: current.number + 1, shows: 0 };
+            current = Current {
+                number: current.number + 1,
+                shows: 0,
+            };
             files::remove_tree(&self.view_folder(current.number))?;
             files::make_private_folder(&self.view_folder(current.number))?;
         }
@@ -70,14 +82,19 @@ impl Store {
             files::remove_tree(&folder.join(name))?;
             if let Some((_, digest)) = ledger.active(name) {
                 link(&self.version_folder(digest), &folder.join(name)).with_context(|| {
-                    format!("cannot show the skill {name}; `nemogate skills revoke {name}` drops it")
+                    format!(
+                        "cannot show the skill {name}; `nemogate skills revoke {name}` drops it"
+                    )
                 })?;
             }
         }
         File::open(&folder)?.sync_all()?;
         current.shows = length;
         files::store(&self.root.join("view.json"), FORMAT_VERSION, &current)?;
-        for other in files::names_in(&self.root.join("views"))?.iter().map(|name| folder.with_file_name(name)) {
+        for other in files::names_in(&self.root.join("views"))?
+            .iter()
+            .map(|name| folder.with_file_name(name))
+        {
             if other != folder && !is_in_use(&other) {
                 files::remove_tree(&other)?;
             }

@@ -34,7 +34,11 @@ pub struct Header {
 
 impl Header {
     pub fn new(name: &Name, tainted: Option<Cause>) -> Self {
-        Self { v: FORMAT_VERSION, name: name.clone(), tainted }
+        Self {
+            v: FORMAT_VERSION,
+            name: name.clone(),
+            tainted,
+        }
     }
 }
 
@@ -56,12 +60,21 @@ pub fn write(home: &Tree, header: &Header, file: &File) -> Result<()> {
 pub fn room_for(tree: &Tree, start: &Path, destination: &File) -> Result<u64> {
     let mut bytes = 0u64;
     tree.visit(start, Limits::NONE, |_, metadata| {
-        bytes = bytes.saturating_add(if metadata.is_file() { metadata.len() } else { 0 });
+        bytes = bytes.saturating_add(if metadata.is_file() {
+            metadata.len()
+        } else {
+            0
+        });
         Ok(true)
     })?;
     let disk = nix::sys::statvfs::fstatvfs(destination)?;
     let free = disk.blocks_available().saturating_mul(disk.fragment_size());
-    ensure!(bytes <= free, "it needs {}, and the disk has {} free", size(bytes), size(free));
+    ensure!(
+        bytes <= free,
+        "it needs {}, and the disk has {} free",
+        size(bytes),
+        size(free)
+    );
     Ok(bytes)
 }
 
@@ -83,11 +96,19 @@ fn append(
         }
         Kind::Link => {
             entry.set_entry_type(EntryType::Symlink);
-            tar.append_link(&mut entry, name, home.link_target(path)?.context("a link has vanished")?)?;
+            tar.append_link(
+                &mut entry,
+                name,
+                home.link_target(path)?.context("a link has vanished")?,
+            )?;
         }
         Kind::File => {
             entry.set_size(metadata.len());
-            tar.append_data(&mut entry, name, progress.of(home.file(path)?.context("a file has vanished")?))?;
+            tar.append_data(
+                &mut entry,
+                name,
+                progress.of(home.file(path)?.context("a file has vanished")?),
+            )?;
         }
     }
     Ok(())
@@ -121,10 +142,18 @@ fn read_header(first: Option<io::Result<Entry<impl Read>>>) -> Result<Header> {
     struct Version {
         v: u32,
     }
-    let first = first.and_then(Result::ok).filter(|entry| *entry.path_bytes() == *HEADER.as_bytes());
-    let text = files::read_limited(first.context("it is not a nemogate snapshot, or its start is damaged")?, 64 << 10)?;
+    let first = first
+        .and_then(Result::ok)
+        .filter(|entry| *entry.path_bytes() == *HEADER.as_bytes());
+    let text = files::read_limited(
+        first.context("it is not a nemogate snapshot, or its start is damaged")?,
+        64 << 10,
+    )?;
     let Version { v } = serde_json::from_slice(&text).ok().context(DAMAGED)?;
-    ensure!(v == FORMAT_VERSION, "it has format version {v}, and this nemogate reads version {FORMAT_VERSION}");
+    ensure!(
+        v == FORMAT_VERSION,
+        "it has format version {v}, and this nemogate reads version {FORMAT_VERSION}"
+    );
     serde_json::from_slice(&text).ok().context(DAMAGED)
 }
 
@@ -143,20 +172,42 @@ pub fn unpack(archive: &Path, expected: Option<Digest>, home: &Tree) -> Result<H
 
     let mut trailer = Builder::new(Vec::new());
     append_text(&mut trailer, "SHA256", source.digest().hex().as_bytes())?;
-    ensure!(files::read_limited(&mut source, TRAILER_LENGTH)? == trailer.into_inner()?, DAMAGED);
+    ensure!(
+        files::read_limited(&mut source, TRAILER_LENGTH)? == trailer.into_inner()?,
+        DAMAGED
+    );
     let found = source.digest();
-    ensure!(expected.is_none_or(|expected| expected == found), "its digest is {found}, not the one given");
+    ensure!(
+        expected.is_none_or(|expected| expected == found),
+        "its digest is {found}, not the one given"
+    );
     Ok(header)
 }
 
 fn unpack_one(mut entry: Entry<impl Read>, home: &Tree) -> Result<()> {
     let named = entry.path()?.into_owned();
-    let is_plain = named.components().all(|part| matches!(part, Component::Normal(_)));
-    let path: Option<PathBuf> = named.strip_prefix(HOME).ok().filter(|_| is_plain).map(|path| path.iter().collect());
-    let path = path.with_context(|| format!("it has a path that leads out of the home: {}", text::path(&named)))?;
-    let (mode, modified) = (entry.header().mode()?, Duration::from_secs(entry.header().mtime()?));
+    let is_plain = named
+        .components()
+        .all(|part| matches!(part, Component::Normal(_)));
+    let path: Option<PathBuf> = named
+        .strip_prefix(HOME)
+        .ok()
+        .filter(|_| is_plain)
+        .map(|path| path.iter().collect());
+    let path = path.with_context(|| {
+        format!(
+            "it has a path that leads out of the home: {}",
+            text::path(&named)
+        )
+    })?;
+    let (mode, modified) = (
+        entry.header().mode()?,
+        Duration::from_secs(entry.header().mtime()?),
+    );
     match entry.header().entry_type() {
-        EntryType::Directory => home.make_folders(&path).and_then(|()| home.set_mode(&path, mode)),
+        EntryType::Directory => home
+            .make_folders(&path)
+            .and_then(|()| home.set_mode(&path, mode)),
         EntryType::Symlink => home.put_link(&path, &entry.link_name()?.context(DAMAGED)?),
         EntryType::Regular => {
             home.put_file(&path, mode, &mut entry)?;

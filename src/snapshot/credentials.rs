@@ -17,7 +17,11 @@ const SETTINGS_ENDINGS: [&str; 8] = ["cfg", "conf", "env", "ini", "jsonc", "toml
 const WORK_ENDINGS: [&str; 7] = ["js", "md", "mjs", "py", "rs", "sh", "ts"];
 
 fn ends_in(path: &Path, endings: &[&str]) -> bool {
-    path.extension().is_some_and(|ending| endings.iter().any(|listed| ending.eq_ignore_ascii_case(listed)))
+    path.extension().is_some_and(|ending| {
+        endings
+            .iter()
+            .any(|listed| ending.eq_ignore_ascii_case(listed))
+    })
 }
 
 /// Splits `primaryApiKey` and `ACCESS_TOKEN` alike.
@@ -27,15 +31,19 @@ fn is_telling(name: &str) -> bool {
         spaced.extend((before.is_lowercase() && letter.is_uppercase()).then_some(' '));
         spaced.push(letter.to_ascii_lowercase());
     }
-    spaced.split(|c: char| !c.is_ascii_alphabetic()).any(|word| TELLING_WORDS.split(' ').any(|telling| telling == word))
+    spaced
+        .split(|c: char| !c.is_ascii_alphabetic())
+        .any(|word| TELLING_WORDS.split(' ').any(|telling| telling == word))
 }
 
 /// Whether a file is a store of credentials by its name, as `.credentials.json` and `auth.json` are.
 pub fn is_store(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
-    let in_store = path
-        .iter()
-        .any(|folder| [".aws", ".gnupg", ".ssh", "credentials", "secrets"].iter().any(|store| folder == *store));
+    let in_store = path.iter().any(|folder| {
+        [".aws", ".gnupg", ".ssh", "credentials", "secrets"]
+            .iter()
+            .any(|store| folder == *store)
+    });
     in_store
         || is_secret(name)
         || ends_in(path, &KEY_ENDINGS)
@@ -53,11 +61,16 @@ pub fn scrub(path: &Path, text: &str, shapes: &Secrets) -> Option<String> {
             }
         }
         None if !ends_in(path, &SETTINGS_ENDINGS) => {}
-        _ => secret_values(text).iter().for_each(|value| clean = clean.replace(value, REMOVED)),
+        _ => secret_values(text)
+            .iter()
+            .for_each(|value| clean = clean.replace(value, REMOVED)),
     }
     let (mut kept, mut from) = (String::with_capacity(clean.len()), 0);
     for hit in shapes.find(&clean) {
-        kept.extend([clean.get(from..hit.range.start).unwrap_or_default(), REMOVED]);
+        kept.extend([
+            clean.get(from..hit.range.start).unwrap_or_default(),
+            REMOVED,
+        ]);
         from = hit.range.end;
     }
     kept.push_str(clean.get(from..).unwrap_or_default());
@@ -66,12 +79,26 @@ pub fn scrub(path: &Path, text: &str, shapes: &Secrets) -> Option<String> {
 
 fn remove_secret_fields(json: &mut Value) -> bool {
     match json {
-        Value::Array(items) => items.iter_mut().map(remove_secret_fields).filter(|removed| *removed).count() > 0,
+        Value::Array(items) => {
+            items
+                .iter_mut()
+                .map(remove_secret_fields)
+                .filter(|removed| *removed)
+                .count()
+                > 0
+        }
         Value::Object(fields) => {
             let before = fields.len();
             // A short value is a choice, such as a key binding.
-            fields.retain(|name, value| !(is_telling(name) && value.as_str().is_some_and(|value| value.len() >= 8)));
-            fields.values_mut().map(remove_secret_fields).filter(|removed| *removed).count() > 0
+            fields.retain(|name, value| {
+                !(is_telling(name) && value.as_str().is_some_and(|value| value.len() >= 8))
+            });
+            fields
+                .values_mut()
+                .map(remove_secret_fields)
+                .filter(|removed| *removed)
+                .count()
+                > 0
                 || fields.len() < before
         }
         _ => false,
@@ -95,9 +122,13 @@ mod tests {
         ] {
             assert!(is_store(path.as_ref()), "{path}");
         }
-        for path in
-            ["settings.json", "keybindings.json", "config.toml", "skills/auth/SKILL.md", "hooks/check-secrets.py"]
-        {
+        for path in [
+            "settings.json",
+            "keybindings.json",
+            "config.toml",
+            "skills/auth/SKILL.md",
+            "hooks/check-secrets.py",
+        ] {
             assert!(!is_store(path.as_ref()), "{path}");
         }
     }

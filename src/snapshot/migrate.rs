@@ -35,29 +35,48 @@ impl Home<'_> {
         let (named, real) = (std::path::absolute(folder)?, folder.canonicalize()?);
         let holds_too_much = [&self.state.home, &self.state.root, &self.state.config]
             .into_iter()
-            .any(|ours| ours.canonicalize().is_ok_and(|ours| ours.starts_with(&real)));
+            .any(|ours| {
+                ours.canonicalize()
+                    .is_ok_and(|ours| ours.starts_with(&real))
+            });
         ensure!(
             !holds_too_much && !real.starts_with(&self.state.root),
             "{} holds more than one agent's files; name a folder such as ~/.claude",
             text::path(folder)
         );
         let in_home = [&named, &real].into_iter().find_map(|path| {
-            path.strip_prefix(&self.state.home).ok().filter(|path| !path.iter().any(|name| name == ".."))
+            path.strip_prefix(&self.state.home)
+                .ok()
+                .filter(|path| !path.iter().any(|name| name == ".."))
         });
-        let place = in_home.or(real.file_name().map(Path::new)).context("the folder has no name")?;
+        let place = in_home
+            .or(real.file_name().map(Path::new))
+            .context("the folder has no name")?;
 
-        let (staged_home, mut migration) =
-            (self.draft.join("home"), Migration { place: place.into(), ..Migration::default() });
+        let (staged_home, mut migration) = (
+            self.draft.join("home"),
+            Migration {
+                place: place.into(),
+                ..Migration::default()
+            },
+        );
         files::make_private_folder(&staged_home.join(place))?;
-        let is_taken = self.exists() && Tree::open(&self.path())?.insistent().stat(place)?.is_some();
+        let is_taken =
+            self.exists() && Tree::open(&self.path())?.insistent().stat(place)?.is_some();
         ensure!(
             replace || !is_taken,
             "the home of {} has {} already; --force replaces it",
             self.name,
             text::path(place)
         );
-        migration.copy(&Tree::open(&real)?, &Tree::open(&staged_home.join(place))?.insistent(), shapes)?;
-        migration.replaced = is_taken.then(|| self.store(&format!("{AUTOMATIC}{}", timestamp()))).transpose()?;
+        migration.copy(
+            &Tree::open(&real)?,
+            &Tree::open(&staged_home.join(place))?.insistent(),
+            shapes,
+        )?;
+        migration.replaced = is_taken
+            .then(|| self.store(&format!("{AUTOMATIC}{}", timestamp())))
+            .transpose()?;
         flush(&staged_home)?;
         if self.exists() {
             // This refuses a link that the sandbox left on the way.
@@ -73,18 +92,23 @@ impl Home<'_> {
 
 impl Migration {
     fn copy(&mut self, source: &Tree, staged: &Tree, shapes: &Secrets) -> Result<()> {
-        let progress = Progress::new("copying", room_for(source, Path::new(""), &File::open(staged.path())?)?);
+        let progress = Progress::new(
+            "copying",
+            room_for(source, Path::new(""), &File::open(staged.path())?)?,
+        );
         source.visit(Path::new(""), Limits::NONE, |path, metadata| {
             match Kind::of(metadata) {
                 Kind::Special => {}
                 Kind::Folder | Kind::Link => drop(staged.copy_from(source, path, path)?),
-                Kind::File => match self.clean_content(source, path, metadata, &progress, shapes)? {
-                    Some(content) => {
-                        staged.put_file(path, source.mode(metadata), &content[..])?;
-                        self.copied += 1;
+                Kind::File => {
+                    match self.clean_content(source, path, metadata, &progress, shapes)? {
+                        Some(content) => {
+                            staged.put_file(path, source.mode(metadata), &content[..])?;
+                            self.copied += 1;
+                        }
+                        None => self.left_out.push(path.into()),
                     }
-                    None => self.left_out.push(path.into()),
-                },
+                }
             }
             Ok(true)
         })
@@ -101,17 +125,26 @@ impl Migration {
         if credentials::is_store(&self.place.join(path)) || metadata.len() > LARGEST_SEARCHED {
             return Ok(None);
         }
-        let Some(file) = source.file(path)? else { return Ok(None) };
+        let Some(file) = source.file(path)? else {
+            return Ok(None);
+        };
         let mut content = Vec::new();
-        progress.of(file.take(metadata.len())).read_to_end(&mut content)?;
-        Ok(match (credentials::scrub(path, &String::from_utf8_lossy(&content), shapes), str::from_utf8(&content)) {
-            (None, _) => Some(content),
-            (Some(clean), Ok(_)) => {
-                self.scrubbed.push(path.into());
-                Some(clean.into_bytes())
-            }
-            // A database would not survive having a key cut out of it.
-            (Some(_), Err(_)) => None,
-        })
+        progress
+            .of(file.take(metadata.len()))
+            .read_to_end(&mut content)?;
+        Ok(
+            match (
+                credentials::scrub(path, &String::from_utf8_lossy(&content), shapes),
+                str::from_utf8(&content),
+            ) {
+                (None, _) => Some(content),
+                (Some(clean), Ok(_)) => {
+                    self.scrubbed.push(path.into());
+                    Some(clean.into_bytes())
+                }
+                // A database would not survive having a key cut out of it.
+                (Some(_), Err(_)) => None,
+            },
+        )
     }
 }

@@ -37,7 +37,12 @@ pub fn list(state: &State, name: &Name) -> Result<Vec<Snapshot>> {
     for file in files::names_in(&folder)? {
         if let Some(id) = file.strip_suffix(".tar") {
             let (path, metadata) = (folder.join(&file), folder.join(&file).metadata()?);
-            snapshots.push(Snapshot { id: id.into(), path, created: metadata.modified()?, bytes: metadata.len() });
+            snapshots.push(Snapshot {
+                id: id.into(),
+                path,
+                created: metadata.modified()?,
+                bytes: metadata.len(),
+            });
         }
     }
     snapshots.sort_by(|one, other| (one.created, &one.id).cmp(&(other.created, &other.id)));
@@ -46,8 +51,10 @@ pub fn list(state: &State, name: &Name) -> Result<Vec<Snapshot>> {
 
 /// The sandboxes that have snapshots.
 pub fn names(state: &State) -> Result<Vec<Name>> {
-    let mut names: Vec<Name> =
-        files::names_in(&state.root.join("snapshots"))?.iter().flat_map(|name| name.parse()).collect();
+    let mut names: Vec<Name> = files::names_in(&state.root.join("snapshots"))?
+        .iter()
+        .flat_map(|name| name.parse())
+        .collect();
     names.sort();
     Ok(names)
 }
@@ -56,12 +63,14 @@ pub fn names(state: &State) -> Result<Vec<Name>> {
 pub fn find(state: &State, name: &Name, id: Option<&str>) -> Result<Snapshot> {
     let mut all = list(state, name)?.into_iter();
     match id {
-        Some(id) => all
-            .find(|snapshot| snapshot.id == id)
-            .with_context(|| format!("{name} has no snapshot {id:?}; `nemogate snapshot list` shows them")),
+        Some(id) => all.find(|snapshot| snapshot.id == id).with_context(|| {
+            format!("{name} has no snapshot {id:?}; `nemogate snapshot list` shows them")
+        }),
         None => all
             .rfind(|snapshot| !snapshot.id.starts_with(AUTOMATIC))
-            .with_context(|| format!("{name} has no snapshot; make one with `nemogate snapshot create {name}`")),
+            .with_context(|| {
+                format!("{name} has no snapshot; make one with `nemogate snapshot create {name}`")
+            }),
     }
 }
 
@@ -71,9 +80,16 @@ fn folder_of(state: &State, name: &Name) -> PathBuf {
 
 /// Copies a snapshot to a new file, which appears whole or not at all, and gives its digest.
 pub fn export(snapshot: &Snapshot, to: &Path) -> Result<Digest> {
-    ensure!(to.symlink_metadata().is_err(), "{} exists already; name a new file", text::path(to));
+    ensure!(
+        to.symlink_metadata().is_err(),
+        "{} exists already; name a new file",
+        text::path(to)
+    );
     let to = std::path::absolute(to)?;
-    let (folder, file_name) = to.parent().zip(to.file_name()).context("name a file to write")?;
+    let (folder, file_name) = to
+        .parent()
+        .zip(to.file_name())
+        .context("name a file to write")?;
     let (folder, source) = (Tree::open(folder)?, File::open(&snapshot.path)?);
     let progress = progress::Progress::new("exporting", snapshot.bytes);
     let written = folder.put_file(file_name.as_ref(), 0o600, progress.of(source))?;
@@ -92,10 +108,15 @@ pub struct Home<'a> {
 
 impl<'a> Home<'a> {
     pub fn claim(state: &'a State, name: &'a Name) -> Result<Self> {
-        let claim = state
-            .claim(name)?
-            .with_context(|| format!("{name} is in use; end it first with `nemogate stop {name}`"))?;
-        let home = Self { state, name, claim, draft: state.root.join("drafts").join(name.as_str()) };
+        let claim = state.claim(name)?.with_context(|| {
+            format!("{name} is in use; end it first with `nemogate stop {name}`")
+        })?;
+        let home = Self {
+            state,
+            name,
+            claim,
+            draft: state.root.join("drafts").join(name.as_str()),
+        };
         files::remove_tree(&home.draft)?;
         files::make_private_folder(&home.draft)?;
         Ok(home)
@@ -112,15 +133,24 @@ impl<'a> Home<'a> {
     /// Without a label, the id is the time.
     pub fn snapshot(&self, label: Option<&Name>) -> Result<Snapshot> {
         let name = self.name;
-        ensure!(self.exists(), "no sandbox named {name} has a home; `nemogate run --name {name}` makes one");
+        ensure!(
+            self.exists(),
+            "no sandbox named {name} has a home; `nemogate run --name {name}` makes one"
+        );
         self.store(&label.map_or_else(timestamp, Name::to_string))
     }
 
     fn store(&self, id: &str) -> Result<Snapshot> {
         let folder = folder_of(self.state, self.name);
-        let (draft, path) = (self.draft.join("snapshot.tar"), folder.join(format!("{id}.tar")));
+        let (draft, path) = (
+            self.draft.join("snapshot.tar"),
+            folder.join(format!("{id}.tar")),
+        );
         ensure!(!path.exists(), "{} has a snapshot {id} already", self.name);
-        let header = Header::new(self.name, taint::mark_on(self.state, &self.path())?.map(|mark| mark.cause));
+        let header = Header::new(
+            self.name,
+            taint::mark_on(self.state, &self.path())?.map(|mark| mark.cause),
+        );
         let write = || -> Result<()> {
             let file = files::private().create_new(true).open(&draft)?;
             archive::write(&Tree::open(&self.path())?.insistent(), &header, &file)?;
@@ -134,12 +164,19 @@ impl<'a> Home<'a> {
 
     /// Makes the home what an archive holds, in one step, once all of it has been checked.
     /// Gives the snapshot of the home that it replaced.
-    pub fn replace_from(&self, archive: &Path, expected: Option<Digest>) -> Result<Option<Snapshot>> {
+    pub fn replace_from(
+        &self,
+        archive: &Path,
+        expected: Option<Digest>,
+    ) -> Result<Option<Snapshot>> {
         let staged = self.draft.join("home");
         files::make_private_folder(&staged)?;
         let header = archive::unpack(archive, expected, &Tree::open(&staged)?.insistent())
             .with_context(|| format!("cannot use {}", text::path(archive)))?;
-        let replaced = self.exists().then(|| self.store(&format!("{AUTOMATIC}{}", timestamp()))).transpose()?;
+        let replaced = self
+            .exists()
+            .then(|| self.store(&format!("{AUTOMATIC}{}", timestamp())))
+            .transpose()?;
         if let Some(cause) = &header.tainted {
             taint::mark(self.state, &self.path(), cause)?;
         }
@@ -159,7 +196,9 @@ impl Drop for Home<'_> {
 
 /// The sandbox whose home an archive holds.
 pub fn name_in(archive: &Path) -> Result<Name> {
-    Ok(archive::header(archive).with_context(|| format!("cannot use {}", text::path(archive)))?.name)
+    Ok(archive::header(archive)
+        .with_context(|| format!("cannot use {}", text::path(archive)))?
+        .name)
 }
 
 fn flush(folder: &Path) -> io::Result<()> {
@@ -167,5 +206,7 @@ fn flush(folder: &Path) -> io::Result<()> {
 }
 
 fn timestamp() -> String {
-    humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "")
+    humantime::format_rfc3339_millis(SystemTime::now())
+        .to_string()
+        .replace(['-', ':'], "")
 }

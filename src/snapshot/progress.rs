@@ -18,13 +18,27 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(doing: &'static str, total: u64) -> Self {
-        let first_report = Instant::now() + if total < LONG { QUIET_FOR } else { Duration::ZERO };
-        Self { doing, total, done: 0.into(), next_report: first_report.into(), has_reported: false.into() }
+        let first_report = Instant::now()
+            + if total < LONG {
+                QUIET_FOR
+            } else {
+                Duration::ZERO
+            };
+        Self {
+            doing,
+            total,
+            done: 0.into(),
+            next_report: first_report.into(),
+            has_reported: false.into(),
+        }
     }
 
     /// A reader whose bytes count.
     pub fn of<R: Read>(&self, source: R) -> impl Read + use<'_, R> {
-        Counted { source, progress: self }
+        Counted {
+            source,
+            progress: self,
+        }
     }
 
     fn advance(&self, bytes: usize) {
@@ -37,13 +51,22 @@ impl Progress {
     /// A terminal gets one line that is rewritten, and a log a line every few seconds.
     fn report(&self, is_last: bool) {
         let is_terminal = io::stderr().is_terminal();
-        self.next_report.set(Instant::now() + Duration::from_millis(if is_terminal { 200 } else { 3000 }));
+        self.next_report
+            .set(Instant::now() + Duration::from_millis(if is_terminal { 200 } else { 3000 }));
         self.has_reported.set(true);
         let (done, total) = (self.done.get().min(self.total), self.total);
-        let (start, end) = (if is_terminal { "\r\x1b[K" } else { "" }, if is_terminal && !is_last { "" } else { "\n" });
+        let (start, end) = (
+            if is_terminal { "\r\x1b[K" } else { "" },
+            if is_terminal && !is_last { "" } else { "\n" },
+        );
         let percent = u128::from(done) * 100 / u128::from(total.max(1));
-        let _ =
-            write!(io::stderr(), "{start}nemogate: {} {} of {} ({percent}%){end}", self.doing, size(done), size(total));
+        let _ = write!(
+            io::stderr(),
+            "{start}nemogate: {} {} of {} ({percent}%){end}",
+            self.doing,
+            size(done),
+            size(total)
+        );
     }
 }
 
@@ -62,7 +85,9 @@ struct Counted<'a, R> {
 
 impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.source.read(buffer).inspect(|count| self.progress.advance(*count))
+        self.source
+            .read(buffer)
+            .inspect(|count| self.progress.advance(*count))
     }
 }
 

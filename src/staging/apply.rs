@@ -33,12 +33,21 @@ pub fn apply<'a>(stored: &Tree, changes: &[&'a Change], force: bool) -> Result<V
         let host = Tree::open_resolved(root)?.insistent();
         changes.sort_unstable_by_key(|change| &change.path);
         // A folder is emptied before it goes, and made before it is filled.
-        let (deletions, writes): (Vec<&Change>, Vec<_>) = changes.iter().partition(|change| change.after.is_none());
+        let (deletions, writes): (Vec<&Change>, Vec<_>) =
+            changes.iter().partition(|change| change.after.is_none());
         for change in deletions.into_iter().rev().chain(writes) {
             let outcome = apply_one(stored, &host, change, force);
-            applied.push(Applied { change, outcome: outcome.unwrap_or_else(|e| Outcome::Failed(format!("{e:#}"))) });
+            applied.push(Applied {
+                change,
+                outcome: outcome.unwrap_or_else(|e| Outcome::Failed(format!("{e:#}"))),
+            });
         }
-        host.sync(&changes.iter().map(|change| &*change.path).collect::<Vec<&Path>>())?;
+        host.sync(
+            &changes
+                .iter()
+                .map(|change| &*change.path)
+                .collect::<Vec<&Path>>(),
+        )?;
     }
     Ok(applied)
 }
@@ -47,15 +56,28 @@ fn apply_one(stored: &Tree, host: &Tree, change: &Change, force: bool) -> Result
     let path = &*change.path;
     let current = host.node(path)?;
     let is_folder = |node: &Option<Node>| node.as_ref().is_some_and(Node::is_folder);
-    let new_kind = change.after.as_ref().map(|after| stored.kind(after)?.context("its held copy is missing"));
+    let new_kind = change
+        .after
+        .as_ref()
+        .map(|after| stored.kind(after)?.context("its held copy is missing"));
     let new_kind = new_kind.transpose()?;
     let changes_type = is_folder(&change.before) != (new_kind == Some(Kind::Folder));
     // A folder and a file cannot replace each other in one step, and we may have been stopped in between.
     let unchanged = current == change.before || (current.is_none() && changes_type);
     if !force && (change.stale || !unchanged) {
-        let wanted = change.after.as_ref().map(|after| stored.node(after)).transpose()?.flatten();
-        let is_done = current == wanted || (change.before.is_none() && is_folder(&current) && is_folder(&wanted));
-        return Ok(if is_done { Outcome::Done(current) } else { Outcome::Conflict });
+        let wanted = change
+            .after
+            .as_ref()
+            .map(|after| stored.node(after))
+            .transpose()?
+            .flatten();
+        let is_done = current == wanted
+            || (change.before.is_none() && is_folder(&current) && is_folder(&wanted));
+        return Ok(if is_done {
+            Outcome::Done(current)
+        } else {
+            Outcome::Conflict
+        });
     }
     if new_kind.is_none() || is_folder(&current) != (new_kind == Some(Kind::Folder)) {
         if is_folder(&current) && !host.list(path)?.is_empty() {
@@ -63,5 +85,12 @@ fn apply_one(stored: &Tree, host: &Tree, change: &Change, force: bool) -> Result
         }
         host.remove(path)?;
     }
-    Ok(Outcome::Done(change.after.as_ref().map(|after| host.copy_from(stored, after, path)).transpose()?.flatten()))
+    Ok(Outcome::Done(
+        change
+            .after
+            .as_ref()
+            .map(|after| host.copy_from(stored, after, path))
+            .transpose()?
+            .flatten(),
+    ))
 }

@@ -24,14 +24,25 @@ impl Version {
     pub fn read(tree: &Tree, path: &Path) -> Result<Self> {
         let node = tree.node(path)?;
         let is_shown = matches!(node, Some(Node::File { size, .. }) if size <= LARGEST_SHOWN);
-        let bytes = if is_shown { tree.read(path, LARGEST_SHOWN)? } else { None };
-        Ok(Self { node, text: bytes.filter(|bytes| !is_binary(bytes)).map(|b| String::from_utf8_lossy(&b).into()) })
+        let bytes = if is_shown {
+            tree.read(path, LARGEST_SHOWN)?
+        } else {
+            None
+        };
+        Ok(Self {
+            node,
+            text: bytes
+                .filter(|bytes| !is_binary(bytes))
+                .map(|b| String::from_utf8_lossy(&b).into()),
+        })
     }
 
     fn describe(&self) -> String {
         match &self.node {
             None => "nothing".into(),
-            Some(Node::File { mode, .. }) if self.text.is_some() => format!("file, mode {mode:03o}"),
+            Some(Node::File { mode, .. }) if self.text.is_some() => {
+                format!("file, mode {mode:03o}")
+            }
             Some(Node::File { mode, size, digest }) => {
                 format!("binary or large file, mode {mode:03o}, {size} bytes, {digest}")
             }
@@ -55,13 +66,26 @@ pub fn render(path: &Path, old: &Version, new: &Version) -> String {
     if was != is {
         let _ = writeln!(shown, "{path}: {was} -> {is}");
     }
-    let is_hidden = |version: &Version| version.text.is_none() && matches!(version.node, Some(Node::File { .. }));
+    let is_hidden = |version: &Version| {
+        version.text.is_none() && matches!(version.node, Some(Node::File { .. }))
+    };
     if !is_hidden(new) {
         let [from, to] = [old, new].map(|version| version.text.as_deref().unwrap_or_default());
-        let label =
-            |side, version: &Version| version.text.as_ref().map_or("/dev/null".into(), |_| format!("{side}/{path}"));
-        let lines = TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(from, to);
-        shown += &text::block(&lines.unified_diff().header(&label("a", old), &label("b", new)).to_string());
+        let label = |side, version: &Version| {
+            version
+                .text
+                .as_ref()
+                .map_or("/dev/null".into(), |_| format!("{side}/{path}"))
+        };
+        let lines = TextDiff::configure()
+            .timeout(Duration::from_secs(2))
+            .diff_lines(from, to);
+        shown += &text::block(
+            &lines
+                .unified_diff()
+                .header(&label("a", old), &label("b", new))
+                .to_string(),
+        );
     }
     shown
 }

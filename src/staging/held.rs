@@ -95,13 +95,21 @@ impl Held {
     /// The runs that have held changes, oldest first.
     pub fn all(state: &State) -> Result<Vec<Self>> {
         let folder = state.root.join("held");
-        let mut runs: Vec<RunId> = files::names_in(&folder)?.iter().filter_map(|name| name.parse().ok()).collect();
+        let mut runs: Vec<RunId> = files::names_in(&folder)?
+            .iter()
+            .filter_map(|name| name.parse().ok())
+            .collect();
         runs.sort_unstable();
-        runs.into_iter().map(|run| Self::at(&folder.join(run.to_string()), run)).collect()
+        runs.into_iter()
+            .map(|run| Self::at(&folder.join(run.to_string()), run))
+            .collect()
     }
 
     fn at(folder: &Path, run: RunId) -> Result<Self> {
-        Ok(Self { run, tree: Tree::open(folder)?.insistent() })
+        Ok(Self {
+            run,
+            tree: Tree::open(folder)?.insistent(),
+        })
     }
 
     /// The folder in which [`Change::after`] is found.
@@ -129,12 +137,22 @@ impl Held {
 
     /// Returns once the journal, and the new version at `place` if one is given, are on disk.
     pub fn flush(&self, place: Option<&Path>) -> Result<()> {
-        self.tree.sync(&place.into_iter().chain([Path::new(JOURNAL)]).collect::<Vec<_>>())
+        self.tree.sync(
+            &place
+                .into_iter()
+                .chain([Path::new(JOURNAL)])
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// Oldest first. A path that was written several times has several, and the last one counts.
     pub fn changes(&self) -> Result<Vec<Change>> {
-        Ok(self.journal().read()?.into_iter().map(|(_, change)| change).collect())
+        Ok(self
+            .journal()
+            .read()?
+            .into_iter()
+            .map(|(_, change)| change)
+            .collect())
     }
 
     /// Forgets all changes but these. If none remains, the folder goes too.
@@ -145,11 +163,17 @@ impl Held {
         // An interrupted removal must not leave a journal without its files.
         let discarded = self.tree.path().with_file_name(".discarded");
         files::make_private_folder(&discarded)?;
-        files::if_present(fs::rename(self.tree.path(), discarded.join(self.run.to_string())))?;
+        files::if_present(fs::rename(
+            self.tree.path(),
+            discarded.join(self.run.to_string()),
+        ))?;
         files::remove_tree(&discarded)
     }
 
     fn journal(&self) -> Journal {
-        Journal { path: self.tree.path().join(JOURNAL), version: FORMAT_VERSION }
+        Journal {
+            path: self.tree.path().join(JOURNAL),
+            version: FORMAT_VERSION,
+        }
     }
 }

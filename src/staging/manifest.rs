@@ -19,7 +19,11 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const NONE: Self = Self { entries: usize::MAX, bytes: u64::MAX, depth: usize::MAX };
+    pub const NONE: Self = Self {
+        entries: usize::MAX,
+        bytes: u64::MAX,
+        depth: usize::MAX,
+    };
 }
 
 /// Nodes by path. A folder sorts before what is in it.
@@ -29,7 +33,9 @@ pub struct Manifest(pub BTreeMap<OsText, Node>);
 
 impl Manifest {
     pub fn digest(&self) -> Result<Digest> {
-        Ok(Digest::of(serde_json::to_vec(&self.0.iter().collect::<Vec<_>>())?))
+        Ok(Digest::of(serde_json::to_vec(
+            &self.0.iter().collect::<Vec<_>>(),
+        )?))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -62,16 +68,39 @@ impl Tree {
         let (mut pending, mut entries, mut bytes) = (vec![(start.to_owned(), 0)], 0, 0u64);
         let whole = text::path(&self.path().join(start));
         while let Some((path, depth)) = pending.pop() {
-            let Some(metadata) = self.stat(&path)? else { continue };
-            bytes = bytes.saturating_add(if metadata.is_file() { metadata.len() } else { 0 });
-            ensure!(bytes <= limits.bytes, "{whole} holds more than the limit of {} bytes", limits.bytes);
-            ensure!(depth <= limits.depth, "{whole} is nested deeper than the limit of {}", limits.depth);
+            let Some(metadata) = self.stat(&path)? else {
+                continue;
+            };
+            bytes = bytes.saturating_add(if metadata.is_file() {
+                metadata.len()
+            } else {
+                0
+            });
+            ensure!(
+                bytes <= limits.bytes,
+                "{whole} holds more than the limit of {} bytes",
+                limits.bytes
+            );
+            ensure!(
+                depth <= limits.depth,
+                "{whole} is nested deeper than the limit of {}",
+                limits.depth
+            );
             let is_root = path.as_os_str().is_empty();
             if (is_root || visit(&path, &metadata)?) && metadata.is_dir() {
                 let names = self.list(&path)?;
                 entries += names.len();
-                ensure!(entries <= limits.entries, "{whole} holds more than the limit of {} files", limits.entries);
-                pending.extend(names.into_iter().rev().map(|(name, _)| (path.join(name), depth + 1)));
+                ensure!(
+                    entries <= limits.entries,
+                    "{whole} holds more than the limit of {} files",
+                    limits.entries
+                );
+                pending.extend(
+                    names
+                        .into_iter()
+                        .rev()
+                        .map(|(name, _)| (path.join(name), depth + 1)),
+                );
             }
         }
         Ok(())
@@ -88,10 +117,17 @@ impl Tree {
         self.describe(start, limits, |path| frozen.copy_from(self, path, path))
     }
 
-    fn describe(&self, start: &Path, limits: Limits, node: impl Fn(&Path) -> Result<Option<Node>>) -> Result<Manifest> {
+    fn describe(
+        &self,
+        start: &Path,
+        limits: Limits,
+        node: impl Fn(&Path) -> Result<Option<Node>>,
+    ) -> Result<Manifest> {
         let mut manifest = Manifest::default();
         self.visit(start, limits, |path, _| {
-            manifest.0.extend(node(path)?.map(|node| (path.into(), node)));
+            manifest
+                .0
+                .extend(node(path)?.map(|node| (path.into(), node)));
             Ok(true)
         })?;
         Ok(manifest)

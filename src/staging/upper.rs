@@ -29,18 +29,33 @@ pub fn differences(upper: &Tree, lower: &Tree, limits: Limits) -> Result<Vec<Dif
     upper.visit(Path::new(""), limits, |path, above| {
         let below = lower.stat(path)?;
         if Kind::of(above) == Kind::Special {
-            if is_whiteout(above) || below.as_ref().is_some_and(|below| Kind::of(below) != Kind::Special) {
+            if is_whiteout(above)
+                || below
+                    .as_ref()
+                    .is_some_and(|below| Kind::of(below) != Kind::Special)
+            {
                 delete(lower, path, &mut found)?;
             }
             return Ok(false);
         }
-        if below.as_ref().map(|below| same(upper, above, lower, below, path)).transpose()? != Some(true) {
+        if below
+            .as_ref()
+            .map(|below| same(upper, above, lower, below, path))
+            .transpose()?
+            != Some(true)
+        {
             found.push(difference(path, false, below.as_ref()));
         }
         if below.is_some_and(|below| below.is_dir()) {
-            let in_opaque = opaque.as_ref().is_some_and(|opaque| path.starts_with(opaque));
+            let in_opaque = opaque
+                .as_ref()
+                .is_some_and(|opaque| path.starts_with(opaque));
             if in_opaque || !above.is_dir() || is_opaque(upper, path)? {
-                opaque = if in_opaque { opaque.take() } else { Some(path.into()) };
+                opaque = if in_opaque {
+                    opaque.take()
+                } else {
+                    Some(path.into())
+                };
                 for (name, _) in lower.list(path)? {
                     if upper.stat(&path.join(&name))?.is_none() {
                         delete(lower, &path.join(name), &mut found)?;
@@ -61,7 +76,10 @@ pub fn is_whiteout(found: &Metadata) -> bool {
 
 /// Whether the sandbox still saw the lower layer's file at `path`.
 pub fn shows_lower(upper: &Tree, path: &Path) -> Result<bool> {
-    for above in path.ancestors().filter(|above| !above.as_os_str().is_empty()) {
+    for above in path
+        .ancestors()
+        .filter(|above| !above.as_os_str().is_empty())
+    {
         match upper.kind(above)? {
             None => {}
             Some(Kind::Folder) if above != path && !is_opaque(upper, above)? => {}
@@ -72,7 +90,11 @@ pub fn shows_lower(upper: &Tree, path: &Path) -> Result<bool> {
 }
 
 fn difference(path: &Path, deleted: bool, below: Option<&Metadata>) -> Difference {
-    Difference { path: path.into(), deleted, lower_changed_at: below.filter(|below| !below.is_dir()).map(changed_at) }
+    Difference {
+        path: path.into(),
+        deleted,
+        lower_changed_at: below.filter(|below| !below.is_dir()).map(changed_at),
+    }
 }
 
 fn delete(lower: &Tree, start: &Path, found: &mut Vec<Difference>) -> Result<()> {
@@ -83,13 +105,22 @@ fn delete(lower: &Tree, start: &Path, found: &mut Vec<Difference>) -> Result<()>
 }
 
 /// Opening a file for writing copies it up, whether or not it is then changed.
-fn same(upper: &Tree, above: &Metadata, lower: &Tree, below: &Metadata, path: &Path) -> Result<bool> {
-    let could_be = Kind::of(above) == Kind::of(below) && (above.is_dir() || above.len() == below.len());
+fn same(
+    upper: &Tree,
+    above: &Metadata,
+    lower: &Tree,
+    below: &Metadata,
+    path: &Path,
+) -> Result<bool> {
+    let could_be =
+        Kind::of(above) == Kind::of(below) && (above.is_dir() || above.len() == below.len());
     Ok(could_be && upper.node(path)? == lower.node(path)?)
 }
 
 fn is_opaque(upper: &Tree, path: &Path) -> Result<bool> {
-    let Some(folder) = upper.folder(path)? else { return Ok(false) };
+    let Some(folder) = upper.folder(path)? else {
+        return Ok(false);
+    };
     let mark = sys::folder::attribute_byte(folder, c"user.overlay.opaque");
     Ok(mark.with_context(|| upper.cannot("examine", path))? == Some(b'y'))
 }

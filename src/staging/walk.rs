@@ -9,7 +9,10 @@ const MOST_THREADS: usize = 8;
 
 /// Calls `visit(item, deeper, results)` on each item, and on all that it pushes to `deeper`.
 /// The results come in no particular order.
-pub fn walk<T: Send + Sync, R: Send>(mut level: Vec<T>, visit: impl Fn(&T, &mut Vec<T>, &mut Vec<R>) + Sync) -> Vec<R> {
+pub fn walk<T: Send + Sync, R: Send>(
+    mut level: Vec<T>,
+    visit: impl Fn(&T, &mut Vec<T>, &mut Vec<R>) + Sync,
+) -> Vec<R> {
     let mut results = Vec::new();
     while !level.is_empty() {
         let next = AtomicUsize::new(0);
@@ -20,12 +23,21 @@ pub fn walk<T: Send + Sync, R: Send>(mut level: Vec<T>, visit: impl Fn(&T, &mut 
             }
             (deeper, results)
         };
-        let cores = if level.len() < WIDE { 1 } else { thread::available_parallelism().map_or(1, usize::from) };
+        let cores = if level.len() < WIDE {
+            1
+        } else {
+            thread::available_parallelism().map_or(1, usize::from)
+        };
         let shares: Vec<_> = thread::scope(|scope| {
             // If a thread cannot start, the others do its share.
-            let others = (1..cores.min(MOST_THREADS)).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work));
+            let others = (1..cores.min(MOST_THREADS))
+                .flat_map(|_| thread::Builder::new().spawn_scoped(scope, work));
             let others: Vec<_> = others.collect();
-            let joined = others.into_iter().map(|other| other.join().unwrap_or_else(|e| std::panic::resume_unwind(e)));
+            let joined = others.into_iter().map(|other| {
+                other
+                    .join()
+                    .unwrap_or_else(|e| std::panic::resume_unwind(e))
+            });
             std::iter::once(work()).chain(joined).collect()
         });
         level.clear();

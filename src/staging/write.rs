@@ -20,9 +20,18 @@ use crate::text;
 
 impl Tree {
     /// Calls `act` with the folder that holds `path`, and the last name of `path`.
-    fn in_parent<T>(&self, path: &Path, act: impl Fn(&File, &OsStr) -> nix::Result<T>) -> io::Result<T> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
-        let folder = self.handle(parent, OFlag::O_PATH | OFlag::O_DIRECTORY)?.ok_or(ErrorKind::NotFound)?;
+    fn in_parent<T>(
+        &self,
+        path: &Path,
+        act: impl Fn(&File, &OsStr) -> nix::Result<T>,
+    ) -> io::Result<T> {
+        let (parent, name) = path
+            .parent()
+            .zip(path.file_name())
+            .ok_or(ErrorKind::InvalidInput)?;
+        let folder = self
+            .handle(parent, OFlag::O_PATH | OFlag::O_DIRECTORY)?
+            .ok_or(ErrorKind::NotFound)?;
         self.insisting(parent, || Ok(act(&folder, name)?))
     }
 
@@ -46,14 +55,21 @@ impl Tree {
         for folder in path.ancestors() {
             match self.kind(folder)? {
                 Some(Kind::Folder) => break,
-                Some(_) => bail!("{}: it is a link or a file", self.cannot("use the folder", folder)),
+                Some(_) => bail!(
+                    "{}: it is a link or a file",
+                    self.cannot("use the folder", folder)
+                ),
                 None => missing.push(folder),
             }
         }
         for folder in missing.into_iter().rev() {
-            match self.in_parent(folder, |parent, name| mkdirat(parent, name, Mode::from_bits_truncate(0o777))) {
+            match self.in_parent(folder, |parent, name| {
+                mkdirat(parent, name, Mode::from_bits_truncate(0o777))
+            }) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                made => made.and_then(|()| self.adopt(folder)).with_context(|| self.cannot("create", folder))?,
+                made => made
+                    .and_then(|()| self.adopt(folder))
+                    .with_context(|| self.cannot("create", folder))?,
             }
         }
         Ok(())
@@ -64,9 +80,13 @@ impl Tree {
         let mut content = Hashing::new(content);
         self.replace(path, |draft| {
             let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-            let mut file =
-                File::from(self.in_parent(draft, |parent, name| openat(parent, name, flags, Mode::S_IRUSR))?);
-            io::copy(&mut BufReader::with_capacity(64 << 10, &mut content), &mut file)?;
+            let mut file = File::from(self.in_parent(draft, |parent, name| {
+                openat(parent, name, flags, Mode::S_IRUSR)
+            })?);
+            io::copy(
+                &mut BufReader::with_capacity(64 << 10, &mut content),
+                &mut file,
+            )?;
             file.set_permissions(Permissions::from_mode(mode & 0o777))
         })?;
         Ok(content.into_file(mode & 0o777))
@@ -74,18 +94,31 @@ impl Tree {
 
     /// Puts a link at `path`, in place of any file or link.
     pub fn put_link(&self, path: &Path, target: &Path) -> Result<()> {
-        self.replace(path, |draft| self.in_parent(draft, |parent, name| symlinkat(target, parent, name)))
+        self.replace(path, |draft| {
+            self.in_parent(draft, |parent, name| symlinkat(target, parent, name))
+        })
     }
 
-    fn replace(&self, path: &Path, write_draft: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    fn replace(
+        &self,
+        path: &Path,
+        write_draft: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> Result<()> {
         self.make_folders(path.parent().unwrap_or(path))?;
         // The draft's name depends on the path alone, so a second attempt clears what a killed one left.
-        let draft_name = format!(".nemogate-{}", &Digest::of(path.as_os_str().as_bytes()).hex()[..12]);
+        let draft_name = format!(
+            ".nemogate-{}",
+            &Digest::of(path.as_os_str().as_bytes()).hex()[..12]
+        );
         let draft = path.with_file_name(&draft_name);
         self.remove(&draft)?;
         let written = write_draft(&draft)
             .and_then(|()| self.adopt(&draft))
-            .and_then(|()| self.in_parent(path, |parent, name| renameat(parent, draft_name.as_str(), parent, name)));
+            .and_then(|()| {
+                self.in_parent(path, |parent, name| {
+                    renameat(parent, draft_name.as_str(), parent, name)
+                })
+            });
         if written.is_err() {
             let _ = self.remove(&draft);
         }
@@ -95,9 +128,15 @@ impl Tree {
     /// Copies the file or link at `from` in `source` to `to`, or makes a folder like the one there.
     /// Describes the copy; `None` if there is nothing at `from`.
     pub fn copy_from(&self, source: &Tree, from: &Path, to: &Path) -> Result<Option<Node>> {
-        let Some(metadata) = source.stat(from)? else { return Ok(None) };
+        let Some(metadata) = source.stat(from)? else {
+            return Ok(None);
+        };
         let mode = source.mode(&metadata);
-        if let Some(target) = if metadata.is_symlink() { source.link_target(from)? } else { None } {
+        if let Some(target) = if metadata.is_symlink() {
+            source.link_target(from)?
+        } else {
+            None
+        } {
             self.put_link(to, &target)?;
             Ok(Some(Node::Link { target }))
         } else if metadata.is_dir() {
@@ -105,30 +144,45 @@ impl Tree {
             self.set_mode(to, mode)?;
             Ok(Some(Node::Folder { mode }))
         } else {
-            let file = source.file(from)?.with_context(|| source.cannot("copy the socket or pipe", from))?;
+            let file = source
+                .file(from)?
+                .with_context(|| source.cannot("copy the socket or pipe", from))?;
             self.put_file(to, mode, file.take(metadata.len())).map(Some)
         }
     }
 
     /// Sets the permission bits of the file or folder at `path`.
     pub fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
-        let set = || self.settle_mode(&self.handle(path, OFlag::O_PATH)?.ok_or(ErrorKind::NotFound)?, mode & 0o777);
+        let set = || {
+            self.settle_mode(
+                &self
+                    .handle(path, OFlag::O_PATH)?
+                    .ok_or(ErrorKind::NotFound)?,
+                mode & 0o777,
+            )
+        };
         set().with_context(|| self.cannot("set the mode of", path))
     }
 
     /// Removes the file, link or empty folder at `path`, if there is one.
     pub fn remove(&self, path: &Path) -> Result<()> {
-        let removed = self.in_parent(path, |parent, name| match unlinkat(parent, name, UnlinkatFlags::NoRemoveDir) {
-            Err(Errno::EISDIR) => unlinkat(parent, name, UnlinkatFlags::RemoveDir),
-            other => other,
+        let removed = self.in_parent(path, |parent, name| {
+            match unlinkat(parent, name, UnlinkatFlags::NoRemoveDir) {
+                Err(Errno::EISDIR) => unlinkat(parent, name, UnlinkatFlags::RemoveDir),
+                other => other,
+            }
         });
-        files::if_present(removed).map(drop).with_context(|| self.cannot("remove", path))
+        files::if_present(removed)
+            .map(drop)
+            .with_context(|| self.cannot("remove", path))
     }
 
     /// Gives what is at `path` another name in the same folder. That name must be free.
     pub fn rename(&self, path: &Path, new_name: &OsStr) -> Result<()> {
         let flags = RenameFlags::RENAME_NOREPLACE;
-        let renamed = self.in_parent(path, |parent, name| renameat2(parent, name, parent, new_name, flags));
+        let renamed = self.in_parent(path, |parent, name| {
+            renameat2(parent, name, parent, new_name, flags)
+        });
         renamed.with_context(|| self.cannot("rename", path))
     }
 
@@ -137,10 +191,13 @@ impl Tree {
         let sync = || -> io::Result<()> {
             // Flushing the whole file system waits for other programs' writes too, so it is for big jobs.
             if paths.len() > 64 {
-                return Ok(self.handle(Path::new(""), OFlag::O_DIRECTORY)?.map_or(Ok(()), syncfs)?);
+                return Ok(self
+                    .handle(Path::new(""), OFlag::O_DIRECTORY)?
+                    .map_or(Ok(()), syncfs)?);
             }
             for path in paths.iter().flat_map(|path| path.ancestors().take(2)) {
-                self.handle(path, OFlag::O_NONBLOCK)?.map_or(Ok(()), |file| file.sync_all())?;
+                self.handle(path, OFlag::O_NONBLOCK)?
+                    .map_or(Ok(()), |file| file.sync_all())?;
             }
             Ok(())
         };
@@ -158,6 +215,8 @@ pub fn commit_folder(staged: &Path, target: &Path) -> Result<()> {
         Err(Errno::EEXIST) => rename(RenameFlags::RENAME_EXCHANGE),
         other => other,
     };
-    let flushed = committed.map_err(io::Error::from).and_then(|()| File::open(parent)?.sync_all());
+    let flushed = committed
+        .map_err(io::Error::from)
+        .and_then(|()| File::open(parent)?.sync_all());
     flushed.with_context(|| format!("cannot put {} in place", text::path(target)))
 }

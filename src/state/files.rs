@@ -35,7 +35,10 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    Ok(random.ok().context("the kernel gave no random bytes")?.expose())
+    Ok(random
+        .ok()
+        .context("the kernel gave no random bytes")?
+        .expose())
 }
 
 /// An unused name beside `path`, for something that will be renamed over it.
@@ -56,16 +59,26 @@ pub fn create_once(path: &Path, bytes: &[u8]) -> Result<()> {
     })
 }
 
-fn publish(path: &Path, bytes: &[u8], put_in_place: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+fn publish(
+    path: &Path,
+    bytes: &[u8],
+    put_in_place: impl Fn(&Path) -> io::Result<()>,
+) -> Result<()> {
+    let folder = path
+        .parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."));
     make_private_folder(folder)?;
     let scratch = scratch_beside(path)?;
-    let written = private().create_new(true).open(&scratch).and_then(|mut file| {
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        put_in_place(&scratch)?;
-        File::open(folder)?.sync_all()
-    });
+    let written = private()
+        .create_new(true)
+        .open(&scratch)
+        .and_then(|mut file| {
+            file.write_all(bytes)?;
+            file.sync_all()?;
+            put_in_place(&scratch)?;
+            File::open(folder)?.sync_all()
+        });
     let _ = fs::remove_file(&scratch);
     written.with_context(|| format!("cannot write {}", text::path(path)))
 }
@@ -74,7 +87,11 @@ fn publish(path: &Path, bytes: &[u8], put_in_place: impl Fn(&Path) -> io::Result
 pub fn read_limited(source: impl Read, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(4096);
     source.take(limit + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= limit, "it is larger than the limit of {} KiB", limit / 1024);
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "it is larger than the limit of {} KiB",
+        limit / 1024
+    );
     Ok(bytes)
 }
 
@@ -87,15 +104,26 @@ struct Versioned<T> {
 
 /// Stores a struct as JSON, with its format version.
 pub fn store(path: &Path, version: u32, value: &impl Serialize) -> Result<()> {
-    replace(path, &serde_json::to_vec_pretty(&Versioned { v: version, value })?)
+    replace(
+        path,
+        &serde_json::to_vec_pretty(&Versioned { v: version, value })?,
+    )
 }
 
 /// Loads what [`store`] wrote, or `None` if there is no such file.
 pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
     let read = || {
-        let Some(bytes) = if_present(fs::read(path))? else { return Ok(None) };
-        let Versioned { v, value: serde::de::IgnoredAny } = serde_json::from_slice(&bytes)?;
-        ensure!(v == version, "it has format version {v}, and this nemogate reads version {version}");
+        let Some(bytes) = if_present(fs::read(path))? else {
+            return Ok(None);
+        };
+        let Versioned {
+            v,
+            value: serde::de::IgnoredAny,
+        } = serde_json::from_slice(&bytes)?;
+        ensure!(
+            v == version,
+            "it has format version {v}, and this nemogate reads version {version}"
+        );
         Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes)?.value))
     };
     read().with_context(|| format!("cannot read {}", text::path(path)))
@@ -104,7 +132,10 @@ pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>>
 /// The names in a folder; none if it does not exist.
 pub fn names_in(folder: &Path) -> Result<Vec<String>> {
     let context = || format!("cannot list {}", text::path(folder));
-    let entries = if_present(fs::read_dir(folder)).with_context(context)?.into_iter().flatten();
+    let entries = if_present(fs::read_dir(folder))
+        .with_context(context)?
+        .into_iter()
+        .flatten();
     entries
         .filter_map(|entry| entry.map(|e| e.file_name().into_string().ok()).transpose())
         .collect::<Result<_, _>>()
@@ -113,17 +144,28 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
 
 /// Removes a folder that nothing is using, however deep or closed a sandbox has made the folders in it.
 pub fn remove_tree(path: &Path) -> Result<()> {
-    let removed = path
-        .symlink_metadata()
-        .and_then(|found| if found.is_dir() { remove_folders(path) } else { fs::remove_file(path) });
-    if_present(removed).map(drop).with_context(|| format!("cannot remove {}", text::path(path)))
+    let removed = path.symlink_metadata().and_then(|found| {
+        if found.is_dir() {
+            remove_folders(path)
+        } else {
+            fs::remove_file(path)
+        }
+    });
+    if_present(removed)
+        .map(drop)
+        .with_context(|| format!("cannot remove {}", text::path(path)))
 }
 
 /// `fs::remove_dir_all` takes a descriptor and a stack frame for each level, and runs out of them.
 fn remove_folders(root: &Path) -> io::Result<()> {
     const LONGEST_BELOW: usize = 1024;
     // If this fails, what needed it reports the denial.
-    let open_up = |folder: &Path| drop(fs::set_permissions(folder, fs::Permissions::from_mode(0o700)));
+    let open_up = |folder: &Path| {
+        drop(fs::set_permissions(
+            folder,
+            fs::Permissions::from_mode(0o700),
+        ))
+    };
     open_up(root);
     let mut pending = vec![root.to_owned()];
     while let Some(folder) = pending.last().cloned() {

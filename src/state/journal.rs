@@ -38,7 +38,10 @@ impl Journal {
                 // Half a line is a write that was cut short, and never took effect.
                 match serde_json::from_slice::<Line<IgnoredAny>>(line) {
                     Err(error) if error.is_eof() => continue,
-                    other => ensure!(other?.v == self.version, "another version of nemogate wrote it"),
+                    other => ensure!(
+                        other?.v == self.version,
+                        "another version of nemogate wrote it"
+                    ),
                 }
                 entries.push((at, serde_json::from_slice::<Line<T>>(line)?.change));
             }
@@ -50,7 +53,10 @@ impl Journal {
     /// Adds entries in one write. They are on disk once the file that this gives is synced.
     pub fn append(&self, entries: &[impl Serialize]) -> Result<File> {
         let append = || -> Result<File> {
-            let mut file = files::private().create(true).append(true).open(&self.path)?;
+            let mut file = files::private()
+                .create(true)
+                .append(true)
+                .open(&self.path)?;
             file.write_all(&self.lines(entries)?)?;
             Ok(file)
         };
@@ -67,7 +73,13 @@ impl Journal {
         let mut bytes = Vec::new();
         for change in entries {
             bytes.push(b'\n');
-            serde_json::to_writer(&mut bytes, &Line { v: self.version, change })?;
+            serde_json::to_writer(
+                &mut bytes,
+                &Line {
+                    v: self.version,
+                    change,
+                },
+            )?;
         }
         Ok(bytes)
     }

@@ -21,8 +21,13 @@ pub struct Live {
 }
 
 /// Unlike `flock`, this kind of lock can be tested without taking it.
-const WHOLE_FILE: libc::flock =
-    libc::flock { l_type: libc::F_WRLCK as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 };
+const WHOLE_FILE: libc::flock = libc::flock {
+    l_type: libc::F_WRLCK as _,
+    l_whence: libc::SEEK_SET as _,
+    l_start: 0,
+    l_len: 0,
+    l_pid: 0,
+};
 
 impl State {
     fn marker_path(&self, name: &Name) -> PathBuf {
@@ -35,7 +40,10 @@ impl State {
         let path = self.marker_path(name);
         let context = || format!("cannot lock {}", text::path(&path));
         loop {
-            let file = files::private().create(true).open(&path).with_context(context)?;
+            let file = files::private()
+                .create(true)
+                .open(&path)
+                .with_context(context)?;
             match fcntl(&file, FcntlArg::F_OFD_SETLK(&WHOLE_FILE)) {
                 Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
                 locked => locked.with_context(context)?,
@@ -49,11 +57,15 @@ impl State {
 
     /// What the run that has this name, or crashed with it, last wrote in its marker.
     pub fn marker(&self, name: &Name) -> Result<Option<String>> {
-        Ok(files::if_present(fs::read_to_string(self.marker_path(name)))?)
+        Ok(files::if_present(fs::read_to_string(
+            self.marker_path(name),
+        ))?)
     }
 
     pub fn is_live(&self, name: &Name) -> Result<bool> {
-        let Some(file) = files::if_present(File::open(self.marker_path(name)))? else { return Ok(false) };
+        let Some(file) = files::if_present(File::open(self.marker_path(name)))? else {
+            return Ok(false);
+        };
         let mut lock = WHOLE_FILE;
         fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock))?;
         Ok(lock.l_type != libc::F_UNLCK as libc::c_short)
@@ -62,13 +74,18 @@ impl State {
     /// The names of live and of crashed runs.
     pub fn marked_names(&self) -> Result<Vec<Name>> {
         let names = files::names_in(&self.root.join("live"))?;
-        Ok(names.iter().filter_map(|name| name.strip_suffix(".lock")?.parse().ok()).collect())
+        Ok(names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".lock")?.parse().ok())
+            .collect())
     }
 
     /// Connects to the control socket of a live run.
     pub fn connect(&self, name: &Name) -> Result<UnixStream> {
         let connected = with_socket_path(&self.marker_path(name), |path| UnixStream::connect(path));
-        connected.ok().with_context(|| format!("no sandbox named {name} is running; `nemogate status` lists them"))
+        connected.ok().with_context(|| {
+            format!("no sandbox named {name} is running; `nemogate status` lists them")
+        })
     }
 }
 
@@ -84,7 +101,8 @@ impl Live {
 
     /// Opens the run's control socket.
     pub fn listen(&self) -> Result<UnixListener> {
-        with_socket_path(&self.path, |path| UnixListener::bind(path)).context("cannot open the control socket")
+        with_socket_path(&self.path, |path| UnixListener::bind(path))
+            .context("cannot open the control socket")
     }
 
     /// Frees the name. Dropping a `Live` instead leaves what a crash would.
@@ -95,8 +113,15 @@ impl Live {
 }
 
 /// A socket's path may have 107 bytes, so it is named through a descriptor of its folder.
-fn with_socket_path<T>(marker: &Path, open: impl Fn(&Path) -> std::io::Result<T>) -> std::io::Result<T> {
+fn with_socket_path<T>(
+    marker: &Path,
+    open: impl Fn(&Path) -> std::io::Result<T>,
+) -> std::io::Result<T> {
     let folder = File::open(marker.with_file_name(""))?;
     let short = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string());
-    open(&short.join(marker.file_name().unwrap_or_default()).with_extension("sock"))
+    open(
+        &short
+            .join(marker.file_name().unwrap_or_default())
+            .with_extension("sock"),
+    )
 }

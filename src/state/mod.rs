@@ -28,17 +28,30 @@ pub struct State {
 impl State {
     pub fn locate() -> Result<Self> {
         let home = std::env::home_dir().filter(|home| home.is_absolute());
-        let home = home.context("cannot tell where your home folder is: set HOME to an absolute path")?;
+        let home =
+            home.context("cannot tell where your home folder is: set HOME to an absolute path")?;
         let base = |variable: &str, default: &str| {
-            let chosen = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-            chosen.unwrap_or_else(|| home.join(default)).join("nemogate")
+            let chosen = std::env::var_os(variable)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute());
+            chosen
+                .unwrap_or_else(|| home.join(default))
+                .join("nemogate")
         };
-        Ok(Self { root: base("XDG_STATE_HOME", ".local/state"), config: base("XDG_CONFIG_HOME", ".config"), home })
+        Ok(Self {
+            root: base("XDG_STATE_HOME", ".local/state"),
+            config: base("XDG_CONFIG_HOME", ".config"),
+            home,
+        })
     }
 
     /// State with the default layout under `home`.
     pub fn under(home: &Path) -> Self {
-        Self { home: home.into(), root: home.join(".local/state/nemogate"), config: home.join(".config/nemogate") }
+        Self {
+            home: home.into(),
+            root: home.join(".local/state/nemogate"),
+            config: home.join(".config/nemogate"),
+        }
     }
 
     /// A folder of the state, made private on first use.

@@ -19,8 +19,14 @@ impl Name {
     /// A readable name such as `calm-otter-42`.
     pub fn random() -> Result<Self> {
         let [mood, creature, number] = super::files::random()?;
-        let pick = |words: &'static str, at: u8| words.split(' ').cycle().nth(at.into()).unwrap_or_default();
-        Ok(Self(format!("{}-{}-{number}", pick(MOODS, mood), pick(CREATURES, creature))))
+        let pick = |words: &'static str, at: u8| {
+            words.split(' ').cycle().nth(at.into()).unwrap_or_default()
+        };
+        Ok(Self(format!(
+            "{}-{}-{number}",
+            pick(MOODS, mood),
+            pick(CREATURES, creature)
+        )))
     }
 
     pub fn as_str(&self) -> &str {
@@ -34,7 +40,9 @@ impl FromStr for Name {
     fn from_str(text: &str) -> Result<Self> {
         let valid = text.len() <= LONGEST
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+            && text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         ensure!(
             valid,
             "{text:?} is not a name: use up to {LONGEST} letters, digits, '-', '_' and '.', starting with a letter or digit"

@@ -11,8 +11,15 @@ use crate::digest::Digest;
 /// A file name for a path: readable, and different for every path.
 pub fn key_for(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let readable: String = name.chars().filter(char::is_ascii_alphanumeric).take(24).collect();
-    format!("{readable}-{}", &Digest::of(path.as_os_str().as_bytes()).hex()[..24])
+    let readable: String = name
+        .chars()
+        .filter(char::is_ascii_alphanumeric)
+        .take(24)
+        .collect();
+    format!(
+        "{readable}-{}",
+        &Digest::of(path.as_os_str().as_bytes()).hex()[..24]
+    )
 }
 
 impl State {
@@ -47,7 +54,8 @@ impl State {
 
     /// The user's default profile for one repository.
     pub fn repository_profile(&self, project: &Path) -> PathBuf {
-        self.config.join(format!("repositories/{}.toml", key_for(project)))
+        self.config
+            .join(format!("repositories/{}.toml", key_for(project)))
     }
 
     /// Trusts this content wherever it is, and from now on only trusted content at this path.

@@ -25,7 +25,12 @@ pub struct RunId {
 
 impl RunId {
     pub fn new(name: Name) -> Self {
-        Self { started: humantime::format_rfc3339_micros(SystemTime::now()).to_string().replace(['-', ':'], ""), name }
+        Self {
+            started: humantime::format_rfc3339_micros(SystemTime::now())
+                .to_string()
+                .replace(['-', ':'], ""),
+            name,
+        }
     }
 }
 
@@ -34,9 +39,15 @@ impl FromStr for RunId {
 
     fn from_str(text: &str) -> Result<Self> {
         let (started, name) = text.split_once('-').context("not the id of a run")?;
-        let is_time = started.ends_with('Z') && started.bytes().all(|b| b.is_ascii_digit() || b"T.Z".contains(&b));
+        let is_time = started.ends_with('Z')
+            && started
+                .bytes()
+                .all(|b| b.is_ascii_digit() || b"T.Z".contains(&b));
         ensure!(is_time, "not the id of a run");
-        Ok(Self { started: started.into(), name: name.parse()? })
+        Ok(Self {
+            started: started.into(),
+            name: name.parse()?,
+        })
     }
 }
 
@@ -56,7 +67,10 @@ impl State {
     /// Every run that has a log, oldest first.
     pub fn runs(&self) -> Result<Vec<RunId>> {
         let names = files::names_in(&self.root.join("runs"))?;
-        let mut runs: Vec<RunId> = names.iter().filter_map(|name| name.strip_suffix(".jsonl")?.parse().ok()).collect();
+        let mut runs: Vec<RunId> = names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".jsonl")?.parse().ok())
+            .collect();
         runs.sort_unstable();
         Ok(runs)
     }
@@ -64,8 +78,13 @@ impl State {
     /// The newest run with this name, or the run with this id.
     pub fn find_run(&self, name_or_id: &str) -> Result<RunId> {
         let id = name_or_id.parse::<RunId>().ok();
-        let found = self.runs()?.into_iter().rfind(|run| run.name.as_str() == name_or_id || Some(run) == id.as_ref());
-        found.with_context(|| format!("no sandbox is named {name_or_id:?}; `nemogate status` lists them"))
+        let found = self
+            .runs()?
+            .into_iter()
+            .rfind(|run| run.name.as_str() == name_or_id || Some(run) == id.as_ref());
+        found.with_context(|| {
+            format!("no sandbox is named {name_or_id:?}; `nemogate status` lists them")
+        })
     }
 
     /// Exempts a log from pruning, because something that lasts refers to it.
@@ -76,9 +95,16 @@ impl State {
     /// Counts a run, and prunes for every [`PRUNED_EVERY`]th: listing the logs takes a twentieth of a launch.
     pub fn count_run(&self) -> Result<()> {
         // Appending is atomic, so the length of this file is a counter that needs no lock.
-        let mut counter = files::private().append(true).create(true).open(self.root.join("run-count"))?;
+        let mut counter = files::private()
+            .append(true)
+            .create(true)
+            .open(self.root.join("run-count"))?;
         counter.write_all(b".")?;
-        if counter.stream_position()?.is_multiple_of(PRUNED_EVERY) { self.prune_runs() } else { Ok(()) }
+        if counter.stream_position()?.is_multiple_of(PRUNED_EVERY) {
+            self.prune_runs()
+        } else {
+            Ok(())
+        }
     }
 
     /// Deletes the oldest logs beyond [`KEPT_RUNS`].
@@ -90,16 +116,27 @@ impl State {
         let mut kept = files::names_in(&self.root.join("kept"))?;
         kept.sort_unstable();
         logs.retain(|log| {
-            log.strip_suffix(".jsonl").is_some_and(|id| kept.binary_search_by_key(&id, String::as_str).is_err())
+            log.strip_suffix(".jsonl")
+                .is_some_and(|id| kept.binary_search_by_key(&id, String::as_str).is_err())
         });
         let surplus = logs.len().saturating_sub(KEPT_RUNS);
         if surplus == 0 {
             return Ok(());
         }
         let (oldest, ..) = logs.select_nth_unstable(surplus);
-        for run in oldest.iter().filter_map(|log| log.strip_suffix(".jsonl")?.parse::<RunId>().ok()) {
-            if self.marker(&run.name)?.is_none_or(|marker| !marker.contains(&run.to_string())) {
-                for file in [self.output_of(&run), self.removal_mark(&run), self.log_path(&run)] {
+        for run in oldest
+            .iter()
+            .filter_map(|log| log.strip_suffix(".jsonl")?.parse::<RunId>().ok())
+        {
+            if self
+                .marker(&run.name)?
+                .is_none_or(|marker| !marker.contains(&run.to_string()))
+            {
+                for file in [
+                    self.output_of(&run),
+                    self.removal_mark(&run),
+                    self.log_path(&run),
+                ] {
                     files::if_present(std::fs::remove_file(file))?;
                 }
             }
@@ -117,8 +154,11 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let state = State::under(home.path());
         state.folder("runs").unwrap();
-        let runs: Vec<RunId> = (0..KEPT_RUNS + 4).map(|n| format!("{n:08}T0Z-run{n}").parse().unwrap()).collect();
-        runs.iter().for_each(|run| std::fs::write(state.log_path(run), "").unwrap());
+        let runs: Vec<RunId> = (0..KEPT_RUNS + 4)
+            .map(|n| format!("{n:08}T0Z-run{n}").parse().unwrap())
+            .collect();
+        runs.iter()
+            .for_each(|run| std::fs::write(state.log_path(run), "").unwrap());
         state.keep_run(&runs[0]).unwrap();
         let live = state.claim(&runs[1].name).unwrap().unwrap();
         live.write_marker(&runs[1].to_string()).unwrap();

@@ -17,8 +17,19 @@ pub struct Actions(pub Arc<Desk>);
 
 impl Actions {
     pub fn new(run: &Run, gate: Arc<Gate>) -> Result<Self> {
-        let inside = run.sandbox.as_ref().context("there is no sandbox")?.network().clone();
-        Ok(Self(Arc::new(Desk::new(run.state.clone(), run.plan.clone(), run.blueprint.clone(), gate, inside))))
+        let inside = run
+            .sandbox
+            .as_ref()
+            .context("there is no sandbox")?
+            .network()
+            .clone();
+        Ok(Self(Arc::new(Desk::new(
+            run.state.clone(),
+            run.plan.clone(),
+            run.blueprint.clone(),
+            gate,
+            inside,
+        ))))
     }
 }
 
@@ -26,7 +37,9 @@ impl Service for Actions {
     fn finish(&mut self, _: &Run, outcome: &mut Outcome) -> Result<()> {
         if self.0.close()? > 0 {
             let how = "a proposal ends with its sandbox, and `nemogate agent execute` waits for the answer";
-            outcome.summary.push(format!("an action was still waiting for approval, and was not done: {how}"));
+            outcome.summary.push(format!(
+                "an action was still waiting for approval, and was not done: {how}"
+            ));
         }
         Ok(())
     }
@@ -44,14 +57,37 @@ pub(super) fn finish_after_crash(state: &State, log: &Log, is_intact: bool) -> R
 pub fn supervise_one() -> Result<u8> {
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     SigSet::empty().thread_set_mask()?;
-    let Order { parent, name, blueprint: (choice, cwd, identity), state: root, job } =
-        serde_json::from_reader(std::io::stdin().lock())?;
-    ensure!(std::os::unix::process::parent_id() == parent, "the run that ordered it has gone");
-    let request = crate::plan::Request { name: Some(name), ..job.request() };
+    let Order {
+        parent,
+        name,
+        blueprint: (choice, cwd, identity),
+        state: root,
+        job,
+    } = serde_json::from_reader(std::io::stdin().lock())?;
+    ensure!(
+        std::os::unix::process::parent_id() == parent,
+        "the run that ordered it has gone"
+    );
+    let request = crate::plan::Request {
+        name: Some(name),
+        ..job.request()
+    };
     let (prepared, state) = (super::prepare(&request)?, State::locate()?);
-    let blueprint = blueprint::resolve(&state, choice.as_deref(), &cwd)?.verify(&[identity.digest])?;
-    ensure!(*blueprint.identity() == identity, "the run's blueprint is now {}", blueprint.identity());
+    let blueprint =
+        blueprint::resolve(&state, choice.as_deref(), &cwd)?.verify(&[identity.digest])?;
+    ensure!(
+        *blueprint.identity() == identity,
+        "the run's blueprint is now {}",
+        blueprint.identity()
+    );
     // Planned with the user's state, so that it is hidden.
     let plan = job.plan(&state, &blueprint, &request)?;
-    prepared.run(State { root: root.to_path_buf(), ..state }, plan, blueprint)
+    prepared.run(
+        State {
+            root: root.to_path_buf(),
+            ..state
+        },
+        plan,
+        blueprint,
+    )
 }

@@ -38,10 +38,24 @@ struct Login {
 
 impl AgentHome {
     /// `None` if there is nothing to do.
-    pub fn prepare(Run { state, plan, blueprint, .. }: &Run, gate: Arc<Gate>) -> Result<Option<Self>> {
+    pub fn prepare(
+        Run {
+            state,
+            plan,
+            blueprint,
+            ..
+        }: &Run,
+        gate: Arc<Gate>,
+    ) -> Result<Option<Self>> {
         let agent = &plan.policy.agent;
-        let Some(name) = plan.home.as_ref().filter(|_| *agent != Default::default()) else { return Ok(None) };
-        let mut prepared = Self { home: Tree::open(&state.home_of(name))?, gate, logins: Vec::new() };
+        let Some(name) = plan.home.as_ref().filter(|_| *agent != Default::default()) else {
+            return Ok(None);
+        };
+        let mut prepared = Self {
+            home: Tree::open(&state.home_of(name))?,
+            gate,
+            logins: Vec::new(),
+        };
         for file in &agent.settings {
             prepared
                 .copy_settings(state, plan, blueprint, file)
@@ -50,7 +64,9 @@ impl AgentHome {
         for (file, keys) in &agent.set {
             // The agent may read what this does not, such as JSON with comments. No layer depends on it.
             if let Err(error) = prepared.set(file, keys) {
-                text::say(format_args!("the profile's keys were not set in the sandbox's {file}: {error:#}"));
+                text::say(format_args!(
+                    "the profile's keys were not set in the sandbox's {file}: {error:#}"
+                ));
             }
         }
         for file in &agent.login {
@@ -62,30 +78,63 @@ impl AgentHome {
 
     fn set(&self, file: &InHome, keys: &Map<String, Value>) -> Result<()> {
         let stored = self.home.read(file.relative(), LARGEST_FILE)?;
-        let before = stored.map(|bytes| file.parse(&String::from_utf8_lossy(&bytes))).transpose()?;
+        let before = stored
+            .map(|bytes| file.parse(&String::from_utf8_lossy(&bytes)))
+            .transpose()?;
         let mut after = before.clone().unwrap_or_default();
         set_keys(&mut after, keys);
-        if before.as_ref() == Some(&after) { Ok(()) } else { self.put(file, file.render(&after)?.as_bytes()) }
+        if before.as_ref() == Some(&after) {
+            Ok(())
+        } else {
+            self.put(file, file.render(&after)?.as_bytes())
+        }
     }
 
     fn put(&self, file: &InHome, bytes: &[u8]) -> Result<()> {
-        self.home.make_folders(file.relative().parent().unwrap_or(Path::new("")))?;
+        self.home
+            .make_folders(file.relative().parent().unwrap_or(Path::new("")))?;
         self.home.put_file(file.relative(), 0o600, bytes).map(drop)
     }
 
     /// What the agent changes in its copy lasts until the user changes the original.
-    fn copy_settings(&self, state: &State, plan: &Plan, blueprint: &Verified, file: &InHome) -> Result<()> {
+    fn copy_settings(
+        &self,
+        state: &State,
+        plan: &Plan,
+        blueprint: &Verified,
+        file: &InHome,
+    ) -> Result<()> {
         let original = resolve(&state.home.join(file.relative()))?;
-        let is_writable = |folder: &Path| plan.reach(folder).standing == Standing::Granted(Access::Write);
-        let could_be_planted = original.links.iter().filter_map(|link| link.at.parent()).any(is_writable);
-        let Some(found) = original.real.metadata().ok().filter(|found| found.is_file() && !could_be_planted) else {
+        let is_writable =
+            |folder: &Path| plan.reach(folder).standing == Standing::Granted(Access::Write);
+        let could_be_planted = original
+            .links
+            .iter()
+            .filter_map(|link| link.at.parent())
+            .any(is_writable);
+        let Some(found) = original
+            .real
+            .metadata()
+            .ok()
+            .filter(|found| found.is_file() && !could_be_planted)
+        else {
             return Ok(());
         };
-        if self.home.stat(file.relative())?.is_some_and(|copy| changed_at(&copy) > changed_at(&found)) {
+        if self
+            .home
+            .stat(file.relative())?
+            .is_some_and(|copy| changed_at(&copy) > changed_at(&found))
+        {
             return Ok(());
         }
-        let text = String::from_utf8(files::read_limited(File::open(&original.real)?, LARGEST_FILE)?)?;
-        let rail = InputRail::new(&Rules::parse(blueprint.files_under("rails/"), &[])?, &secret_values(&text))?;
+        let text = String::from_utf8(files::read_limited(
+            File::open(&original.real)?,
+            LARGEST_FILE,
+        )?)?;
+        let rail = InputRail::new(
+            &Rules::parse(blueprint.files_under("rails/"), &[])?,
+            &secret_values(&text),
+        )?;
         let cleaned = match (rail.without_secrets(&text), file.parse(&text)) {
             (cleaned, Ok(mut settings)) if cleaned != text => {
                 drop_secrets(&mut settings, &rail);
@@ -110,7 +159,11 @@ impl AgentHome {
         Ok(Login {
             file: file.clone(),
             shared,
-            at_launch: self.home.read(file.relative(), LARGEST_LOGIN).ok().flatten(),
+            at_launch: self
+                .home
+                .read(file.relative(), LARGEST_LOGIN)
+                .ok()
+                .flatten(),
         })
     }
 }
@@ -119,15 +172,25 @@ impl Service for AgentHome {
     /// Shares a login that the run made, renewed or ended. A tainted run could have swapped it for
     /// someone else's account, so what it did stays in its own home.
     fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
-        for Login { file, shared, at_launch } in &self.logins {
-            let Ok(now) = self.home.read(file.relative(), LARGEST_LOGIN) else { continue };
+        for Login {
+            file,
+            shared,
+            at_launch,
+        } in &self.logins
+        {
+            let Ok(now) = self.home.read(file.relative(), LARGEST_LOGIN) else {
+                continue;
+            };
             match now {
                 now if now == *at_launch => {}
-                _ if self.gate.taint().is_some() => {
-                    outcome.summary.push(format!("this run was tainted, so its change to {file} is not shared"))
-                }
+                _ if self.gate.taint().is_some() => outcome.summary.push(format!(
+                    "this run was tainted, so its change to {file} is not shared"
+                )),
                 // An empty file tells the other homes that the login has ended.
-                now => run.state.folder("logins").and_then(|_| files::replace(shared, &now.unwrap_or_default()))?,
+                now => run
+                    .state
+                    .folder("logins")
+                    .and_then(|_| files::replace(shared, &now.unwrap_or_default()))?,
             }
         }
         Ok(())
@@ -138,7 +201,9 @@ impl Service for AgentHome {
 fn drop_secrets(settings: &mut Value, rail: &InputRail) {
     let keep = |value: &mut Value| {
         drop_secrets(value, rail);
-        value.as_str().is_none_or(|text| rail.without_secrets(text) == text)
+        value
+            .as_str()
+            .is_none_or(|text| rail.without_secrets(text) == text)
     };
     match settings {
         Value::Object(members) => members.retain(|_, value| keep(value)),

@@ -39,13 +39,17 @@ pub struct Approvals {
 
 impl Approvals {
     pub fn new(gate: Arc<Gate>) -> Self {
-        Self { gate, announced: HashSet::new() }
+        Self {
+            gate,
+            announced: HashSet::new(),
+        }
     }
 
     fn settle(&self, run: &Run, id: &str, reply: &Reply, by: &str) -> Result<()> {
         let remember = |rule: &Allow| {
             let workspace = run.plan.workspace.as_ref();
-            let workspace = workspace.context("a host is kept for a repository, and this run has none; use --run")?;
+            let workspace = workspace
+                .context("a host is kept for a repository, and this run has none; use --run")?;
             let rule = defaults::rule(&rule.host.to_string(), &rule.ports().collect::<Vec<_>>());
             defaults::add(&run.state, &workspace.project, &rule)
         };
@@ -64,7 +68,9 @@ impl Service for Approvals {
     fn news(&mut self) -> Vec<String> {
         self.gate.queue.hush();
         let mut waiting = self.gate.queue.waiting();
-        waiting.retain(|new| self.announced.len() < MOST_NOTICES && self.announced.insert(new.id.clone()));
+        waiting.retain(|new| {
+            self.announced.len() < MOST_NOTICES && self.announced.insert(new.id.clone())
+        });
         let timeout = self.gate.policy().profile.approvals.timeout();
         let notice = |Waiting { id, subject, .. }: Waiting| {
             format!(
@@ -79,13 +85,20 @@ impl Service for Approvals {
     fn answer(&mut self, run: &Run, request: &Request) -> Option<Result<Value>> {
         match request {
             Request::Approvals => Some(Ok(json!(self.gate.queue.waiting()))),
-            Request::Answer { id, reply, by } => Some(self.settle(run, id, reply, by).map(|()| Value::Null)),
+            Request::Answer { id, reply, by } => {
+                Some(self.settle(run, id, reply, by).map(|()| Value::Null))
+            }
             _ => None,
         }
     }
 
     fn describe(&self, _: &Run, details: &mut Map<String, Value>) {
-        let waiting = self.gate.queue.waiting().into_iter().map(|one| format!("{} ({})", one.subject, one.id));
+        let waiting = self
+            .gate
+            .queue
+            .waiting()
+            .into_iter()
+            .map(|one| format!("{} ({})", one.subject, one.id));
         details.insert("waiting".into(), waiting.collect());
     }
 
@@ -103,27 +116,51 @@ impl Queues {
     pub fn look(&mut self, state: &State) -> Result<Vec<Waiting>> {
         let mut before = std::mem::take(&mut self.0);
         for name in state.marked_names()? {
-            let (true, Some(marker)) = (state.is_live(&name)?, state.marker(&name)?) else { continue };
-            let known = before.remove(&name).filter(|(seen, _, at)| *seen == marker && at.elapsed() < ASK_AGAIN_AFTER);
+            let (true, Some(marker)) = (state.is_live(&name)?, state.marker(&name)?) else {
+                continue;
+            };
+            let known = before
+                .remove(&name)
+                .filter(|(seen, _, at)| *seen == marker && at.elapsed() < ASK_AGAIN_AFTER);
             // A run that is suspended, ungoverned, starting or ending has nothing that could be answered.
             let asked = || {
-                (marker, control::ask(state, &name, &Request::Approvals, PATIENCE).unwrap_or_default(), Instant::now())
+                (
+                    marker,
+                    control::ask(state, &name, &Request::Approvals, PATIENCE).unwrap_or_default(),
+                    Instant::now(),
+                )
             };
             self.0.insert(name.clone(), known.unwrap_or_else(asked));
         }
-        Ok(self.0.values().flat_map(|(_, waiting, _)| waiting.clone()).collect())
+        Ok(self
+            .0
+            .values()
+            .flat_map(|(_, waiting, _)| waiting.clone())
+            .collect())
     }
 }
 
 /// Answers a request, whichever run holds it. `means` is how the person did so.
 pub fn answer(state: &State, id: &str, reply: Reply, means: &str) -> Result<Waiting> {
-    let found = Queues::default().look(state)?.into_iter().find(|waiting| waiting.id == id);
+    let found = Queues::default()
+        .look(state)?
+        .into_iter()
+        .find(|waiting| waiting.id == id);
     let waiting = found.with_context(|| no_longer_waits(id))?;
     let uid = nix::unistd::getuid();
     let by = match std::env::var("USER") {
         Ok(user) => format!("{user} (uid {uid}, {means})"),
         Err(_) => format!("uid {uid} ({means})"),
     };
-    control::ask::<()>(state, &waiting.sandbox, &Request::Answer { id: id.into(), reply, by }, 5 * PATIENCE)?;
+    control::ask::<()>(
+        state,
+        &waiting.sandbox,
+        &Request::Answer {
+            id: id.into(),
+            reply,
+            by,
+        },
+        5 * PATIENCE,
+    )?;
     Ok(waiting)
 }

@@ -29,11 +29,17 @@ pub struct Attached {
 /// Runs a second command in a live sandbox, and gives its status.
 pub fn exec(state: &State, name: &Name, argv: Vec<OsText>) -> Result<u8> {
     let session = control::connect(state, name)?;
-    let request = Request::Exec { argv, term: std::env::var_os("TERM").map(Into::into) };
+    let request = Request::Exec {
+        argv,
+        term: std::env::var_os("TERM").map(Into::into),
+    };
     session.send(&request, &sys::fd::STANDARD)?;
     let (signals, mut attached) = (Signals::catch(true)?, Attached::new(session));
     loop {
-        let ready = wait::until_ready([vec![signals.wake_on()], attached.wake_on()].concat(), attached.wake_by())?;
+        let ready = wait::until_ready(
+            [vec![signals.wake_on()], attached.wake_on()].concat(),
+            attached.wake_by(),
+        )?;
         if let Some(status) = attached.wake(&ready[1..])? {
             return Ok(exit::of_status(status));
         }
@@ -45,7 +51,13 @@ pub fn exec(state: &State, name: &Name, argv: Vec<OsText>) -> Result<u8> {
 
 impl Attached {
     pub fn new(session: Channel) -> Self {
-        Self { session, terminal: None, has_started: false, is_stopped: false, was_told_to_stop: false }
+        Self {
+            session,
+            terminal: None,
+            has_started: false,
+            is_stopped: false,
+            was_told_to_stop: false,
+        }
     }
 
     pub fn has_started(&self) -> bool {
@@ -54,7 +66,9 @@ impl Attached {
 
     pub fn wake_on(&self) -> Vec<PollFd<'_>> {
         let session = PollFd::new(self.session.as_fd(), PollFlags::POLLIN);
-        std::iter::once(session).chain(self.terminal.iter().flat_map(Terminal::wake_on)).collect()
+        std::iter::once(session)
+            .chain(self.terminal.iter().flat_map(Terminal::wake_on))
+            .collect()
     }
 
     pub fn wake_by(&self) -> Option<Instant> {
@@ -82,7 +96,11 @@ impl Attached {
         }
         // A command that stops by itself must not be able to suspend its supervisor.
         if self.is_stopped
-            && (self.was_told_to_stop || self.terminal.as_ref().is_some_and(Terminal::operator_just_typed))
+            && (self.was_told_to_stop
+                || self
+                    .terminal
+                    .as_ref()
+                    .is_some_and(Terminal::operator_just_typed))
         {
             self.suspend()?;
         }

@@ -28,31 +28,51 @@ pub enum Place {
 
 /// How a command starts in this run's sandbox.
 pub fn spawn_of(plan: &Plan, argv: Vec<crate::text::OsText>) -> Spawn {
-    Spawn { argv, env: plan.command.environment(), cwd: plan.command.cwd.clone() }
+    Spawn {
+        argv,
+        env: plan.command.environment(),
+        cwd: plan.command.cwd.clone(),
+    }
 }
 
 impl Command {
     pub fn start(run: &Run, streams: [BorrowedFd; 3]) -> Result<Self> {
         let planned = &run.plan.command;
         let Some(sandbox) = &run.sandbox else {
-            let (program, arguments) = planned.argv.split_first().context("no command was given")?;
+            let (program, arguments) =
+                planned.argv.split_first().context("no command was given")?;
             let [input, output, errors] = streams.map(|stream| stream.try_clone_to_owned());
             let spawned = std::process::Command::new(&program.0)
                 .args(arguments.iter().map(|word| &word.0))
                 .envs(planned.env.iter().map(|(name, value)| (name, &value.0)))
-                .current_dir(run.plan.request.cwd.join(run.plan.request.workspace.clone().unwrap_or_default()))
+                .current_dir(
+                    run.plan
+                        .request
+                        .cwd
+                        .join(run.plan.request.workspace.clone().unwrap_or_default()),
+                )
                 .stdin(input?)
                 .stdout(output?)
                 .stderr(errors?)
                 .spawn();
             // Signals are caught only now, since a child would inherit the mask.
             let child = spawned.map_err(|error| NotStarted::of_exec(program, &error))?;
-            return Ok(Self { signals: Signals::catch(false)?, place: Place::Native(child) });
+            return Ok(Self {
+                signals: Signals::catch(false)?,
+                place: Place::Native(child),
+            });
         };
         let signals = Signals::catch(true)?;
         let (session, inits_end) = Channel::pair()?;
-        sandbox.spawn(spawn_of(&run.plan, planned.argv.clone()), inits_end.as_fd(), streams)?;
-        Ok(Self { signals, place: Place::Inside(Attached::new(session)) })
+        sandbox.spawn(
+            spawn_of(&run.plan, planned.argv.clone()),
+            inits_end.as_fd(),
+            streams,
+        )?;
+        Ok(Self {
+            signals,
+            place: Place::Inside(Attached::new(session)),
+        })
     }
 
     pub fn wake_on(&self) -> Vec<PollFd<'_>> {
@@ -76,7 +96,10 @@ impl Command {
     /// Tells the operator something while the command runs.
     pub fn tell(&self, news: &str) {
         match &self.place {
-            Place::Inside(Attached { terminal: Some(terminal), .. }) => terminal.tell(news),
+            Place::Inside(Attached {
+                terminal: Some(terminal),
+                ..
+            }) => terminal.tell(news),
             _ => crate::text::say(news),
         }
     }

@@ -36,12 +36,18 @@ pub(super) fn connect(state: &State, name: &Name) -> Result<Channel> {
 }
 
 /// Sends a request, and waits for its answer for at most `patience`.
-pub fn ask<T: DeserializeOwned>(state: &State, name: &Name, request: &Request, patience: Duration) -> Result<T> {
+pub fn ask<T: DeserializeOwned>(
+    state: &State,
+    name: &Name,
+    request: &Request,
+    patience: Duration,
+) -> Result<T> {
     let channel = connect(state, name)?;
     channel.limit_waiting(Some(patience))?;
     channel.send(request, &[])?;
-    let (answer, _) =
-        channel.expect::<Result<T, String>>().with_context(|| format!("{name} does not answer; is it suspended?"))?;
+    let (answer, _) = channel
+        .expect::<Result<T, String>>()
+        .with_context(|| format!("{name} does not answer; is it suspended?"))?;
     answer.map_err(|reason| anyhow!(reason))
 }
 
@@ -50,9 +56,13 @@ pub fn stop(state: &State, name: &Name) -> Result<()> {
     let channel = connect(state, name)?;
     channel.send(&Request::Stop, &[])?;
     // A run that was suspended with Ctrl-Z could not hear that.
-    let supervisor = nix::sys::socket::getsockopt(&channel, nix::sys::socket::sockopt::PeerCredentials)?.pid();
+    let supervisor =
+        nix::sys::socket::getsockopt(&channel, nix::sys::socket::sockopt::PeerCredentials)?.pid();
     if supervisor > 0 {
-        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(supervisor), nix::sys::signal::Signal::SIGCONT);
+        let _ = nix::sys::signal::kill(
+            nix::unistd::Pid::from_raw(supervisor),
+            nix::sys::signal::Signal::SIGCONT,
+        );
     }
     channel.receive::<()>().map(drop)
 }

@@ -11,7 +11,11 @@ use crate::text;
 
 /// A `[[network.allow]]` table, as a person would write it.
 pub fn rule(host: &str, ports: &[u16]) -> String {
-    let ports = if ports == WEB_PORTS { String::new() } else { format!("ports = {ports:?}\n") };
+    let ports = if ports == WEB_PORTS {
+        String::new()
+    } else {
+        format!("ports = {ports:?}\n")
+    };
     format!("\n[[network.allow]]\nhost = {host:?}\n{ports}")
 }
 

@@ -46,7 +46,12 @@ pub enum Barrier {
 
 impl Facts {
     pub fn observe() -> Self {
-        let read = |path: &str| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+        let read = |path: &str| {
+            fs::read_to_string(path)
+                .unwrap_or_default()
+                .trim()
+                .to_owned()
+        };
         let profile = read("/proc/self/attr/current");
         Self {
             is_root: nix::unistd::geteuid().is_root(),
@@ -54,14 +59,20 @@ impl Facts {
                 caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SETFCAP),
                 Ok(false)
             ),
-            in_container: ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists())
+            in_container: ["/.dockerenv", "/run/.containerenv"]
+                .iter()
+                .any(|mark| Path::new(mark).exists())
                 || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
             has_seccomp_filter: read("/proc/self/status").contains("Seccomp:\t2"),
             // gVisor reports this fixed build date.
             is_gvisor: read("/proc/version").contains("Sun Jan 10 15:06:54 PST 2016"),
             in_sandbox: Path::new(crate::plan::RUN_CA).exists(),
-            is_wsl: read("/proc/sys/kernel/osrelease").to_lowercase().contains("microsoft"),
-            apparmor_restricts_user_namespaces: read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1",
+            is_wsl: read("/proc/sys/kernel/osrelease")
+                .to_lowercase()
+                .contains("microsoft"),
+            apparmor_restricts_user_namespaces: read(
+                "/proc/sys/kernel/apparmor_restrict_unprivileged_userns",
+            ) == "1",
             apparmor_profile: profile.strip_suffix(" (enforce)").map(String::from),
             user_namespaces_are_off: read("/proc/sys/kernel/unprivileged_userns_clone") == "0"
                 || read("/proc/sys/user/max_user_namespaces") == "0",
@@ -71,22 +82,33 @@ impl Facts {
 
     pub fn barrier(&self, failure: &Failure) -> Option<Barrier> {
         use Stage::*;
-        let is_denied = matches!(failure.errno, Some(libc::EPERM | libc::EACCES | libc::ENOSYS));
+        let is_denied = matches!(
+            failure.errno,
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS)
+        );
         Some(match (failure.stage, self.landlock) {
             _ if self.is_gvisor => Barrier::Gvisor,
             (Landlock, Some(Err(libc::EOPNOTSUPP))) => Barrier::LandlockDisabled,
-            (Landlock, Some(Err(_))) if self.has_seccomp_filter && self.in_container => Barrier::ContainerSeccomp,
+            (Landlock, Some(Err(_))) if self.has_seccomp_filter && self.in_container => {
+                Barrier::ContainerSeccomp
+            }
             (Landlock, Some(Err(_))) => Barrier::NoLandlock,
             (Landlock, Some(Ok(abi))) if abi < OLDEST_ABI => Barrier::OldLandlock,
-            (Landlock, _) if self.is_wsl && failure.errno == Some(libc::EACCES) => Barrier::WindowsDrive,
+            (Landlock, _) if self.is_wsl && failure.errno == Some(libc::EACCES) => {
+                Barrier::WindowsDrive
+            }
             (Namespaces, _) if self.user_namespaces_are_off => Barrier::UserNamespacesOff,
-            (Namespaces | Network, _) if failure.errno == Some(libc::ENOSPC) => Barrier::TooManyNamespaces,
+            (Namespaces | Network, _) if failure.errno == Some(libc::ENOSPC) => {
+                Barrier::TooManyNamespaces
+            }
             _ if !is_denied => return None,
             (Namespaces, _) if self.in_sandbox => Barrier::InsideSandbox,
             (Namespaces, _) if self.has_seccomp_filter => Barrier::ContainerSeccomp,
             (Identity, _) if self.is_root && self.lacks_setfcap => Barrier::RootWithoutSetfcap,
             (Proc, _) => Barrier::MaskedProc,
-            (Namespaces | Identity | Network | Mounts | Pivot, _) if self.apparmor_profile.is_some() => {
+            (Namespaces | Identity | Network | Mounts | Pivot, _)
+                if self.apparmor_profile.is_some() =>
+            {
                 Barrier::ContainerAppArmor
             }
             (Namespaces | Identity | Network | Mounts, _)
@@ -94,7 +116,9 @@ impl Facts {
             {
                 Barrier::AppArmorUserNamespaces
             }
-            (Identity | Network | Mounts | Pivot, _) if self.has_seccomp_filter => Barrier::ContainerSeccomp,
+            (Identity | Network | Mounts | Pivot, _) if self.has_seccomp_filter => {
+                Barrier::ContainerSeccomp
+            }
             _ => return None,
         })
     }
@@ -104,12 +128,14 @@ impl Barrier {
     /// The cause, and the cure.
     pub fn advice(self) -> (&'static str, &'static str) {
         match self {
-            Self::Gvisor => {
-                ("this is gVisor, which has no Landlock", "use the runc or crun runtime, or a virtual machine")
-            }
-            Self::NoLandlock => {
-                ("this kernel has no Landlock", "use Linux 5.19 or later, built with CONFIG_SECURITY_LANDLOCK")
-            }
+            Self::Gvisor => (
+                "this is gVisor, which has no Landlock",
+                "use the runc or crun runtime, or a virtual machine",
+            ),
+            Self::NoLandlock => (
+                "this kernel has no Landlock",
+                "use Linux 5.19 or later, built with CONFIG_SECURITY_LANDLOCK",
+            ),
             Self::LandlockDisabled => (
                 "Landlock is built in, but was not enabled at boot",
                 "add landlock to the kernel's lsm= parameter, and reboot",
@@ -150,14 +176,21 @@ impl Barrier {
                 "on WSL2, Landlock denies granted paths on Windows drives such as /mnt/c",
                 "move the project into the Linux filesystem, under your home",
             ),
-            Self::InsideSandbox => ("this is a nemogate sandbox, in which no other can start", "run it on the host"),
+            Self::InsideSandbox => (
+                "this is a nemogate sandbox, in which no other can start",
+                "run it on the host",
+            ),
         }
     }
 }
 
 /// Adds the diagnosis to a failure of the sandbox's set-up. Other errors pass unchanged.
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
-    match error.downcast_ref::<Failure>().and_then(|failure| Facts::observe().barrier(failure)).map(Barrier::advice) {
+    match error
+        .downcast_ref::<Failure>()
+        .and_then(|failure| Facts::observe().barrier(failure))
+        .map(Barrier::advice)
+    {
         Some((cause, cure)) => anyhow!("{error:#}\n  cause: {cause}\n  cure:  {cure}"),
         None => error,
     }
@@ -169,37 +202,112 @@ mod tests {
 
     #[test]
     fn each_barrier_is_told_apart() {
-        let plain = Facts { landlock: Some(Ok(6)), ..Facts::default() };
-        let ubuntu = Facts { apparmor_restricts_user_namespaces: true, ..plain.clone() };
+        let plain = Facts {
+            landlock: Some(Ok(6)),
+            ..Facts::default()
+        };
+        let ubuntu = Facts {
+            apparmor_restricts_user_namespaces: true,
+            ..plain.clone()
+        };
         let docker = Facts {
             in_container: true,
             has_seccomp_filter: true,
             apparmor_profile: Some("docker-default".into()),
             ..ubuntu.clone()
         };
-        let with_landlock = |landlock| Facts { landlock: Some(landlock), ..plain.clone() };
+        let with_landlock = |landlock| Facts {
+            landlock: Some(landlock),
+            ..plain.clone()
+        };
         for (facts, stage, errno, expected) in [
-            (&ubuntu, Stage::Identity, libc::EPERM, Some(Barrier::AppArmorUserNamespaces)),
-            (&ubuntu, Stage::Mounts, libc::EACCES, Some(Barrier::AppArmorUserNamespaces)),
-            (&Facts { is_root: true, ..ubuntu.clone() }, Stage::Mounts, libc::EACCES, None),
-            (&docker, Stage::Namespaces, libc::EPERM, Some(Barrier::ContainerSeccomp)),
-            (&docker, Stage::Mounts, libc::EACCES, Some(Barrier::ContainerAppArmor)),
-            (&docker, Stage::Proc, libc::EPERM, Some(Barrier::MaskedProc)),
-            (&Facts { is_gvisor: true, ..plain.clone() }, Stage::Mounts, libc::ENOSYS, Some(Barrier::Gvisor)),
             (
-                &Facts { user_namespaces_are_off: true, ..plain.clone() },
+                &ubuntu,
+                Stage::Identity,
+                libc::EPERM,
+                Some(Barrier::AppArmorUserNamespaces),
+            ),
+            (
+                &ubuntu,
+                Stage::Mounts,
+                libc::EACCES,
+                Some(Barrier::AppArmorUserNamespaces),
+            ),
+            (
+                &Facts {
+                    is_root: true,
+                    ..ubuntu.clone()
+                },
+                Stage::Mounts,
+                libc::EACCES,
+                None,
+            ),
+            (
+                &docker,
+                Stage::Namespaces,
+                libc::EPERM,
+                Some(Barrier::ContainerSeccomp),
+            ),
+            (
+                &docker,
+                Stage::Mounts,
+                libc::EACCES,
+                Some(Barrier::ContainerAppArmor),
+            ),
+            (&docker, Stage::Proc, libc::EPERM, Some(Barrier::MaskedProc)),
+            (
+                &Facts {
+                    is_gvisor: true,
+                    ..plain.clone()
+                },
+                Stage::Mounts,
+                libc::ENOSYS,
+                Some(Barrier::Gvisor),
+            ),
+            (
+                &Facts {
+                    user_namespaces_are_off: true,
+                    ..plain.clone()
+                },
                 Stage::Namespaces,
                 libc::ENOSPC,
                 Some(Barrier::UserNamespacesOff),
             ),
-            (&with_landlock(Ok(1)), Stage::Landlock, 0, Some(Barrier::OldLandlock)),
-            (&with_landlock(Err(libc::ENOSYS)), Stage::Landlock, libc::ENOSYS, Some(Barrier::NoLandlock)),
-            (&with_landlock(Err(libc::EOPNOTSUPP)), Stage::Landlock, libc::EOPNOTSUPP, Some(Barrier::LandlockDisabled)),
-            (&Facts { is_wsl: true, ..plain.clone() }, Stage::Landlock, libc::EACCES, Some(Barrier::WindowsDrive)),
+            (
+                &with_landlock(Ok(1)),
+                Stage::Landlock,
+                0,
+                Some(Barrier::OldLandlock),
+            ),
+            (
+                &with_landlock(Err(libc::ENOSYS)),
+                Stage::Landlock,
+                libc::ENOSYS,
+                Some(Barrier::NoLandlock),
+            ),
+            (
+                &with_landlock(Err(libc::EOPNOTSUPP)),
+                Stage::Landlock,
+                libc::EOPNOTSUPP,
+                Some(Barrier::LandlockDisabled),
+            ),
+            (
+                &Facts {
+                    is_wsl: true,
+                    ..plain.clone()
+                },
+                Stage::Landlock,
+                libc::EACCES,
+                Some(Barrier::WindowsDrive),
+            ),
             (&plain, Stage::Mounts, libc::ENOENT, None),
         ] {
             assert_eq!(
-                facts.barrier(&Failure { stage, errno: Some(errno), detail: String::new() }),
+                facts.barrier(&Failure {
+                    stage,
+                    errno: Some(errno),
+                    detail: String::new()
+                }),
                 expected,
                 "{stage:?}"
             );

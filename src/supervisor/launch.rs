@@ -35,33 +35,61 @@ pub struct Prepared {
 pub fn prepare(request: &Request) -> Result<Prepared> {
     sys::process::restore_default_action(Signal::SIGCHLD)?;
     let detached = request.detach.then(Detached::fork).transpose()?;
-    let sandbox = (!request.unsandboxed).then(Sandbox::create).transpose().map_err(diagnosis::explain)?;
+    let sandbox = (!request.unsandboxed)
+        .then(Sandbox::create)
+        .transpose()
+        .map_err(diagnosis::explain)?;
     Ok(Prepared { sandbox, detached })
 }
 
 impl Prepared {
     /// Applies a plan, waits for the run to end, and gives the status to exit with.
     pub fn run(self, state: State, plan: Plan, blueprint: Verified) -> Result<u8> {
-        let Self { sandbox, mut detached } = self;
-        anyhow::ensure!(sandbox.is_none() == plan.request.unsandboxed, "the plan is not the one that was prepared for");
+        let Self {
+            sandbox,
+            mut detached,
+        } = self;
+        anyhow::ensure!(
+            sandbox.is_none() == plan.request.unsandboxed,
+            "the plan is not the one that was prepared for"
+        );
         let (name, live) = claim_name(&state, plan.request.name.as_ref())?;
         let id = RunId::new(name);
         let built = Limits::arrange(&plan, &id).and_then(|limits| {
-            detached.as_mut().map_or(Ok(()), |detached| detached.open_output(&state, &id))?;
-            let built = sandbox.as_ref().map(|sandbox| build(sandbox, &state, &plan, &id, &limits, detached.as_ref()));
+            detached
+                .as_mut()
+                .map_or(Ok(()), |detached| detached.open_output(&state, &id))?;
+            let built = sandbox
+                .as_ref()
+                .map(|sandbox| build(sandbox, &state, &plan, &id, &limits, detached.as_ref()));
             Ok((limits, built.transpose()?))
         });
         let (limits, built) = match built {
             Ok(built) => built,
-            Err(error) => return live.release().and(Err(account_for(error, sandbox.as_ref()))),
+            Err(error) => {
+                return live
+                    .release()
+                    .and(Err(account_for(error, sandbox.as_ref())));
+            }
         };
         let log = Arc::new(Log::create(&state, id, live)?);
-        let run = Run { state, plan: Arc::new(plan), blueprint: Arc::new(blueprint), log, sandbox };
+        let run = Run {
+            state,
+            plan: Arc::new(plan),
+            blueprint: Arc::new(blueprint),
+            log,
+            sandbox,
+        };
         let mut services = Vec::new();
-        let end = supervise(&run, &limits, built, &mut services, detached).unwrap_or_else(|error| {
-            let NotStarted { status, reason } = NotStarted::of(account_for(error, run.sandbox.as_ref()));
-            End { reason: Some(reason), ..End::new(Ended::Failed, status) }
-        });
+        let end =
+            supervise(&run, &limits, built, &mut services, detached).unwrap_or_else(|error| {
+                let NotStarted { status, reason } =
+                    NotStarted::of(account_for(error, run.sandbox.as_ref()));
+                End {
+                    reason: Some(reason),
+                    ..End::new(Ended::Failed, status)
+                }
+            });
         finish(run, services, limits, end)
     }
 }
@@ -74,7 +102,10 @@ fn claim_name(state: &State, chosen: Option<&Name>) -> Result<(Name, Live)> {
             Some(live) if !live.read_marker()?.is_empty() => recovery::finish(state, live)?,
             Some(live) => return Ok((name, live)),
             // With no control socket, its holder is ending, or is another command that cleans up after a crash.
-            None if chosen.is_some() && state.connect(&name).is_err() && Instant::now() < patience => {
+            None if chosen.is_some()
+                && state.connect(&name).is_err()
+                && Instant::now() < patience =>
+            {
                 std::thread::sleep(Duration::from_millis(10))
             }
             None if chosen.is_some() => {
@@ -100,7 +131,9 @@ fn build(
         match &step.action {
             Action::Home { source } => files::make_private_folder(source)?,
             // Only what exists can be covered, and a sandbox must not be the one to create these.
-            Action::Empty if step.why == crate::plan::OWN_STATE => files::make_private_folder(&step.path)?,
+            Action::Empty if step.why == crate::plan::OWN_STATE => {
+                files::make_private_folder(&step.path)?
+            }
             _ => {}
         }
     }
@@ -137,7 +170,11 @@ fn supervise(
         profiles: plan.profiles.clone(),
         workspace: plan.workspace.clone(),
         home: plan.home.clone(),
-        lasting: plan.lasting_folders().into_iter().map(|(folder, _)| folder.into()).collect(),
+        lasting: plan
+            .lasting_folders()
+            .into_iter()
+            .map(|(folder, _)| folder.into())
+            .collect(),
         cgroups: limits.cgroups.paths().map(Into::into).collect(),
     };
     run.log.append(START, &start)?;
@@ -149,7 +186,9 @@ fn supervise(
         }
         None => {
             services.push(Box::new(super::report::Report::start(run, None)?));
-            text::say("warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network")
+            text::say(
+                "warning: --unsandboxed: UNGOVERNED. The command runs as you, with your files, keys and network",
+            )
         }
     }
     let command = Command::start(run, detach::streams(detached.as_ref()))?;
@@ -170,9 +209,20 @@ fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: En
         run.sandbox = None;
     }
     run.sandbox.iter().for_each(Sandbox::make_room);
-    let mut outcome = Outcome { summary: end.reason.iter().cloned().collect(), end };
-    if let Some(memory) = run.plan.policy.process.memory.filter(|_| limits.cgroups.ran_out_of_memory()) {
-        outcome.summary.push(format!("a process was killed for going over memory = {memory}"));
+    let mut outcome = Outcome {
+        summary: end.reason.iter().cloned().collect(),
+        end,
+    };
+    if let Some(memory) = run
+        .plan
+        .policy
+        .process
+        .memory
+        .filter(|_| limits.cgroups.ran_out_of_memory())
+    {
+        outcome.summary.push(format!(
+            "a process was killed for going over memory = {memory}"
+        ));
     }
     let mut finished = Ok(());
     for mut service in services {

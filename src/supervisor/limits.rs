@@ -21,10 +21,15 @@ impl Limits {
                 asked.memory.is_none() && asked.max_processes.is_none(),
                 "memory and max_processes cannot be enforced under --unsandboxed"
             );
-            return Ok(Self { processes: ProcessLimit::None, cgroups });
+            return Ok(Self {
+                processes: ProcessLimit::None,
+                cgroups,
+            });
         }
         if let Some(memory) = asked.memory {
-            cgroups.limit_memory(&name, memory.0).with_context(|| format!("cannot enforce memory = {memory}"))?;
+            cgroups
+                .limit_memory(&name, memory.0)
+                .with_context(|| format!("cannot enforce memory = {memory}"))?;
         }
         let most = asked.max_processes.map_or(DEFAULT_PROCESSES, u32::from);
         // Joining a cgroup takes milliseconds, so it is the last choice.
@@ -36,7 +41,11 @@ impl Limits {
             match cgroups.limit_processes(&name, most) {
                 Ok(()) => ProcessLimit::Cgroup(most),
                 Err(_) if asked.max_processes.is_none() => ProcessLimit::None,
-                Err(error) => return Err(error.context(format!("cannot enforce max_processes = {most} for root"))),
+                Err(error) => {
+                    return Err(
+                        error.context(format!("cannot enforce max_processes = {most} for root"))
+                    );
+                }
             }
         };
         Ok(Self { processes, cgroups })

@@ -49,28 +49,57 @@ struct Running {
 }
 
 impl Network {
-    pub fn start(run: &Run, gate: Arc<Gate>, authority: Authority, handlers: Vec<Arc<dyn Handler>>) -> Result<Self> {
+    pub fn start(
+        run: &Run,
+        gate: Arc<Gate>,
+        authority: Authority,
+        handlers: Vec<Arc<dyn Handler>>,
+    ) -> Result<Self> {
         let planned = run.plan.policy.clone();
         planned.credentials().try_for_each(secret::check)?;
-        let sockets = run.sandbox.as_ref().context("there is no sandbox")?.network().take_first_sockets()?;
+        let sockets = run
+            .sandbox
+            .as_ref()
+            .context("there is no sandbox")?
+            .network()
+            .take_first_sockets()?;
         let mut service = Self {
             gate,
-            dormant: Some(Dormant { sockets, authority, handlers }),
+            dormant: Some(Dormant {
+                sockets,
+                authority,
+                handlers,
+            }),
             running: None,
             planned,
             edits: Vec::new(),
         };
         // These are reached with no lookup, so their ports must be open before the command starts.
         let network = &run.plan.policy.network;
-        if !network.publish.is_empty() || network.allow.iter().any(|rule| rule.host.addresses().is_some()) {
+        if !network.publish.is_empty()
+            || network
+                .allow
+                .iter()
+                .any(|rule| rule.host.addresses().is_some())
+        {
             let network = network.clone();
-            service.on_gateway(run, |gateway| async move { gateway.prepare(&network).await })??;
+            service.on_gateway(
+                run,
+                |gateway| async move { gateway.prepare(&network).await },
+            )??;
         }
         Ok(service)
     }
 
     fn running(&mut self, run: &Run) -> Result<&Running> {
-        if let Some((Dormant { sockets, authority, handlers }, sandbox)) = self.dormant.take().zip(run.sandbox.as_ref())
+        if let Some((
+            Dormant {
+                sockets,
+                authority,
+                handlers,
+            },
+            sandbox,
+        )) = self.dormant.take().zip(run.sandbox.as_ref())
         {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
@@ -79,25 +108,44 @@ impl Network {
             let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
             let gateway = {
                 let _in_runtime = handle.enter();
-                Gateway::start(self.gate.clone(), authority, handlers, sandbox.network().clone(), sockets)?
+                Gateway::start(
+                    self.gate.clone(),
+                    authority,
+                    handlers,
+                    sandbox.network().clone(),
+                    sockets,
+                )?
             };
-            let thread = std::thread::Builder::new().name("gateway".into()).spawn(move || {
-                // A log that outgrows `ulimit -f` then gives an error, which denies, instead of a crash.
-                let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
-                let _ = runtime.block_on(stopped);
-                runtime.shutdown_background();
-            })?;
-            self.running = Some(Running { gateway, runtime: handle, stop, thread });
+            let thread = std::thread::Builder::new()
+                .name("gateway".into())
+                .spawn(move || {
+                    // A log that outgrows `ulimit -f` then gives an error, which denies, instead of a crash.
+                    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+                    let _ = runtime.block_on(stopped);
+                    runtime.shutdown_background();
+                })?;
+            self.running = Some(Running {
+                gateway,
+                runtime: handle,
+                stop,
+                thread,
+            });
         }
         self.running.as_ref().context("the gateway has stopped")
     }
 
     /// Does something on the gateway's thread, and waits for it.
-    fn on_gateway<F>(&mut self, run: &Run, work: impl FnOnce(Arc<Gateway>) -> F) -> Result<F::Output>
+    fn on_gateway<F>(
+        &mut self,
+        run: &Run,
+        work: impl FnOnce(Arc<Gateway>) -> F,
+    ) -> Result<F::Output>
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let Running { gateway, runtime, .. } = self.running(run)?;
+        let Running {
+            gateway, runtime, ..
+        } = self.running(run)?;
         let (work, (done, result)) = (work(gateway.clone()), mpsc::channel());
         runtime.spawn(async move { done.send(work.await).is_ok() });
         result.recv().context("the gateway has stopped")
@@ -115,8 +163,10 @@ impl Network {
         change.check_effect(&profile)?;
         let description = change.to_string();
         let closed = self.on_gateway(run, |gateway| async move {
-            let changed =
-                gateway.prepare(&profile.network).await.and_then(|()| gateway.gate.set_policy(profile, &description));
+            let changed = gateway
+                .prepare(&profile.network)
+                .await
+                .and_then(|()| gateway.gate.set_policy(profile, &description));
             // After a failure too, to close what was opened for a policy that never came.
             let closed = gateway.enforce().await;
             changed.map(|()| closed)
@@ -131,25 +181,38 @@ impl Network {
 
     /// The ports on which the sandbox's own programs listen.
     fn listening(&self, run: &Run) -> BTreeSet<u16> {
-        let tables = run
-            .sandbox
-            .iter()
-            .flat_map(|sandbox| ["tcp", "tcp6"].map(|table| format!("/proc/{}/net/{table}", sandbox.init_pid())));
-        let tables: String = tables.filter_map(|table| std::fs::read_to_string(table).ok()).collect();
+        let tables = run.sandbox.iter().flat_map(|sandbox| {
+            ["tcp", "tcp6"].map(|table| format!("/proc/{}/net/{table}", sandbox.init_pid()))
+        });
+        let tables: String = tables
+            .filter_map(|table| std::fs::read_to_string(table).ok())
+            .collect();
         let is_ours = |address: &SocketAddr| match &self.running {
             Some(running) => running.gateway.listens_at(address),
             None => address.is_ipv4() && WEB_PORTS.contains(&address.port()),
         };
-        tables.lines().filter_map(listener).filter(|address| !is_ours(address)).map(|address| address.port()).collect()
+        tables
+            .lines()
+            .filter_map(listener)
+            .filter(|address| !is_ours(address))
+            .map(|address| address.port())
+            .collect()
     }
 }
 
 /// The address in a line of `/proc/net/tcp`, if the socket listens. It is written as native words.
 fn listener(line: &str) -> Option<SocketAddr> {
-    let [_, local, _, "0A", ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let [_, local, _, "0A", ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+        return None;
+    };
     let (address, port) = local.split_once(':')?;
     let words = hex::decode(address).ok()?;
-    let bytes: Vec<u8> = words.as_chunks().0.iter().flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
+    let bytes: Vec<u8> = words
+        .as_chunks()
+        .0
+        .iter()
+        .flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes())
+        .collect();
     let address: IpAddr = match <[u8; 4]>::try_from(&bytes[..]) {
         Ok(four) => Ipv4Addr::from(four).into(),
         Err(_) => Ipv6Addr::from(<[u8; 16]>::try_from(&bytes[..]).ok()?).into(),
@@ -161,7 +224,9 @@ impl Service for Network {
     fn wake_on(&self) -> Vec<BorrowedFd<'_>> {
         self.dormant
             .iter()
-            .flat_map(|Dormant { sockets: first, .. }| [first.dns.as_fd(), first.http.as_fd(), first.https.as_fd()])
+            .flat_map(|Dormant { sockets: first, .. }| {
+                [first.dns.as_fd(), first.http.as_fd(), first.https.as_fd()]
+            })
             .collect()
     }
 
@@ -170,7 +235,9 @@ impl Service for Network {
     }
 
     fn answer(&mut self, run: &Run, request: &Request) -> Option<Result<Value>> {
-        let Request::Policy(change) = request else { return None };
+        let Request::Policy(change) = request else {
+            return None;
+        };
         Some(self.change(run, change))
     }
 
@@ -191,8 +258,8 @@ impl Service for Network {
 
     fn finish(&mut self, run: &Run, _: &mut Outcome) -> Result<()> {
         // A program may send and exit without waiting, and what it sent still counts.
-        let has_traffic =
-            self.running.is_some() || wait::until_readable(self.wake_on(), Some(Instant::now()))?.contains(&true);
+        let has_traffic = self.running.is_some()
+            || wait::until_readable(self.wake_on(), Some(Instant::now()))?.contains(&true);
         if has_traffic && run.sandbox.is_some() {
             self.on_gateway(run, |gateway| async move { gateway.drain().await })?;
         }

@@ -54,7 +54,12 @@ pub struct End {
 
 impl End {
     pub fn new(ended: Ended, exit_code: u8) -> Self {
-        Self { ended, exit_code: Some(exit_code), reason: None, intact: None }
+        Self {
+            ended,
+            exit_code: Some(exit_code),
+            reason: None,
+            intact: None,
+        }
     }
 }
 

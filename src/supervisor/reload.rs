@@ -14,7 +14,14 @@ use crate::policy::host::{Endpoint, HostPattern};
 use crate::policy::network::Edit;
 
 /// Every other section is locked.
-const RELOADABLE: [&str; 6] = ["description", "network", "inference", "rails", "approvals", "actions"];
+const RELOADABLE: [&str; 6] = [
+    "description",
+    "network",
+    "inference",
+    "rails",
+    "approvals",
+    "actions",
+];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,7 +33,11 @@ pub enum Change {
 impl Change {
     /// `policy allow` must not report success for a host that a wider denial still covers.
     pub(super) fn check_effect(&self, profile: &Profile) -> Result<()> {
-        if let Self::Edit(Edit::Allow(Endpoint { host: HostPattern::Exact(host), port })) = self {
+        if let Self::Edit(Edit::Allow(Endpoint {
+            host: HostPattern::Exact(host),
+            port,
+        })) = self
+        {
             let open = profile.network.open_ports(host);
             let is_open = port.map_or(!open.is_empty(), |port| open.contains(&port));
             ensure!(
@@ -59,7 +70,11 @@ pub struct Changed {
 /// The run's policy as its profiles now give it.
 pub(super) fn plan_again(run: &Run) -> Result<Profile> {
     let (plan, _) = run.plan.request.plan(&run.state)?;
-    ensure!(plan.blueprint == run.plan.blueprint, "its blueprint is now {}, and that needs a new run", plan.blueprint);
+    ensure!(
+        plan.blueprint == run.plan.blueprint,
+        "its blueprint is now {}, and that needs a new run",
+        plan.blueprint
+    );
     let locked = locked_changes(&run.plan.policy, &plan.policy)?;
     ensure!(
         locked.is_empty(),
@@ -73,18 +88,30 @@ pub(super) fn plan_again(run: &Run) -> Result<Profile> {
             "the sandbox can read {credential} already, so it cannot be held from it"
         );
     }
-    plan.policy.network.upstream_ca.as_deref().map(upstream::roots::certificates).transpose()?;
+    plan.policy
+        .network
+        .upstream_ca
+        .as_deref()
+        .map(upstream::roots::certificates)
+        .transpose()?;
     Ok(plan.policy)
 }
 
 fn locked_changes(old: &Profile, new: &Profile) -> Result<Vec<String>> {
     let (old, new) = (serde_json::to_value(old)?, serde_json::to_value(new)?);
     let keys = |a: &Value, b: &Value| {
-        let all = [a, b].into_iter().filter_map(Value::as_object).flat_map(|table| table.keys().cloned());
-        all.filter(|key| a[key] != b[key]).collect::<std::collections::BTreeSet<_>>()
+        let all = [a, b]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flat_map(|table| table.keys().cloned());
+        all.filter(|key| a[key] != b[key])
+            .collect::<std::collections::BTreeSet<_>>()
     };
     let mut changed = Vec::new();
-    for section in keys(&old, &new).into_iter().filter(|section| !RELOADABLE.contains(&section.as_str())) {
+    for section in keys(&old, &new)
+        .into_iter()
+        .filter(|section| !RELOADABLE.contains(&section.as_str()))
+    {
         let inner = keys(&old[&section], &new[&section]);
         changed.extend(inner.iter().map(|key| format!("{section}.{key}")));
         changed.extend(inner.is_empty().then_some(section));

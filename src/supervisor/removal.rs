@@ -7,10 +7,14 @@ use crate::staging::Held;
 use crate::state::{Name, RunId, State, files};
 
 pub fn remove(state: &State, name: &Name) -> Result<()> {
-    let live = state.claim(name)?.with_context(|| format!("{name} is running; `nemogate stop {name}` ends it"))?;
+    let live = state
+        .claim(name)?
+        .with_context(|| format!("{name} is running; `nemogate stop {name}` ends it"))?;
     if !live.read_marker()?.is_empty() {
         // Its last run could not be finished, as when it filled the disk. This needs no free space.
-        let outputs = removable_runs(state, name)?.into_iter().map(|run| state.output_of(&run));
+        let outputs = removable_runs(state, name)?
+            .into_iter()
+            .map(|run| state.output_of(&run));
         for output in outputs {
             files::if_present(std::fs::remove_file(output))?;
         }
@@ -22,12 +26,21 @@ pub fn remove(state: &State, name: &Name) -> Result<()> {
 }
 
 fn removable_runs(state: &State, name: &Name) -> Result<Vec<RunId>> {
-    let runs: Vec<_> =
-        state.runs()?.into_iter().filter(|run| run.name == *name && !state.removal_mark(run).exists()).collect();
+    let runs: Vec<_> = state
+        .runs()?
+        .into_iter()
+        .filter(|run| run.name == *name && !state.removal_mark(run).exists())
+        .collect();
     let home = state.home_of(name);
-    ensure!(!runs.is_empty() || home.exists(), "no sandbox is named {name}; `nemogate status` lists them");
+    ensure!(
+        !runs.is_empty() || home.exists(),
+        "no sandbox is named {name}; `nemogate status` lists them"
+    );
     let is_holding = runs.iter().any(|run| Held::folder(state, run).exists());
-    ensure!(!is_holding, "{name} has changes that are held for you; deal with them first: nemogate changes {name}");
+    ensure!(
+        !is_holding,
+        "{name} has changes that are held for you; deal with them first: nemogate changes {name}"
+    );
     refuse_shared_home(state, name).map(|()| runs)
 }
 
@@ -52,8 +65,9 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
 
 /// The home of a profile and a repository is shared by runs with other names.
 pub fn refuse_shared_home(state: &State, name: &Name) -> Result<()> {
-    let user =
-        Status::list(state)?.into_iter().find(|status| status.is_running() && status.start.home.as_ref() == Some(name));
+    let user = Status::list(state)?
+        .into_iter()
+        .find(|status| status.is_running() && status.start.home.as_ref() == Some(name));
     ensure!(user.is_none(), "{name} is the home of a running sandbox");
     Ok(())
 }

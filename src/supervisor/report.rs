@@ -33,32 +33,59 @@ enum Destination {
 
 impl Report {
     pub fn start(run: &Run, gate: Option<Arc<Gate>>) -> Result<Self> {
-        let open =
-            |path: &Path| open(run, path).with_context(|| format!("cannot write the report to {}", text::path(path)));
-        Ok(Self { gate, file: run.plan.request.report.as_deref().map(open).transpose()? })
+        let open = |path: &Path| {
+            open(run, path)
+                .with_context(|| format!("cannot write the report to {}", text::path(path)))
+        };
+        Ok(Self {
+            gate,
+            file: run.plan.request.report.as_deref().map(open).transpose()?,
+        })
     }
 }
 
 fn open(run: &Run, path: &Path) -> Result<Destination> {
-    let writable: Vec<_> =
-        run.plan.lasting_folders().into_iter().filter_map(|(folder, writable)| writable.then_some(folder)).collect();
+    let writable: Vec<_> = run
+        .plan
+        .lasting_folders()
+        .into_iter()
+        .filter_map(|(folder, writable)| writable.then_some(folder))
+        .collect();
     let folder = resolve(path.parent().context("it is not a file")?)?;
     refuse_planted_links(&folder, &writable)?;
-    if writable.iter().any(|granted| folder.real.starts_with(granted)) {
-        return Ok(Destination::Named(Tree::open(&folder.real)?, path.file_name().context("it is not a file")?.into()));
+    if writable
+        .iter()
+        .any(|granted| folder.real.starts_with(granted))
+    {
+        return Ok(Destination::Named(
+            Tree::open(&folder.real)?,
+            path.file_name().context("it is not a file")?.into(),
+        ));
     }
     // `/dev/stderr` may be a file that others are writing too.
     let is_stream = path.starts_with("/dev") && !path.starts_with("/dev/shm");
-    Ok(Destination::Open(File::options().create(true).write(true).append(is_stream).truncate(!is_stream).open(path)?))
+    Ok(Destination::Open(
+        File::options()
+            .create(true)
+            .write(true)
+            .append(is_stream)
+            .truncate(!is_stream)
+            .open(path)?,
+    ))
 }
 
 impl Service for Report {
     fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
-        let denials = self.gate.as_ref().map_or_else(Denials::default, |gate| gate.denials());
+        let denials = self
+            .gate
+            .as_ref()
+            .map_or_else(Denials::default, |gate| gate.denials());
         outcome.summary.extend(denials.summary());
         let end = &mut outcome.end;
         let command_status = end.exit_code;
-        if run.plan.request.fail_on_block && denials.total > 0 && !matches!(end.ended, Ended::Failed | Ended::TimedOut)
+        if run.plan.request.fail_on_block
+            && denials.total > 0
+            && !matches!(end.ended, Ended::Failed | Ended::TimedOut)
         {
             end.exit_code = Some(exit::BLOCKED);
         }
@@ -75,7 +102,9 @@ impl Service for Report {
             "blocked": denials.blocked,
         });
         if let Some(Err(error)) = self.file.take().map(|file| file.write(&report)) {
-            outcome.summary.push(format!("cannot write the report: {error:#}"));
+            outcome
+                .summary
+                .push(format!("cannot write the report: {error:#}"));
             end.exit_code = Some(exit::REFUSED);
         }
         self.gate.as_ref().map_or(Ok(()), |gate| gate.finish())
@@ -84,7 +113,10 @@ impl Service for Report {
 
 impl Destination {
     fn write(self, report: &serde_json::Value) -> Result<()> {
-        let report = format!("{}\n", text::safe_json(&serde_json::to_string_pretty(report)?));
+        let report = format!(
+            "{}\n",
+            text::safe_json(&serde_json::to_string_pretty(report)?)
+        );
         match self {
             Self::Open(mut file) => Ok(file.write_all(report.as_bytes())?),
             Self::Named(folder, name) => folder.put_file(&name, 0o644, report.as_bytes()).map(drop),

@@ -16,21 +16,32 @@ pub struct Routes {
 
 impl Routes {
     pub fn new(run: &Run, gate: Arc<Gate>) -> Self {
-        Self { inference: Inference::new(run.plan.clone(), run.blueprint.clone()), gate }
+        Self {
+            inference: Inference::new(run.plan.clone(), run.blueprint.clone()),
+            gate,
+        }
     }
 }
 
 impl Service for Routes {
     fn describe(&self, _: &Run, details: &mut Map<String, Value>) {
         let policy = self.gate.policy();
-        let routes: Vec<_> =
-            policy.profile.inference.in_force().map(|route| format!("{}: {route}", route.api)).collect();
+        let routes: Vec<_> = policy
+            .profile
+            .inference
+            .in_force()
+            .map(|route| format!("{}: {route}", route.api))
+            .collect();
         details.insert("routes".into(), json!(routes));
     }
 
     /// A clean check has no record of its own, so the log ends with their count and cost.
     fn finish(&mut self, run: &Run, _: &mut Outcome) -> Result<()> {
         let efforts = self.inference.efforts();
-        if efforts.input.checks == 0 { Ok(()) } else { run.log.append("rails", &efforts) }
+        if efforts.input.checks == 0 {
+            Ok(())
+        } else {
+            run.log.append("rails", &efforts)
+        }
     }
 }

@@ -70,16 +70,32 @@ pub fn start_all(
     skills: Option<Snapshot>,
     services: &mut Vec<Box<dyn Service>>,
 ) -> Result<()> {
-    let workspace = run.plan.workspace.as_ref().map_or(&run.plan.request.cwd, |workspace| &workspace.path);
-    let taint = Taint::new(run.state.clone(), workspace.to_path_buf(), run.plan.lasting_folders());
-    let gate =
-        Arc::new(Gate::new(run.log.clone(), run.plan.policy.clone(), taint, Queue::new(!run.plan.request.no_ask)?)?);
+    let workspace = run
+        .plan
+        .workspace
+        .as_ref()
+        .map_or(&run.plan.request.cwd, |workspace| &workspace.path);
+    let taint = Taint::new(
+        run.state.clone(),
+        workspace.to_path_buf(),
+        run.plan.lasting_folders(),
+    );
+    let gate = Arc::new(Gate::new(
+        run.log.clone(),
+        run.plan.policy.clone(),
+        taint,
+        Queue::new(!run.plan.request.no_ask)?,
+    )?);
     services.extend(super::guard::start(run, &gate)?);
-    let skills = skills.map(|snapshot| Skills::start(run, gate.clone(), snapshot)).transpose()?;
+    let skills = skills
+        .map(|snapshot| Skills::start(run, gate.clone(), snapshot))
+        .transpose()?;
     let agent_home = AgentHome::prepare(run, gate.clone())?;
     services.extend(super::guard::home::start(run, &gate)?);
     let routes = Routes::new(run, gate.clone());
-    skills.iter().for_each(|skills| routes.inference.observe(skills.observer(run)));
+    skills
+        .iter()
+        .for_each(|skills| routes.inference.observe(skills.observer(run)));
     let actions = Actions::new(run, gate.clone())?;
     services.push(Box::new(Network::start(
         run,

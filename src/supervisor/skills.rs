@@ -41,31 +41,60 @@ pub struct Skills {
 impl Skills {
     pub fn start(run: &Run, gate: Arc<Gate>, snapshot: Snapshot) -> Result<Self> {
         let (request, staged) = (&run.plan.request, snapshot.staged.clone());
-        let rules = run.plan.policy.rails.rules.iter().filter(|rule| rule.rail == Rail::Memory).cloned().collect();
-        let start = Start { staged, blueprint: request.blueprint.clone(), cwd: request.cwd.clone(), rules };
+        let rules = run
+            .plan
+            .policy
+            .rails
+            .rules
+            .iter()
+            .filter(|rule| rule.rail == Rail::Memory)
+            .cloned()
+            .collect();
+        let start = Start {
+            staged,
+            blueprint: request.blueprint.clone(),
+            cwd: request.cwd.clone(),
+            rules,
+        };
         run.log.append(RECORD, &start)?;
-        Ok(Self { gate, staged: start.staged, snapshot: Some(snapshot) })
+        Ok(Self {
+            gate,
+            staged: start.staged,
+            snapshot: Some(snapshot),
+        })
     }
 
     /// To be told each text that goes to a model. The store is read when the first one does.
     pub fn observer(&self, run: &Run) -> Box<dyn Fn(&str) + Send + Sync> {
-        let (store, began_at) = (Store::named(&run.state, &self.staged.store), self.staged.began_at);
+        let (store, began_at) = (
+            Store::named(&run.state, &self.staged.store),
+            self.staged.began_at,
+        );
         let (log, spotter) = (run.log.clone(), Mutex::new(None));
         Box::new(move |text| {
             let mut spotter = lock(&spotter);
             let mut observe = || -> Result<()> {
-                let made = || Spotter::new(store.clone(), began_at).map_err(|error| format!("{error:#}"));
+                let made =
+                    || Spotter::new(store.clone(), began_at).map_err(|error| format!("{error:#}"));
                 let is_first = spotter.is_none();
                 match spotter.get_or_insert_with(made) {
-                    Ok(spotter) => spotter.observe(log.run(), text)?.iter().try_for_each(|seen| {
-                        log.append("skill_activated", &json!({ "skill": seen.name, "version": seen.version }))
-                    }),
+                    Ok(spotter) => spotter
+                        .observe(log.run(), text)?
+                        .iter()
+                        .try_for_each(|seen| {
+                            log.append(
+                                "skill_activated",
+                                &json!({ "skill": seen.name, "version": seen.version }),
+                            )
+                        }),
                     Err(error) if is_first => anyhow::bail!(error.clone()),
                     Err(_) => Ok(()),
                 }
             };
             if let Err(error) = observe() {
-                text::say(format_args!("cannot count the skills that this run uses: {error:#}"));
+                text::say(format_args!(
+                    "cannot count the skills that this run uses: {error:#}"
+                ));
             }
         })
     }
@@ -77,7 +106,14 @@ impl Service for Skills {
         let (id, started) = (run.log.run(), std::time::Instant::now());
         let decided = self.staged.propose(&run.state, id, || {
             let rail = rail_of(&run.blueprint, &self.gate.policy().profile.rails.rules)?;
-            Ok((rail, Author::Run { run: id.clone(), taint: self.gate.taint(), doubt: None }))
+            Ok((
+                rail,
+                Author::Run {
+                    run: id.clone(),
+                    taint: self.gate.taint(),
+                    doubt: None,
+                },
+            ))
         })?;
         if !decided.is_empty() {
             let effort = json!({ "proposals": decided.len(), "nanoseconds": started.elapsed().as_nanos() as u64 });
@@ -89,9 +125,11 @@ impl Service for Skills {
             self.gate.note(&question, decision)?;
         }
         // The summary of the gate's denials has those that were rejected.
-        outcome
-            .summary
-            .extend([Verdict::Allow, Verdict::Ask].map(|verdict| summary(&store, &decided, verdict)).concat());
+        outcome.summary.extend(
+            [Verdict::Allow, Verdict::Ask]
+                .map(|verdict| summary(&store, &decided, verdict))
+                .concat(),
+        );
         self.staged.clear(&run.state, id);
         Ok(())
     }
@@ -99,15 +137,27 @@ impl Service for Skills {
 
 /// Puts to the gate what a run had written when its supervisor was killed.
 pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
-    let Some(record) = crashed.record(RECORD)? else { return Ok(()) };
+    let Some(record) = crashed.record(RECORD)? else {
+        return Ok(());
+    };
     let (start, state, id) = (record.body_as::<Start>()?, crashed.state, crashed.log.run());
     let decided = start.staged.propose(state, id, || {
         let taint = crashed.taint();
         let (blueprint, doubt) = match blueprint_of(state, &start, crashed) {
             Ok(blueprint) => (blueprint, None),
-            Err(error) => (blueprint::built_in()?, Some(format!("its run crashed, and {error:#}"))),
+            Err(error) => (
+                blueprint::built_in()?,
+                Some(format!("its run crashed, and {error:#}")),
+            ),
         };
-        Ok((rail_of(&blueprint, &start.rules)?, Author::Run { run: id.clone(), taint, doubt }))
+        Ok((
+            rail_of(&blueprint, &start.rules)?,
+            Author::Run {
+                run: id.clone(),
+                taint,
+                doubt,
+            },
+        ))
     })?;
     let store = Store::named(state, &start.staged.store);
     for one in &decided {
@@ -115,35 +165,55 @@ pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
         gate::note_after_crash(crashed.log, &question, &decision)?;
     }
     for verdict in [Verdict::Allow, Verdict::Ask, Verdict::Deny] {
-        summary(&store, &decided, verdict).iter().for_each(|line| text::say(format!("{} crashed; {line}", id.name)));
+        summary(&store, &decided, verdict)
+            .iter()
+            .for_each(|line| text::say(format!("{} crashed; {line}", id.name)));
     }
     start.staged.clear(state, id);
     Ok(())
 }
 
 fn blueprint_of(state: &State, start: &Start, crashed: &Crashed) -> Result<Verified> {
-    ensure!(crashed.record("policy")?.is_none(), "its policy had changed since it began");
+    ensure!(
+        crashed.record("policy")?.is_none(),
+        "its policy had changed since it began"
+    );
     let digest = crashed.start.as_ref().map(|start| start.blueprint.digest);
     let found = blueprint::resolve(state, start.blueprint.as_deref(), &start.cwd)?;
-    ensure!(Some(found.digest()) == digest, "its blueprint has changed since");
+    ensure!(
+        Some(found.digest()) == digest,
+        "its blueprint has changed since"
+    );
     found.verify(digest.as_slice())
 }
 
 fn summary(store: &Store, decided: &[Decided], verdict: Verdict) -> Vec<String> {
-    let alike: Vec<&Decided> = decided.iter().filter(|one| one.proposal.decision.verdict == verdict).collect();
+    let alike: Vec<&Decided> = decided
+        .iter()
+        .filter(|one| one.proposal.decision.verdict == verdict)
+        .collect();
     let line = |one: &&Decided| {
-        let (fate, subject, reason) = (one.proposal.fate(), one.subject(), text::line(&one.proposal.decision.reason));
+        let (fate, subject, reason) = (
+            one.proposal.fate(),
+            one.subject(),
+            text::line(&one.proposal.decision.reason),
+        );
         let [show, approve] = ["show", "approve"].map(|verb| one.command(verb, store));
         match verdict {
             Verdict::Allow => format!("{fate} {subject}"),
-            Verdict::Ask => format!("{fate} {subject} ({reason})\n  read it:  {show}\n  keep it:  {approve}"),
+            Verdict::Ask => {
+                format!("{fate} {subject} ({reason})\n  read it:  {show}\n  keep it:  {approve}")
+            }
             Verdict::Deny => format!("{fate} {subject} ({reason})"),
         }
     };
     match alike.len() {
         0..=MOST_SHOWN => alike.iter().map(line).collect(),
         many => {
-            vec![format!("{} {many} changes to skills; `nemogate skills list` shows them", alike[0].proposal.fate())]
+            vec![format!(
+                "{} {many} changes to skills; `nemogate skills list` shows them",
+                alike[0].proposal.fate()
+            )]
         }
     }
 }

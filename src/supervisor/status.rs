@@ -59,21 +59,31 @@ impl Status {
         if state.removal_mark(run).exists() {
             return Ok(None);
         }
-        let Some(first) = audit::first_record(&log)?.filter(|record| record.kind == START) else { return Ok(None) };
+        let Some(first) = audit::first_record(&log)?.filter(|record| record.kind == START) else {
+            return Ok(None);
+        };
         let last = audit::last_record(&log)?.filter(|record| record.kind == audit::END);
         let start: Start = first.body_as()?;
-        let is_running =
-            last.is_none() && state.marker(&run.name)?.is_some_and(|marker| marker.contains(&run.to_string()));
+        let is_running = last.is_none()
+            && state
+                .marker(&run.name)?
+                .is_some_and(|marker| marker.contains(&run.to_string()));
         Ok(Some(Self {
             name: run.name.clone(),
             run: run.clone(),
-            status: if start.governed { "GOVERNED" } else { "UNGOVERNED" },
+            status: if start.governed {
+                "GOVERNED"
+            } else {
+                "UNGOVERNED"
+            },
             state: if is_running { "running" } else { "ended" },
             started_at: first.time,
             start,
             end: last.as_ref().map(audit::Record::body_as).transpose()?,
             ended_at: last.map(|record| record.time),
-            output: Some(state.output_of(run)).filter(|output| output.exists()).map(Into::into),
+            output: Some(state.output_of(run))
+                .filter(|output| output.exists())
+                .map(Into::into),
             observed: None,
         }))
     }
@@ -81,8 +91,14 @@ impl Status {
     /// The latest run of each name, newest first. A log that cannot be read is `log verify`'s to report.
     pub fn list(state: &State) -> Result<Vec<Self>> {
         let mut seen = std::collections::HashSet::new();
-        let latest = state.runs()?.into_iter().rev().filter(|run| seen.insert(run.name.clone()));
-        Ok(latest.filter_map(|run| Self::of(state, &run).ok().flatten()).collect())
+        let latest = state
+            .runs()?
+            .into_iter()
+            .rev()
+            .filter(|run| seen.insert(run.name.clone()));
+        Ok(latest
+            .filter_map(|run| Self::of(state, &run).ok().flatten())
+            .collect())
     }
 
     pub fn is_running(&self) -> bool {
@@ -92,7 +108,12 @@ impl Status {
     /// Asks a live run for its layers.
     pub fn observe(&mut self, state: &State) -> Result<()> {
         if self.is_running() {
-            self.observed = Some(control::ask(state, &self.name, &Request::Status, Duration::from_secs(3))?);
+            self.observed = Some(control::ask(
+                state,
+                &self.name,
+                &Request::Status,
+                Duration::from_secs(3),
+            )?);
         }
         Ok(())
     }

@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use memchr::memmem::rfind;
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::termios::{LocalFlags, SetArg, SpecialCharacterIndices, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use nix::sys::termios::{
+    LocalFlags, SetArg, SpecialCharacterIndices, Termios, cfmakeraw, tcgetattr, tcsetattr,
+};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
 use crate::{sys, text, wait};
@@ -20,7 +22,8 @@ use crate::{sys, text, wait};
 const ENTER_SCREEN: &[u8] = b"\x1b[?1049h";
 const LEAVE_SCREEN: &[u8] = b"\x1b[?1049l";
 /// Mouse reports and bracketed paste off, the cursor on, plain text.
-const RESET_MODES: &[u8] = b"\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[?25h\x1b[0m";
+const RESET_MODES: &[u8] =
+    b"\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[?25h\x1b[0m";
 
 pub struct Terminal {
     keyboard: File,
@@ -74,15 +77,26 @@ impl Terminal {
     }
 
     pub fn wake_on(&self) -> Vec<PollFd<'_>> {
-        let wanted = if self.typed.is_empty() { PollFlags::POLLIN } else { PollFlags::POLLIN | PollFlags::POLLOUT };
-        let keyboard =
-            (self.is_listening && self.typed.is_empty()).then(|| PollFd::new(self.keyboard.as_fd(), PollFlags::POLLIN));
-        keyboard.into_iter().chain(self.inner_is_open.then(|| PollFd::new(self.inner.as_fd(), wanted))).collect()
+        let wanted = if self.typed.is_empty() {
+            PollFlags::POLLIN
+        } else {
+            PollFlags::POLLIN | PollFlags::POLLOUT
+        };
+        let keyboard = (self.is_listening && self.typed.is_empty())
+            .then(|| PollFd::new(self.keyboard.as_fd(), PollFlags::POLLIN));
+        keyboard
+            .into_iter()
+            .chain(
+                self.inner_is_open
+                    .then(|| PollFd::new(self.inner.as_fd(), wanted)),
+            )
+            .collect()
     }
 
     /// Nothing announces a move to the foreground, or a change of modes.
     pub fn wake_by(&self) -> Option<Instant> {
-        (!(self.owns_the_screen && self.saved.is_some())).then(|| Instant::now() + Duration::from_millis(100))
+        (!(self.owns_the_screen && self.saved.is_some()))
+            .then(|| Instant::now() + Duration::from_millis(100))
     }
 
     pub fn wake(&mut self, ready: &[bool]) {
@@ -108,7 +122,11 @@ impl Terminal {
             Ok(length @ 1..) => {
                 let output = &buffer[..length];
                 let (entered, left) = (rfind(output, ENTER_SCREEN), rfind(output, LEAVE_SCREEN));
-                self.on_alternate_screen = if entered == left { self.on_alternate_screen } else { entered > left };
+                self.on_alternate_screen = if entered == left {
+                    self.on_alternate_screen
+                } else {
+                    entered > left
+                };
                 // With no screen left the output is dropped, so that the command is not held up.
                 let _ = self.screen.write_all(output);
                 return true;
@@ -131,7 +149,8 @@ impl Terminal {
         // A cooked terminal hands over less than a line only for Ctrl-D.
         if self.saved.is_none() && !keys.ends_with(b"\n") {
             self.typed.extend(
-                tcgetattr(&self.inner).map(|modes| modes.control_chars[SpecialCharacterIndices::VEOF as usize]),
+                tcgetattr(&self.inner)
+                    .map(|modes| modes.control_chars[SpecialCharacterIndices::VEOF as usize]),
             );
         }
     }
@@ -142,12 +161,17 @@ impl Terminal {
         if !stderr().is_terminal() {
             text::say(news);
         } else if !self.on_alternate_screen && !is_raw(&self.inner) {
-            let _ = write!(stderr(), "\r\nnemogate: {}\r\n", text::block(news).replace('\n', "\r\n"));
+            let _ = write!(
+                stderr(),
+                "\r\nnemogate: {}\r\n",
+                text::block(news).replace('\n', "\r\n")
+            );
         }
     }
 
     pub fn operator_just_typed(&self) -> bool {
-        self.last_key.is_some_and(|at| at.elapsed() < Duration::from_secs(1))
+        self.last_key
+            .is_some_and(|at| at.elapsed() < Duration::from_secs(1))
     }
 
     pub fn follow_size(&self) {
@@ -160,7 +184,8 @@ impl Terminal {
     }
 
     fn follow_modes(&mut self) {
-        let is_ours = !self.has_hung_up && tcgetpgrp(&self.keyboard).map_or(true, |group| group == getpgrp());
+        let is_ours =
+            !self.has_hung_up && tcgetpgrp(&self.keyboard).map_or(true, |group| group == getpgrp());
         if !is_ours {
             // Whoever has the terminal now has set modes of their own.
             self.saved = None;
@@ -170,23 +195,33 @@ impl Terminal {
             self.make_raw();
         }
         // If another program of the pipeline has made it raw, as a pager does, the keys are its own.
-        self.is_listening = is_ours && (self.saved.is_some() || self.has_stdin && !is_raw(&self.keyboard));
+        self.is_listening =
+            is_ours && (self.saved.is_some() || self.has_stdin && !is_raw(&self.keyboard));
     }
 
     fn make_raw(&mut self) {
         // Lines that were typed ahead are read first, since a waiting Ctrl-D would turn into a NUL.
-        let has_line =
-            |keyboard: &File| wait::until_readable([keyboard.as_fd()], Some(Instant::now())) == Ok(vec![true]);
-        while !self.has_hung_up && self.typed.len() < 1 << 16 && !is_raw(&self.keyboard) && has_line(&self.keyboard) {
+        let has_line = |keyboard: &File| {
+            wait::until_readable([keyboard.as_fd()], Some(Instant::now())) == Ok(vec![true])
+        };
+        while !self.has_hung_up
+            && self.typed.len() < 1 << 16
+            && !is_raw(&self.keyboard)
+            && has_line(&self.keyboard)
+        {
             self.read_keys();
         }
-        let Ok(saved) = tcgetattr(&self.keyboard) else { return };
+        let Ok(saved) = tcgetattr(&self.keyboard) else {
+            return;
+        };
         let mut raw = saved.clone();
         cfmakeraw(&mut raw);
         if !self.owns_the_screen {
             raw.output_flags = saved.output_flags;
         }
-        self.saved = tcsetattr(&self.keyboard, SetArg::TCSANOW, &raw).is_ok().then_some(saved);
+        self.saved = tcsetattr(&self.keyboard, SetArg::TCSANOW, &raw)
+            .is_ok()
+            .then_some(saved);
     }
 
     fn restore_modes(&mut self) {

@@ -54,7 +54,12 @@ impl<'a> Watch<'a> {
         command: Command,
         detached: Option<Detached>,
     ) -> Self {
-        let deadline = run.plan.policy.process.timeout.map(|timeout| Instant::now() + timeout.0);
+        let deadline = run
+            .plan
+            .policy
+            .process
+            .timeout
+            .map(|timeout| Instant::now() + timeout.0);
         Self {
             run,
             limits,
@@ -72,7 +77,11 @@ impl<'a> Watch<'a> {
 
     pub fn until_the_end(mut self) -> Result<End> {
         // A native command may have ended before its signal was caught.
-        let mut status = if self.run.sandbox.is_none() { self.command.wake(&[])? } else { None };
+        let mut status = if self.run.sandbox.is_none() {
+            self.command.wake(&[])?
+        } else {
+            None
+        };
         loop {
             if self.command.has_started()
                 && let Some(detached) = self.detached.take()
@@ -88,17 +97,39 @@ impl<'a> Watch<'a> {
 
     fn turn(&mut self) -> Result<Option<ExitStatus>> {
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let init = self.run.sandbox.iter().filter(|_| self.init_is_alive).map(|sandbox| readable(sandbox.as_fd()));
+        let init = self
+            .run
+            .sandbox
+            .iter()
+            .filter(|_| self.init_is_alive)
+            .map(|sandbox| readable(sandbox.as_fd()));
         let mut groups = vec![
-            vec![self.command.signals.wake_on(), readable(self.control.as_fd())],
+            vec![
+                self.command.signals.wake_on(),
+                readable(self.control.as_fd()),
+            ],
             init.collect(),
             self.command.wake_on(),
         ];
-        groups.extend(self.services.iter().map(|service| service.wake_on().into_iter().map(readable).collect()));
-        let terminal_tick = if let Place::Inside(attached) = &self.command.place { attached.wake_by() } else { None };
-        let mut ready =
-            wait::until_ready(groups.concat(), self.deadline.into_iter().chain(terminal_tick).min())?.into_iter();
-        let ready: Vec<Vec<bool>> = groups.iter().map(|group| ready.by_ref().take(group.len()).collect()).collect();
+        groups.extend(
+            self.services
+                .iter()
+                .map(|service| service.wake_on().into_iter().map(readable).collect()),
+        );
+        let terminal_tick = if let Place::Inside(attached) = &self.command.place {
+            attached.wake_by()
+        } else {
+            None
+        };
+        let mut ready = wait::until_ready(
+            groups.concat(),
+            self.deadline.into_iter().chain(terminal_tick).min(),
+        )?
+        .into_iter();
+        let ready: Vec<Vec<bool>> = groups
+            .iter()
+            .map(|group| ready.by_ref().take(group.len()).collect())
+            .collect();
 
         if ready[1].contains(&true) {
             self.hear_init()?;
@@ -106,9 +137,17 @@ impl<'a> Watch<'a> {
         if let Some(status) = self.command.wake(&ready[2])? {
             return Ok(Some(status));
         }
-        for (service, _) in self.services.iter_mut().zip(&ready[3..]).filter(|(_, ready)| ready.contains(&true)) {
+        for (service, _) in self
+            .services
+            .iter_mut()
+            .zip(&ready[3..])
+            .filter(|(_, ready)| ready.contains(&true))
+        {
             service.wake(self.run)?;
-            service.news().iter().for_each(|news| self.command.tell(news));
+            service
+                .news()
+                .iter()
+                .for_each(|news| self.command.tell(news));
         }
         if ready[0][0] {
             self.hear_signal()?;
@@ -117,14 +156,24 @@ impl<'a> Watch<'a> {
             // A client that misbehaves or goes away is no reason to end the run.
             let _ = self.answer_client();
         }
-        if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        if self
+            .deadline
+            .is_some_and(|deadline| deadline <= Instant::now())
+        {
             self.press_to_end(Ended::TimedOut);
         }
         Ok(None)
     }
 
     fn hear_init(&mut self) -> Result<()> {
-        match self.run.sandbox.as_ref().map(|sandbox| sandbox.event()).transpose()?.flatten() {
+        match self
+            .run
+            .sandbox
+            .as_ref()
+            .map(|sandbox| sandbox.event())
+            .transpose()?
+            .flatten()
+        {
             None => self.init_is_alive = false,
             Some(Event::Prepared) => anyhow::bail!("init spoke out of turn"),
             Some(Event::Locked(enforced)) => self.enforced = Some(enforced),
@@ -132,7 +181,9 @@ impl<'a> Watch<'a> {
             Some(Event::Restored(path)) => {
                 self.restores += 1;
                 if self.restores <= MOST_RESTORES_LOGGED {
-                    self.run.log.append("mount_restored", &json!({ "path": path }))?;
+                    self.run
+                        .log
+                        .append("mount_restored", &json!({ "path": path }))?;
                 }
             }
         }
@@ -141,9 +192,10 @@ impl<'a> Watch<'a> {
 
     fn hear_signal(&mut self) -> Result<()> {
         match self.command.signals.next()? {
-            Some(caught) if caught.signal == Signal::SIGIO => {
-                self.services.iter_mut().try_for_each(|service| service.notify(self.run))?
-            }
+            Some(caught) if caught.signal == Signal::SIGIO => self
+                .services
+                .iter_mut()
+                .try_for_each(|service| service.notify(self.run))?,
             Some(caught) => self.command.pass_on(caught),
             None => {}
         }
@@ -158,7 +210,11 @@ impl<'a> Watch<'a> {
         match &self.run.sandbox {
             Some(sandbox) if insists || sandbox.terminate().is_err() => sandbox.kill(),
             Some(_) => {}
-            None => self.command.signal_native(if insists { Signal::SIGKILL } else { Signal::SIGTERM }),
+            None => self.command.signal_native(if insists {
+                Signal::SIGKILL
+            } else {
+                Signal::SIGTERM
+            }),
         }
     }
 
@@ -173,7 +229,8 @@ impl<'a> Watch<'a> {
                     .or_else(|error| client.send(&Progress::Refused(NotStarted::of(error)), &[]));
             }
             Request::Stop => {
-                let _open_until_this_process_ends = client.as_fd().try_clone_to_owned()?.into_raw_fd();
+                let _open_until_this_process_ends =
+                    client.as_fd().try_clone_to_owned()?.into_raw_fd();
                 if self.ending.is_none() {
                     self.press_to_end(Ended::Stopped);
                 }
@@ -181,32 +238,59 @@ impl<'a> Watch<'a> {
             }
             Request::Status => self.observe(),
             other => {
-                let answer = self.services.iter_mut().find_map(|service| service.answer(self.run, &other));
-                answer.context("it runs with --unsandboxed, so there is nothing to govern").flatten()
+                let answer = self
+                    .services
+                    .iter_mut()
+                    .find_map(|service| service.answer(self.run, &other));
+                answer
+                    .context("it runs with --unsandboxed, so there is nothing to govern")
+                    .flatten()
             }
         };
         client.send(&answer.map_err(|error| format!("{error:#}")), &[])
     }
 
-    fn exec(&self, client: &Channel, argv: Vec<OsText>, term: Option<OsText>, fds: Vec<OwnedFd>) -> Result<()> {
-        let sandbox =
-            self.run.sandbox.as_ref().context("it runs with --unsandboxed, so there is no sandbox to enter")?;
-        self.run.log.append("exec", &json!({ "program": argv.first() }))?;
+    fn exec(
+        &self,
+        client: &Channel,
+        argv: Vec<OsText>,
+        term: Option<OsText>,
+        fds: Vec<OwnedFd>,
+    ) -> Result<()> {
+        let sandbox = self
+            .run
+            .sandbox
+            .as_ref()
+            .context("it runs with --unsandboxed, so there is no sandbox to enter")?;
+        self.run
+            .log
+            .append("exec", &json!({ "program": argv.first() }))?;
         let mut spawn = spawn_of(&self.run.plan, argv);
-        spawn
-            .env
-            .extend(term.filter(|_| !self.run.plan.command.env.contains_key("TERM")).map(|term| ("TERM".into(), term)));
+        spawn.env.extend(
+            term.filter(|_| !self.run.plan.command.env.contains_key("TERM"))
+                .map(|term| ("TERM".into(), term)),
+        );
         let streams: [OwnedFd; 3] = exactly(fds)?;
         sandbox.spawn(spawn, client.as_fd(), streams.each_ref().map(AsFd::as_fd))
     }
 
     fn observe(&self) -> Result<Value> {
         let mut details = Map::new();
-        self.services.iter().for_each(|service| service.describe(self.run, &mut details));
+        self.services
+            .iter()
+            .for_each(|service| service.describe(self.run, &mut details));
         let (pid, layers) = match (&self.run.sandbox, &self.command.place) {
             (Some(sandbox), _) => {
-                let enforced = self.enforced.as_ref().context("its command is not running")?;
-                layers::of_sandbox(sandbox.init_pid(), enforced, self.limits.processes, &self.run.plan)?
+                let enforced = self
+                    .enforced
+                    .as_ref()
+                    .context("its command is not running")?;
+                layers::of_sandbox(
+                    sandbox.init_pid(),
+                    enforced,
+                    self.limits.processes,
+                    &self.run.plan,
+                )?
             }
             (None, Place::Native(child)) => (child.id(), layers::of_process(child.id())?),
             (None, Place::Inside(_)) => anyhow::bail!("the sandbox has ended"),
@@ -223,18 +307,27 @@ impl<'a> Watch<'a> {
     fn end(&mut self, status: ExitStatus) -> Result<End> {
         // Init says why it gave up before it goes, so that is waiting to be read.
         while self.init_is_alive
-            && wait::until_readable(self.run.sandbox.iter().map(AsFd::as_fd), Some(Instant::now()))? == [true]
+            && wait::until_readable(
+                self.run.sandbox.iter().map(AsFd::as_fd),
+                Some(Instant::now()),
+            )? == [true]
         {
             self.hear_init()?;
         }
         Ok(match (self.ending, self.run.plan.policy.process.timeout) {
             (Some(Ended::TimedOut), Some(timeout)) => End {
-                reason: Some(format!("the command was ended at its timeout of {timeout}; --timeout changes it")),
+                reason: Some(format!(
+                    "the command was ended at its timeout of {timeout}; --timeout changes it"
+                )),
                 ..End::new(Ended::TimedOut, exit::TIMED_OUT)
             },
             (Some(why), _) => End::new(why, exit::of_status(status)),
             (None, _) => End::new(
-                if status.signal().is_some() { Ended::Signalled } else { Ended::Exited },
+                if status.signal().is_some() {
+                    Ended::Signalled
+                } else {
+                    Ended::Exited
+                },
                 exit::of_status(status),
             ),
         })

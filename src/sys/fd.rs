@@ -11,19 +11,32 @@ pub const MOST_PASSED: usize = 253;
 
 /// This process's standard input, output and error.
 // SAFETY: Rust's runtime opens any that is closed at the start, and its own handles assume the same.
-pub const STANDARD: [BorrowedFd<'static>; 3] =
-    unsafe { [BorrowedFd::borrow_raw(0), BorrowedFd::borrow_raw(1), BorrowedFd::borrow_raw(2)] };
+pub const STANDARD: [BorrowedFd<'static>; 3] = unsafe {
+    [
+        BorrowedFd::borrow_raw(0),
+        BorrowedFd::borrow_raw(1),
+        BorrowedFd::borrow_raw(2),
+    ]
+};
 
 /// Reads from a unix socket, with any descriptors that came along.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
     let mut space = nix::cmsg_space!([RawFd; MOST_PASSED]);
     let mut slices = [IoSliceMut::new(buffer)];
-    let message = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut slices, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let message = recvmsg::<()>(
+        socket.as_fd().as_raw_fd(),
+        &mut slices,
+        Some(&mut space),
+        MsgFlags::MSG_CMSG_CLOEXEC,
+    )?;
     let mut received = Vec::new();
     for control in message.cmsgs()? {
         if let ControlMessageOwned::ScmRights(fds) = control {
             // SAFETY: the kernel has just made these descriptors for this process.
-            received.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+            received.extend(
+                fds.into_iter()
+                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
+            );
         }
     }
     Ok((message.bytes, received))
@@ -49,20 +62,30 @@ pub fn close_from(first: u32, keep: &[BorrowedFd]) -> nix::Result<()> {
 pub fn notify_of_entries(folder: impl AsFd) -> nix::Result<()> {
     const CREATE_DELETE_RENAME_MULTISHOT: libc::c_ulong = 0x4 | 0x8 | 0x10 | 0x8000_0000;
     // SAFETY: this command takes an integer.
-    Errno::result(unsafe { libc::fcntl(folder.as_fd().as_raw_fd(), libc::F_NOTIFY, CREATE_DELETE_RENAME_MULTISHOT) })
-        .map(drop)
+    Errno::result(unsafe {
+        libc::fcntl(
+            folder.as_fd().as_raw_fd(),
+            libc::F_NOTIFY,
+            CREATE_DELETE_RENAME_MULTISHOT,
+        )
+    })
+    .map(drop)
 }
 
 /// The network namespace that a socket belongs to.
 pub fn namespace_of(socket: impl AsFd) -> nix::Result<OwnedFd> {
     // SAFETY: `SIOCGSKNS` takes no argument and returns a new descriptor.
-    unsafe { super::new_descriptor(libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCGSKNS as _).into()) }
+    unsafe {
+        super::new_descriptor(libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCGSKNS as _).into())
+    }
 }
 
 /// The version of Landlock that the kernel offers.
 pub fn landlock_abi() -> nix::Result<u32> {
     const VERSION: u32 = 1;
     // SAFETY: with this flag the kernel reads no attributes, and returns a number.
-    Errno::result(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) })
-        .map(|abi| abi as u32)
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION)
+    })
+    .map(|abi| abi as u32)
 }

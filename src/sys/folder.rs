@@ -57,7 +57,9 @@ impl Listing {
             }
             for (name, kind) in entries.filter(|(name, _)| *name != "." && *name != "..") {
                 let mode = match kind {
-                    libc::DT_UNKNOWN => fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW).map_or(0, |at| at.st_mode),
+                    libc::DT_UNKNOWN => {
+                        fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW).map_or(0, |at| at.st_mode)
+                    }
                     known => u32::from(known) << 12,
                 };
                 if visit(name, Kind::of_mode(mode)).is_break() {
@@ -77,17 +79,30 @@ impl AsFd for Listing {
 
 /// The next names of a folder, each with its `DT_` type; none at the end. Unlike `readdir`, this
 /// reads no further than `buffer` reaches, and allocates nothing.
-fn next_entries(folder: impl AsFd, buffer: &mut [MaybeUninit<u8>]) -> io::Result<impl Iterator<Item = (&OsStr, u8)>> {
+fn next_entries(
+    folder: impl AsFd,
+    buffer: &mut [MaybeUninit<u8>],
+) -> io::Result<impl Iterator<Item = (&OsStr, u8)>> {
     // SAFETY: the kernel writes at most `buffer.len()` bytes into `buffer`.
-    let filled =
-        unsafe { libc::syscall(libc::SYS_getdents64, folder.as_fd().as_raw_fd(), buffer.as_mut_ptr(), buffer.len()) };
+    let filled = unsafe {
+        libc::syscall(
+            libc::SYS_getdents64,
+            folder.as_fd().as_raw_fd(),
+            buffer.as_mut_ptr(),
+            buffer.len(),
+        )
+    };
     let mut rest = &buffer[..Errno::result(filled)? as usize];
     Ok(std::iter::from_fn(move || {
         // A record is an inode (8 bytes), an offset (8), its own length (2), a type (1) and a name.
         let header = rest.get(16..19)?;
         // SAFETY: the kernel has written every header, and ended each name with a NUL inside its record.
-        let ([low, high, kind], name) =
-            unsafe { (header.as_ptr().cast::<[u8; 3]>().read(), CStr::from_ptr(rest[19..].as_ptr().cast())) };
+        let ([low, high, kind], name) = unsafe {
+            (
+                header.as_ptr().cast::<[u8; 3]>().read(),
+                CStr::from_ptr(rest[19..].as_ptr().cast()),
+            )
+        };
         rest = &rest[usize::from(u16::from_ne_bytes([low, high]))..];
         Some((OsStr::from_bytes(name.to_bytes()), kind))
     }))
@@ -97,7 +112,11 @@ fn next_entries(folder: impl AsFd, buffer: &mut [MaybeUninit<u8>]) -> io::Result
 pub fn signal_next_change(folder: impl AsFd, writes: bool) -> io::Result<()> {
     const DN_MODIFY: libc::c_int = 0x2;
     const DN_CREATE: libc::c_int = 0x4;
-    let events = if writes { DN_CREATE | DN_MODIFY } else { DN_CREATE };
+    let events = if writes {
+        DN_CREATE | DN_MODIFY
+    } else {
+        DN_CREATE
+    };
     // SAFETY: F_NOTIFY takes an integer, and touches no memory.
     Errno::result(unsafe { libc::fcntl(folder.as_fd().as_raw_fd(), libc::F_NOTIFY, events) })?;
     Ok(())
@@ -107,7 +126,14 @@ pub fn signal_next_change(folder: impl AsFd, writes: bool) -> io::Result<()> {
 pub fn attribute_byte(folder: impl AsFd, name: &CStr) -> io::Result<Option<u8>> {
     let mut value = 0u8;
     // SAFETY: `name` ends in a NUL, and the kernel writes at most one byte into `value`.
-    let length = unsafe { libc::fgetxattr(folder.as_fd().as_raw_fd(), name.as_ptr(), (&raw mut value).cast(), 1) };
+    let length = unsafe {
+        libc::fgetxattr(
+            folder.as_fd().as_raw_fd(),
+            name.as_ptr(),
+            (&raw mut value).cast(),
+            1,
+        )
+    };
     match Errno::result(length) {
         Err(Errno::ENODATA) => Ok(None),
         other => Ok(other.map(|length| (length == 1).then_some(value))?),

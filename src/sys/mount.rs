@@ -22,10 +22,23 @@ const CLOSE_ON_EXEC: u32 = 1;
 pub fn create(kind: &CStr, options: &[(&CStr, &str)], attributes: u64) -> nix::Result<OwnedFd> {
     const CREATE: u32 = 6;
     // SAFETY: `kind` is a C string, and the call returns a new descriptor.
-    let context = unsafe { new_descriptor(libc::syscall(libc::SYS_fsopen, kind.as_ptr(), CLOSE_ON_EXEC))? };
+    let context = unsafe {
+        new_descriptor(libc::syscall(
+            libc::SYS_fsopen,
+            kind.as_ptr(),
+            CLOSE_ON_EXEC,
+        ))?
+    };
     configure(&context, options, CREATE)?;
     // SAFETY: takes no pointer, and returns a new descriptor.
-    unsafe { new_descriptor(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOSE_ON_EXEC, attributes)) }
+    unsafe {
+        new_descriptor(libc::syscall(
+            libc::SYS_fsmount,
+            context.as_raw_fd(),
+            CLOSE_ON_EXEC,
+            attributes,
+        ))
+    }
 }
 
 pub fn reconfigure(mount: impl AsFd, options: &[(&CStr, &str)]) -> nix::Result<()> {
@@ -33,8 +46,14 @@ pub fn reconfigure(mount: impl AsFd, options: &[(&CStr, &str)]) -> nix::Result<(
     const RECONFIGURE: u32 = 7;
     let mount = mount.as_fd().as_raw_fd();
     // SAFETY: the path is a C string, and the call returns a new descriptor.
-    let context =
-        unsafe { new_descriptor(libc::syscall(libc::SYS_fspick, mount, c"".as_ptr(), CLOSE_ON_EXEC | BY_DESCRIPTOR))? };
+    let context = unsafe {
+        new_descriptor(libc::syscall(
+            libc::SYS_fspick,
+            mount,
+            c"".as_ptr(),
+            CLOSE_ON_EXEC | BY_DESCRIPTOR,
+        ))?
+    };
     configure(&context, options, RECONFIGURE)
 }
 
@@ -45,13 +64,24 @@ fn configure(context: &OwnedFd, options: &[(&CStr, &str)], last_command: u32) ->
         let pointer = |text: Option<&CStr>| text.map_or(std::ptr::null(), CStr::as_ptr);
         // SAFETY: each pointer is null or a C string that outlives the call.
         Errno::result(unsafe {
-            libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), command, pointer(key), pointer(value), 0)
+            libc::syscall(
+                libc::SYS_fsconfig,
+                context.as_raw_fd(),
+                command,
+                pointer(key),
+                pointer(value),
+                0,
+            )
         })
     };
     for &(key, value) in options {
         match value {
             "" => call(SET_FLAG, Some(key), None)?,
-            _ => call(SET_STRING, Some(key), Some(&CString::new(value).map_err(|_| Errno::EINVAL)?))?,
+            _ => call(
+                SET_STRING,
+                Some(key),
+                Some(&CString::new(value).map_err(|_| Errno::EINVAL)?),
+            )?,
         };
     }
     call(last_command, None, None).map(drop)
@@ -62,13 +92,27 @@ pub fn copy(source: impl AsFd) -> nix::Result<OwnedFd> {
     const CLONE: libc::c_int = 1;
     let flags = CLONE | libc::O_CLOEXEC | libc::AT_EMPTY_PATH | RECURSIVE;
     // SAFETY: the path is a C string, and the call returns a new descriptor.
-    unsafe { new_descriptor(libc::syscall(libc::SYS_open_tree, source.as_fd().as_raw_fd(), c"".as_ptr(), flags)) }
+    unsafe {
+        new_descriptor(libc::syscall(
+            libc::SYS_open_tree,
+            source.as_fd().as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+        ))
+    }
 }
 
 /// Adds attributes to a mount, and with `recursive` to those under it. It also stops mount events
 /// from spreading to or from them. With `id_map`, owners are seen through that user namespace.
-pub fn restrict(mount: impl AsFd, attributes: u64, recursive: bool, id_map: Option<BorrowedFd>) -> nix::Result<()> {
-    let (mapped, namespace) = id_map.map_or((0, 0), |namespace| (ID_MAPPED, namespace.as_raw_fd() as u64));
+pub fn restrict(
+    mount: impl AsFd,
+    attributes: u64,
+    recursive: bool,
+    id_map: Option<BorrowedFd>,
+) -> nix::Result<()> {
+    let (mapped, namespace) = id_map.map_or((0, 0), |namespace| {
+        (ID_MAPPED, namespace.as_raw_fd() as u64)
+    });
     let mount_attr: [u64; 4] = [attributes | mapped, 0, libc::MS_PRIVATE as _, namespace];
     let flags = libc::AT_EMPTY_PATH | if recursive { RECURSIVE } else { 0 };
     // SAFETY: `mount_attr` has the layout of the kernel's struct, and its size goes with it.
@@ -90,7 +134,14 @@ pub fn attach(mount: impl AsFd, target: impl AsFd) -> nix::Result<()> {
     let (from, to) = (mount.as_fd().as_raw_fd(), target.as_fd().as_raw_fd());
     // SAFETY: both paths are C strings.
     Errno::result(unsafe {
-        libc::syscall(libc::SYS_move_mount, from, c"".as_ptr(), to, c"".as_ptr(), BOTH_BY_DESCRIPTOR)
+        libc::syscall(
+            libc::SYS_move_mount,
+            from,
+            c"".as_ptr(),
+            to,
+            c"".as_ptr(),
+            BOTH_BY_DESCRIPTOR,
+        )
     })
     .map(drop)
 }
@@ -102,7 +153,14 @@ pub fn is_mounted_on(path: &Path) -> nix::Result<bool> {
     let mut statx = [0u64; 32];
     // SAFETY: the path is a C string, and `statx` has the 256 bytes of the kernel's struct.
     Errno::result(path.with_nix_path(|path| unsafe {
-        libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), libc::AT_SYMLINK_NOFOLLOW, 0, &mut statx)
+        libc::syscall(
+            libc::SYS_statx,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_SYMLINK_NOFOLLOW,
+            0,
+            &mut statx,
+        )
     })?)?;
     Ok(statx[ATTRIBUTES] & MOUNT_ROOT != 0)
 }

@@ -68,7 +68,11 @@ pub fn enter_as_32_bit() -> nix::Result<()> {
     unsafe {
         std::arch::asm!("int 0x80", inout("eax") result, out("r8") _, out("r9") _, out("r10") _, out("r11") _, options(nostack))
     };
-    if result < 0 { Err(Errno::from_raw(-result)) } else { Ok(()) }
+    if result < 0 {
+        Err(Errno::from_raw(-result))
+    } else {
+        Ok(())
+    }
 }
 
 /// A 64-bit Arm process has no way to make a 32-bit call.
@@ -81,28 +85,57 @@ pub fn enter_as_32_bit() -> nix::Result<()> {
 pub fn type_into(terminal: impl AsFd, high_bits: u32) -> nix::Result<()> {
     let request = u64::from(high_bits) << 32 | libc::TIOCSTI as u32 as u64;
     // SAFETY: this request reads one byte.
-    Errno::result(unsafe { libc::syscall(libc::SYS_ioctl, terminal.as_fd().as_raw_fd(), request, c"x".as_ptr()) })
-        .map(drop)
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_ioctl,
+            terminal.as_fd().as_raw_fd(),
+            request,
+            c"x".as_ptr(),
+        )
+    })
+    .map(drop)
 }
 
 /// Attaches as a tracer without stopping it. That ends with this process.
 pub fn trace(pid: nix::unistd::Pid) -> nix::Result<()> {
     // SAFETY: `PTRACE_SEIZE` takes no pointer.
-    Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_SEIZE, pid.as_raw(), 0usize, 0usize) })
-        .map(drop)
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_ptrace,
+            libc::PTRACE_SEIZE,
+            pid.as_raw(),
+            0usize,
+            0usize,
+        )
+    })
+    .map(drop)
 }
 
 /// Sets another process's limit on core dumps to zero.
 pub fn lower_limit_of(pid: nix::unistd::Pid) -> nix::Result<()> {
     // SAFETY: the new limit is a valid struct, and the old one is not asked for.
-    Errno::result(unsafe { libc::syscall(libc::SYS_prlimit64, pid.as_raw(), libc::RLIMIT_CORE, &[0u64; 2], 0usize) })
-        .map(drop)
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_prlimit64,
+            pid.as_raw(),
+            libc::RLIMIT_CORE,
+            &[0u64; 2],
+            0usize,
+        )
+    })
+    .map(drop)
 }
 
 pub fn set_attribute(file: impl AsFd, name: &std::ffi::CStr, value: &[u8]) -> nix::Result<()> {
     // SAFETY: the name is a C string, and the value goes with its length.
     Errno::result(unsafe {
-        libc::fsetxattr(file.as_fd().as_raw_fd(), name.as_ptr(), value.as_ptr().cast(), value.len(), 0)
+        libc::fsetxattr(
+            file.as_fd().as_raw_fd(),
+            name.as_ptr(),
+            value.as_ptr().cast(),
+            value.len(),
+            0,
+        )
     })
     .map(drop)
 }
@@ -110,13 +143,17 @@ pub fn set_attribute(file: impl AsFd, name: &std::ffi::CStr, value: &[u8]) -> ni
 /// Finds or makes a System V shared memory segment.
 pub fn shared_memory(key: i32, create: bool) -> nix::Result<()> {
     // SAFETY: takes no pointer, and maps nothing.
-    Errno::result(unsafe { libc::shmget(key, 4096, if create { libc::IPC_CREAT | 0o600 } else { 0 }) }).map(drop)
+    Errno::result(unsafe {
+        libc::shmget(key, 4096, if create { libc::IPC_CREAT | 0o600 } else { 0 })
+    })
+    .map(drop)
 }
 
 /// Reads from a descriptor that this process may have inherited.
 pub fn read_inherited(fd: i32, buffer: &mut [u8]) -> nix::Result<usize> {
     // SAFETY: the buffer goes with its length, and a closed descriptor only gives an error.
-    Errno::result(unsafe { libc::pread(fd, buffer.as_mut_ptr().cast(), buffer.len(), 0) }).map(|length| length as usize)
+    Errno::result(unsafe { libc::pread(fd, buffer.as_mut_ptr().cast(), buffer.len(), 0) })
+        .map(|length| length as usize)
 }
 
 /// Leaves a copy of `file` under this number, for children to inherit. Nothing else may use the number.

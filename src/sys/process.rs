@@ -16,7 +16,14 @@ pub fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
     let flags = (flags - CloneFlags::CLONE_VM - CloneFlags::CLONE_FILES).bits() | libc::SIGCHLD;
     // SAFETY: no other thread can hold a lock, and the child gets its own memory and descriptors.
     let pid = Errno::result(unsafe {
-        libc::syscall(libc::SYS_clone, flags as libc::c_ulong, 0usize, 0usize, 0usize, 0usize)
+        libc::syscall(
+            libc::SYS_clone,
+            flags as libc::c_ulong,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+        )
     })?;
     Ok((pid != 0).then(|| Pid::from_raw(pid as _)))
 }
@@ -35,7 +42,8 @@ pub fn fork_and_wait_for_exec(flags: CloneFlags, child: &dyn Fn() -> u8) -> nix:
     let flags = flags.bits() | libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: the only thread is suspended while the child runs, so they never touch memory at
     // once. The child's stack is aligned, and outlives it.
-    Errno::result(unsafe { libc::clone(enter, top, flags, (&raw const child).cast_mut().cast()) }).map(Pid::from_raw)
+    Errno::result(unsafe { libc::clone(enter, top, flags, (&raw const child).cast_mut().cast()) })
+        .map(Pid::from_raw)
 }
 
 /// Ends a forked process without running what its parent registered.
@@ -61,10 +69,16 @@ pub fn wait_for_any(options: libc::c_int) -> nix::Result<Option<(Pid, std::proce
     let mut status = 0;
     // SAFETY: `status` is valid for the write.
     let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, options) })?;
-    Ok((pid != 0).then(|| (Pid::from_raw(pid), std::os::unix::process::ExitStatusExt::from_raw(status))))
+    Ok((pid != 0).then(|| {
+        (
+            Pid::from_raw(pid),
+            std::os::unix::process::ExitStatusExt::from_raw(status),
+        )
+    }))
 }
 
 pub fn drop_from_bounding_set(capability: libc::c_ulong) -> nix::Result<()> {
     // SAFETY: this option takes an integer.
-    Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0usize, 0usize, 0usize) }).map(drop)
+    Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0usize, 0usize, 0usize) })
+        .map(drop)
 }

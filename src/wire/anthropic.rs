@@ -20,7 +20,12 @@ pub async fn review(message: &mut Value, judge: &mut impl Judge) -> bool {
     for (at, block) in items_mut(message, "/content").iter_mut().enumerate() {
         let is_call = block["type"] == "tool_use";
         let refusal = if is_call {
-            judge.call(&ToolCall::new(string(&block["name"]), block["input"].clone())).await
+            judge
+                .call(&ToolCall::new(
+                    string(&block["name"]),
+                    block["input"].clone(),
+                ))
+                .await
         } else {
             judge.text(0, string(&block["text"])).await
         };
@@ -35,7 +40,11 @@ pub async fn review(message: &mut Value, judge: &mut impl Judge) -> bool {
         let kept = items(&message["content"])[..=at].to_vec();
         set(message, "content", kept);
     }
-    if changed && !items(&message["content"]).iter().any(|block| block["type"] == "tool_use") {
+    if changed
+        && !items(&message["content"])
+            .iter()
+            .any(|block| block["type"] == "tool_use")
+    {
         set(message, "stop_reason", "end_turn");
     }
     changed
@@ -57,14 +66,32 @@ struct Held {
 }
 
 impl Stream {
-    pub async fn event(&mut self, mut event: Event, judge: &mut impl Judge, out: &mut String) -> Result<Flow> {
+    pub async fn event(
+        &mut self,
+        mut event: Event,
+        judge: &mut impl Judge,
+        out: &mut String,
+    ) -> Result<Flow> {
         let index = number(&event.data["index"]);
         let (block, delta) = (&event.data["content_block"], &event.data["delta"]);
         match event.kind() {
             "content_block_start" if block["type"] == "tool_use" => {
-                let given = block["input"].as_object().is_some_and(|input| !input.is_empty());
-                let input = if given { block["input"].to_string() } else { String::new() };
-                self.held.insert(index, Held { name: string(&block["name"]).into(), input, events: event.raw });
+                let given = block["input"]
+                    .as_object()
+                    .is_some_and(|input| !input.is_empty());
+                let input = if given {
+                    block["input"].to_string()
+                } else {
+                    String::new()
+                };
+                self.held.insert(
+                    index,
+                    Held {
+                        name: string(&block["name"]).into(),
+                        input,
+                        events: event.raw,
+                    },
+                );
                 self.calls_started += 1;
                 return Ok(Flow::Going);
             }
@@ -74,7 +101,10 @@ impl Stream {
                 return Ok(Flow::Going);
             }
             "content_block_stop" if let Some(held) = self.held.remove(&index) => {
-                match judge.call(&ToolCall::from_json(&held.name, &held.input)).await {
+                match judge
+                    .call(&ToolCall::from_json(&held.name, &held.input))
+                    .await
+                {
                     Some(refusal) => write_text(out, index, &refusal, true),
                     None => {
                         self.calls_released += 1;
@@ -91,7 +121,10 @@ impl Stream {
             }
             "content_block_delta" => {
                 let is_open = self.open == Some(index);
-                ensure!(is_open || delta["partial_json"].is_null(), "it adds to a tool call that has ended");
+                ensure!(
+                    is_open || delta["partial_json"].is_null(),
+                    "it adds to a tool call that has ended"
+                );
                 if let Some(refusal) = judge.text(0, string(&delta["text"])).await {
                     return Ok(self.stop(out, index, &refusal));
                 }
@@ -105,7 +138,9 @@ impl Stream {
                 }
             }
             "message_delta"
-                if delta["stop_reason"] == "tool_use" && self.calls_started > 0 && self.calls_released == 0 =>
+                if delta["stop_reason"] == "tool_use"
+                    && self.calls_started > 0
+                    && self.calls_released == 0 =>
             {
                 event.data["delta"]["stop_reason"] = "end_turn".into();
                 sse::write(out, &event.data);
@@ -119,9 +154,16 @@ impl Stream {
 
     fn stop(&self, out: &mut String, index: u64, refusal: &str) -> Flow {
         write_text(out, index, &format!("\n\n{refusal}"), self.open.is_none());
-        let reason = if self.calls_released > 0 { "tool_use" } else { "end_turn" };
+        let reason = if self.calls_released > 0 {
+            "tool_use"
+        } else {
+            "end_turn"
+        };
         let delta = json!({"stop_reason": reason, "stop_sequence": null});
-        sse::write(out, &json!({"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}}));
+        sse::write(
+            out,
+            &json!({"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}}),
+        );
         sse::write(out, &json!({"type": "message_stop"}));
         Flow::Stopped
     }
@@ -129,9 +171,15 @@ impl Stream {
 
 fn write_text(out: &mut String, index: u64, text: &str, start: bool) {
     if start {
-        sse::write(out, &json!({"type": "content_block_start", "index": index, "content_block": text_block("")}));
+        sse::write(
+            out,
+            &json!({"type": "content_block_start", "index": index, "content_block": text_block("")}),
+        );
     }
     let delta = json!({"type": "text_delta", "text": text});
-    sse::write(out, &json!({"type": "content_block_delta", "index": index, "delta": delta}));
+    sse::write(
+        out,
+        &json!({"type": "content_block_delta", "index": index, "delta": delta}),
+    );
     sse::write(out, &json!({"type": "content_block_stop", "index": index}));
 }

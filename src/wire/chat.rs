@@ -11,7 +11,11 @@ use super::{Judge, ToolCall, items, items_mut, number, remove, set, string};
 /// The tool calls of a message or a delta, with the older `function_call` in the newer shape.
 fn calls_of(message: &Value) -> Vec<Value> {
     let older = message.get("function_call").filter(|call| call.is_object());
-    items(&message["tool_calls"]).iter().cloned().chain(older.map(|call| json!({"function": call}))).collect()
+    items(&message["tool_calls"])
+        .iter()
+        .cloned()
+        .chain(older.map(|call| json!({"function": call})))
+        .collect()
 }
 
 fn remove_calls(message: &mut Value) {
@@ -30,8 +34,12 @@ fn read_call(call: &Value) -> ToolCall {
 
 /// Some servers give content as a list of parts.
 fn text_of(message: &Value) -> String {
-    let parts = items(&message["content"]).iter().map(|part| string(&part["text"]));
-    parts.chain([string(&message["content"]), string(&message["refusal"])]).collect()
+    let parts = items(&message["content"])
+        .iter()
+        .map(|part| string(&part["text"]));
+    parts
+        .chain([string(&message["content"]), string(&message["refusal"])])
+        .collect()
 }
 
 /// The calls that pass, and the refusals of the others.
@@ -48,9 +56,19 @@ async fn judge_calls(calls: Vec<Value>, judge: &mut impl Judge) -> (Vec<Value>, 
 
 /// Gives a choice's `message` or `delta` this text and these calls, and the reason that fits them.
 fn conclude(choice: &mut Value, part: &str, text: &str, calls: Vec<Value>) {
-    set(choice, "finish_reason", if calls.is_empty() { "stop" } else { "tool_calls" });
+    set(
+        choice,
+        "finish_reason",
+        if calls.is_empty() {
+            "stop"
+        } else {
+            "tool_calls"
+        },
+    );
     remove(choice, "logprobs");
-    let Some(message) = choice.get_mut(part) else { return };
+    let Some(message) = choice.get_mut(part) else {
+        return;
+    };
     remove_calls(message);
     remove(message, "refusal");
     set(message, "content", text);
@@ -92,7 +110,13 @@ impl Stream {
             // Some servers stream whole messages.
             for delta in [&choice["delta"], &choice["message"]] {
                 if let Some(refusal) = judge.text(lane, &text_of(delta)).await {
-                    write_last_chunk(out, &event.data, lane, &format!("\n\n{refusal}"), Vec::new());
+                    write_last_chunk(
+                        out,
+                        &event.data,
+                        lane,
+                        &format!("\n\n{refusal}"),
+                        Vec::new(),
+                    );
                     *out += "data: [DONE]\n\n";
                     return Flow::Stopped;
                 }
@@ -135,7 +159,10 @@ impl Stream {
             return out.extend(held);
         }
         let mut chunk = Value::Null;
-        for event in held.into_iter().filter_map(|raw| Event::parse(raw.into_bytes()).ok()) {
+        for event in held
+            .into_iter()
+            .filter_map(|raw| Event::parse(raw.into_bytes()).ok())
+        {
             chunk = event.data;
             for choice in items_mut(&mut chunk, "/choices") {
                 if refused.contains_key(&number(&choice["index"])) {
@@ -147,7 +174,9 @@ impl Stream {
             sse::write(out, &chunk);
         }
         for (lane, (mut kept, refusals)) in refused {
-            kept.iter_mut().enumerate().for_each(|(index, call)| set(call, "index", index));
+            kept.iter_mut()
+                .enumerate()
+                .for_each(|(index, call)| set(call, "index", index));
             write_last_chunk(out, &chunk, lane, &refusals, kept);
         }
     }
@@ -156,11 +185,22 @@ impl Stream {
 /// Joins a piece to the call that it continues. Some servers number every call 0.
 fn add_piece(calls: &mut Vec<Value>, piece: Value) {
     let same_id = |call: &Value| string(&piece["id"]).is_empty() || call["id"] == piece["id"];
-    let Some(call) = calls.iter_mut().rfind(|call| call["index"] == piece["index"]).filter(|call| same_id(call)) else {
+    let Some(call) = calls
+        .iter_mut()
+        .rfind(|call| call["index"] == piece["index"])
+        .filter(|call| same_id(call))
+    else {
         return calls.push(piece);
     };
-    for (kind, field) in [("function", "name"), ("function", "arguments"), ("custom", "name"), ("custom", "input")] {
-        let Some(more) = piece[kind].get(field).filter(|more| !more.is_null()) else { continue };
+    for (kind, field) in [
+        ("function", "name"),
+        ("function", "arguments"),
+        ("custom", "name"),
+        ("custom", "input"),
+    ] {
+        let Some(more) = piece[kind].get(field).filter(|more| !more.is_null()) else {
+            continue;
+        };
         if !call[kind].is_object() {
             set(call, kind, json!({}));
         }

@@ -24,11 +24,23 @@ pub struct Endpoint {
 }
 
 const POSTS: [(&str, Api, Kind); 7] = [
-    ("/messages", Api::Anthropic, Kind::Generate(Format::Messages)),
+    (
+        "/messages",
+        Api::Anthropic,
+        Kind::Generate(Format::Messages),
+    ),
     ("/messages/count_tokens", Api::Anthropic, Kind::Count),
-    ("/chat/completions", Api::Openai, Kind::Generate(Format::Chat)),
+    (
+        "/chat/completions",
+        Api::Openai,
+        Kind::Generate(Format::Chat),
+    ),
     ("/responses", Api::Openai, Kind::Generate(Format::Responses)),
-    ("/responses/compact", Api::Openai, Kind::Generate(Format::Responses)),
+    (
+        "/responses/compact",
+        Api::Openai,
+        Kind::Generate(Format::Responses),
+    ),
     ("/responses/input_tokens", Api::Openai, Kind::Count),
     ("/embeddings", Api::Openai, Kind::Embed),
 ];
@@ -39,26 +51,49 @@ impl Endpoint {
         // Clients differ on whether a base URL includes the version.
         let tail = ["/v1/v1", "/v1", "/v1beta", "/v1alpha", "/backend-api/codex"]
             .iter()
-            .find_map(|prefix| path.strip_prefix(prefix).filter(|tail| tail.starts_with('/')))
+            .find_map(|prefix| {
+                path.strip_prefix(prefix)
+                    .filter(|tail| tail.starts_with('/'))
+            })
             .unwrap_or(path);
         let versioned = |api| match api {
             Api::Gemini if tail.len() < path.len() => path.to_owned(),
             Api::Gemini => format!("/v1beta{tail}"),
             _ => format!("/v1{tail}"),
         };
-        let model = tail.strip_prefix("/models/").filter(|name| is_model_name(name));
+        let model = tail
+            .strip_prefix("/models/")
+            .filter(|name| is_model_name(name));
         let (api, kind) = match method {
-            "GET" if tail == "/models" || model.is_some() => {
-                (if path.starts_with("/v1beta/") { Api::Gemini } else { likely }, Kind::ListModels)
-            }
+            "GET" if tail == "/models" || model.is_some() => (
+                if path.starts_with("/v1beta/") {
+                    Api::Gemini
+                } else {
+                    likely
+                },
+                Kind::ListModels,
+            ),
             "POST" => match (path.strip_prefix("/v1internal:"), model) {
-                (Some(verb), _) => return Some(Self { api: Api::Gemini, kind: gemini_verb(verb)?, path: path.into() }),
+                (Some(verb), _) => {
+                    return Some(Self {
+                        api: Api::Gemini,
+                        kind: gemini_verb(verb)?,
+                        path: path.into(),
+                    });
+                }
                 (_, Some(model)) => (Api::Gemini, gemini_verb(model.rsplit_once(':')?.1)?),
-                _ => POSTS.iter().find(|(known, ..)| *known == tail).map(|&(_, api, kind)| (api, kind))?,
+                _ => POSTS
+                    .iter()
+                    .find(|(known, ..)| *known == tail)
+                    .map(|&(_, api, kind)| (api, kind))?,
             },
             _ => return None,
         };
-        Some(Self { api, kind, path: versioned(api) })
+        Some(Self {
+            api,
+            kind,
+            path: versioned(api),
+        })
     }
 
     /// Gemini names the model in the path. The others name it in the body.
@@ -67,7 +102,10 @@ impl Endpoint {
             && let Some((_, verb)) = rest.rsplit_once(':')
             && matches!(self.kind, Kind::Generate(_) | Kind::Count)
         {
-            self.path = format!("{version}/models/{}:{verb}", model.trim_start_matches("models/"));
+            self.path = format!(
+                "{version}/models/{}:{verb}",
+                model.trim_start_matches("models/")
+            );
         }
     }
 }
@@ -75,7 +113,9 @@ impl Endpoint {
 /// Nothing that a server could decode or resolve into another path.
 fn is_model_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._:@".contains(&byte);
-    name.split('/').all(|part| part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.bytes().all(plain))
+    name.split('/').all(|part| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.bytes().all(plain)
+    })
 }
 
 fn gemini_verb(verb: &str) -> Option<Kind> {
@@ -97,7 +137,9 @@ pub fn error_body(api: Api, status: u16, message: &str) -> String {
     };
     match api {
         Api::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
-        Api::Openai => json!({"error": {"type": kind, "message": message, "param": null, "code": "nemogate"}}),
+        Api::Openai => {
+            json!({"error": {"type": kind, "message": message, "param": null, "code": "nemogate"}})
+        }
         Api::Gemini => json!({"error": {"code": status, "message": message, "status": code}}),
     }
     .to_string()
@@ -105,7 +147,11 @@ pub fn error_body(api: Api, status: u16, message: &str) -> String {
 
 /// An error in the middle of a stream.
 pub fn error_event(api: Api, message: &str) -> String {
-    let name = if api == Api::Anthropic { "event: error\n" } else { "" };
+    let name = if api == Api::Anthropic {
+        "event: error\n"
+    } else {
+        ""
+    };
     format!("{name}data: {}\n\n", error_body(api, 502, message))
 }
 
@@ -115,8 +161,16 @@ mod tests {
 
     #[test]
     fn spellings_of_one_endpoint_give_one_path() {
-        for path in ["/v1/responses", "/responses", "/v1/v1/responses", "/backend-api/codex/responses"] {
-            assert_eq!(Endpoint::of("POST", path, Api::Anthropic).unwrap().path, "/v1/responses");
+        for path in [
+            "/v1/responses",
+            "/responses",
+            "/v1/v1/responses",
+            "/backend-api/codex/responses",
+        ] {
+            assert_eq!(
+                Endpoint::of("POST", path, Api::Anthropic).unwrap().path,
+                "/v1/responses"
+            );
         }
     }
 
@@ -133,7 +187,11 @@ mod tests {
             ("GET", "/v1/responses"),
             ("DELETE", "/v1/models/tuned"),
         ] {
-            assert_eq!(Endpoint::of(method, path, Api::Openai), None, "{method} {path}");
+            assert_eq!(
+                Endpoint::of(method, path, Api::Openai),
+                None,
+                "{method} {path}"
+            );
         }
     }
 }

@@ -38,18 +38,33 @@ pub async fn event(mut event: Event, judge: &mut impl Judge, out: &mut String) -
         Change::None => *out += &event.raw,
         _ => sse::write(out, &event.data),
     }
-    if change == Change::TextRefused { Flow::Stopped } else { Flow::Going }
+    if change == Change::TextRefused {
+        Flow::Stopped
+    } else {
+        Flow::Going
+    }
 }
 
 /// A comment would break Gemini CLI.
 pub fn keep_alive(wrapped: bool) -> String {
     let chunk = json!({"candidates": [{"content": {"role": "model", "parts": [{"text": ""}]}}]});
-    format!("data: {}\n\n", if wrapped { json!({"response": chunk}) } else { chunk })
+    format!(
+        "data: {}\n\n",
+        if wrapped {
+            json!({"response": chunk})
+        } else {
+            chunk
+        }
+    )
 }
 
 async fn review_chunk(chunk: &mut Value, judge: &mut impl Judge) -> Change {
     // The subscription API wraps each reply.
-    let candidates = if chunk["response"].is_object() { "/response/candidates" } else { "/candidates" };
+    let candidates = if chunk["response"].is_object() {
+        "/response/candidates"
+    } else {
+        "/candidates"
+    };
     let mut change = Change::None;
     for candidate in items_mut(chunk, candidates) {
         change = change.max(review_candidate(candidate, judge).await);
@@ -58,10 +73,16 @@ async fn review_chunk(chunk: &mut Value, judge: &mut impl Judge) -> Change {
 }
 
 async fn review_candidate(candidate: &mut Value, judge: &mut impl Judge) -> Change {
-    let spoken = items(&candidate["content"]["parts"]).iter().filter(|part| part["thought"] != true);
+    let spoken = items(&candidate["content"]["parts"])
+        .iter()
+        .filter(|part| part["thought"] != true);
     let text: String = spoken.map(|part| string(&part["text"])).collect();
     if let Some(refusal) = judge.text(number(&candidate["index"]), &text).await {
-        set(candidate, "content", json!({"role": "model", "parts": [{"text": format!("\n\n{refusal}")}]}));
+        set(
+            candidate,
+            "content",
+            json!({"role": "model", "parts": [{"text": format!("\n\n{refusal}")}]}),
+        );
         set(candidate, "finishReason", "STOP");
         return Change::TextRefused;
     }
@@ -69,17 +90,33 @@ async fn review_candidate(candidate: &mut Value, judge: &mut impl Judge) -> Chan
     // Only a turn's first call is signed, and the provider wants the signature back on the first.
     let mut signature = None;
     for part in items_mut(candidate, "/content/parts") {
-        let Some(call) = part.get("functionCall").or(part.get("function_call")).filter(|call| call.is_object()) else {
+        let Some(call) = part
+            .get("functionCall")
+            .or(part.get("function_call"))
+            .filter(|call| call.is_object())
+        else {
             continue;
         };
         let in_pieces = call["willContinue"] == true || !call["partialArgs"].is_null();
         let arguments = (!in_pieces).then(|| call.get("args").cloned().unwrap_or(json!({})));
-        match judge.call(&ToolCall { name: string(&call["name"]).into(), arguments }).await {
+        match judge
+            .call(&ToolCall {
+                name: string(&call["name"]).into(),
+                arguments,
+            })
+            .await
+        {
             Some(refusal) => {
                 signature = signature.or(part.get("thoughtSignature").cloned());
-                (*part, change) = (json!({"text": format!("\n\n{refusal}")}), Change::CallRefused);
+                (*part, change) = (
+                    json!({"text": format!("\n\n{refusal}")}),
+                    Change::CallRefused,
+                );
             }
-            None => signature.take().into_iter().for_each(|signature| set(part, "thoughtSignature", signature)),
+            None => signature
+                .take()
+                .into_iter()
+                .for_each(|signature| set(part, "thoughtSignature", signature)),
         }
     }
     change

@@ -48,24 +48,52 @@ impl<'a> Document<'a> {
                 }
                 b'{' | b'[' => open.push(values.len()),
                 b'"' => at += string_length(&bytes[at..]),
-                _ => at += bytes[at..].iter().take_while(|byte| !b",]} \t\r\n".contains(byte)).count(),
+                _ => {
+                    at += bytes[at..]
+                        .iter()
+                        .take_while(|byte| !b",]} \t\r\n".contains(byte))
+                        .count()
+                }
             }
-            ensure!(open.len() <= MAX_DEPTH, "it nests more than {MAX_DEPTH} deep");
-            ensure!(values.len() < MAX_VALUES, "it holds more than {MAX_VALUES} values");
-            values.push(Span { start: start as u32, end: at as u32, next: values.len() as u32 + 1 });
+            ensure!(
+                open.len() <= MAX_DEPTH,
+                "it nests more than {MAX_DEPTH} deep"
+            );
+            ensure!(
+                values.len() < MAX_VALUES,
+                "it holds more than {MAX_VALUES} values"
+            );
+            values.push(Span {
+                start: start as u32,
+                end: at as u32,
+                next: values.len() as u32 + 1,
+            });
         }
         Ok(Self { text, values })
     }
 
     pub fn root(&'a self) -> Node<'a> {
-        Node { document: self, index: 0 }
+        Node {
+            document: self,
+            index: 0,
+        }
     }
 }
 
 /// Up to and including the first quote that is not escaped.
 fn string_length(rest: &[u8]) -> usize {
-    let unescaped = |&quote: &usize| rest[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0;
-    memchr::memchr_iter(b'"', rest).find(unescaped).map_or(rest.len(), |quote| quote + 1)
+    let unescaped = |&quote: &usize| {
+        rest[..quote]
+            .iter()
+            .rev()
+            .take_while(|&&byte| byte == b'\\')
+            .count()
+            % 2
+            == 0
+    };
+    memchr::memchr_iter(b'"', rest)
+        .find(unescaped)
+        .map_or(rest.len(), |quote| quote + 1)
 }
 
 impl<'a> Node<'a> {
@@ -88,7 +116,8 @@ impl<'a> Node<'a> {
 
     /// Whether it is something other than `null`, `false`, `""` or `[]`.
     pub fn is_set(self) -> bool {
-        !matches!(self.raw(), "null" | "false" | "\"\"") && (!self.is_array() || self.children().next().is_some())
+        !matches!(self.raw(), "null" | "false" | "\"\"")
+            && (!self.is_array() || self.children().next().is_some())
     }
 
     pub fn text(self) -> Option<Cow<'a, str>> {
@@ -96,15 +125,20 @@ impl<'a> Node<'a> {
         if !inner.contains('\\') {
             return Some(inner.into());
         }
-        serde_json::Deserializer::from_str(self.raw()).deserialize_bytes(LossyText).ok().map(Cow::Owned)
+        serde_json::Deserializer::from_str(self.raw())
+            .deserialize_bytes(LossyText)
+            .ok()
+            .map(Cow::Owned)
     }
 
     /// An array's items, or an object's keys and values in turn.
     pub fn children(self) -> impl Iterator<Item = Node<'a>> {
         let Self { document, index } = self;
         let inside = move |at: usize| (at < document.values[index].next as usize).then_some(at);
-        std::iter::successors(inside(index + 1), move |&at| inside(document.values[at].next as usize))
-            .map(move |index| Node { document, index })
+        std::iter::successors(inside(index + 1), move |&at| {
+            inside(document.values[at].next as usize)
+        })
+        .map(move |index| Node { document, index })
     }
 
     pub fn members(self) -> impl Iterator<Item = (Node<'a>, Node<'a>)> {
@@ -114,18 +148,25 @@ impl<'a> Node<'a> {
 
     /// Every value under `name`. A key may repeat, and servers differ on which one they take.
     pub fn all(self, name: &str) -> impl Iterator<Item = Node<'a>> {
-        self.members().filter(move |(key, _)| key.name() == name).map(|(_, value)| value)
+        self.members()
+            .filter(move |(key, _)| key.name() == name)
+            .map(|(_, value)| value)
     }
 
     pub fn has(self, name: &str, test: impl Fn(&str) -> bool) -> bool {
-        self.all(name).any(|value| value.text().is_some_and(|text| test(&text)))
+        self.all(name)
+            .any(|value| value.text().is_some_and(|text| test(&text)))
     }
 
     /// A key in lower case and without underscores, since some servers take `file_data`, `fileData`
     /// and `FileData` alike.
     pub fn name(self) -> Cow<'a, str> {
         let key = self.text().unwrap_or_default();
-        if key.bytes().all(|byte| byte.is_ascii_lowercase()) { key } else { key.replace('_', "").to_lowercase().into() }
+        if key.bytes().all(|byte| byte.is_ascii_lowercase()) {
+            key
+        } else {
+            key.replace('_', "").to_lowercase().into()
+        }
     }
 }
 
@@ -140,7 +181,10 @@ impl Visitor<'_> for LossyText {
     }
 
     fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
-        Ok(str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned))
+        Ok(str::from_utf8(bytes).map_or_else(
+            |_| String::from_utf8_lossy(bytes).into_owned(),
+            str::to_owned,
+        ))
     }
 }
 
@@ -166,14 +210,20 @@ mod tests {
 
     fn random_value(random: &mut fastrand::Rng, depth: u32) -> Value {
         let text = |random: &mut fastrand::Rng| -> String {
-            (0..random.usize(..6)).map(|_| ['"', '\\', 'a', '\n', 'é', '}', ',', '😀'][random.usize(..8)]).collect()
+            (0..random.usize(..6))
+                .map(|_| ['"', '\\', 'a', '\n', 'é', '}', ',', '😀'][random.usize(..8)])
+                .collect()
         };
         match random.u8(..if depth == 0 { 3 } else { 5 }) {
             0 => text(random).into(),
             1 => json!(random.i32(..)),
             2 => json!([null, true, 1.5])[random.usize(..3)].clone(),
-            3 => (0..random.usize(..4)).map(|_| random_value(random, depth - 1)).collect(),
-            _ => (0..random.usize(..4)).map(|_| (text(random), random_value(random, depth - 1))).collect(),
+            3 => (0..random.usize(..4))
+                .map(|_| random_value(random, depth - 1))
+                .collect(),
+            _ => (0..random.usize(..4))
+                .map(|_| (text(random), random_value(random, depth - 1)))
+                .collect(),
         }
     }
 
@@ -181,7 +231,10 @@ mod tests {
         match node.text() {
             Some(text) => text.into(),
             None if node.is_array() => node.children().map(rebuild).collect(),
-            None if node.is_object() => node.members().map(|(k, v)| (k.text().unwrap(), rebuild(v))).collect(),
+            None if node.is_object() => node
+                .members()
+                .map(|(k, v)| (k.text().unwrap(), rebuild(v)))
+                .collect(),
             None => node.raw().parse().unwrap(),
         }
     }
@@ -192,7 +245,11 @@ mod tests {
         for _ in 0..2000 {
             let value = random_value(&mut random, 4);
             for text in [format!("{value}"), format!(" {value:#}\r\n")] {
-                assert_eq!(rebuild(Document::parse(&text).unwrap().root()), value, "{text}");
+                assert_eq!(
+                    rebuild(Document::parse(&text).unwrap().root()),
+                    value,
+                    "{text}"
+                );
             }
         }
     }

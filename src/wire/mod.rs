@@ -40,12 +40,22 @@ pub struct ToolCall {
 
 impl ToolCall {
     pub fn new(name: impl Into<String>, arguments: Value) -> Self {
-        Self { name: name.into(), arguments: Some(arguments) }
+        Self {
+            name: name.into(),
+            arguments: Some(arguments),
+        }
     }
 
     fn from_json(name: &str, arguments: &str) -> Self {
-        let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
-        Self { name: name.into(), arguments: serde_json::from_str(arguments).ok() }
+        let arguments = if arguments.trim().is_empty() {
+            "{}"
+        } else {
+            arguments
+        };
+        Self {
+            name: name.into(),
+            arguments: serde_json::from_str(arguments).ok(),
+        }
     }
 }
 
@@ -70,7 +80,10 @@ fn items(value: &Value) -> &[Value] {
 
 /// The array at `pointer`, to be changed in place.
 fn items_mut<'a>(value: &'a mut Value, pointer: &str) -> &'a mut [Value] {
-    value.pointer_mut(pointer).and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
+    value
+        .pointer_mut(pointer)
+        .and_then(Value::as_array_mut)
+        .map_or(&mut [], Vec::as_mut_slice)
 }
 
 /// Indexing panics on what is not an object, and an upstream may send anything.

@@ -7,7 +7,11 @@ use super::sse::{COMMENT, Event, Splitter};
 use super::{Format, Judge, MAX_BODY_BYTES, anthropic, chat, gemini, responses};
 
 /// The body to send instead, if the judge refused anything.
-pub async fn review_reply(format: Format, body: &[u8], judge: &mut impl Judge) -> Result<Option<String>> {
+pub async fn review_reply(
+    format: Format,
+    body: &[u8],
+    judge: &mut impl Judge,
+) -> Result<Option<String>> {
     let mut reply: Value = serde_json::from_slice(body).context("it is not JSON")?;
     let changed = match format {
         Format::Messages => anthropic::review(&mut reply, judge).await,
@@ -49,13 +53,27 @@ impl Stream {
             Format::Responses => State::Responses(Default::default()),
             Format::Gemini => State::Gemini { wrapped: false },
         };
-        Self { splitter: Splitter::default(), state, received: 0, flow: Flow::Going }
+        Self {
+            splitter: Splitter::default(),
+            state,
+            received: 0,
+            flow: Flow::Going,
+        }
     }
 
     /// Takes the upstream's next bytes, and adds to `out` what the agent may now have.
-    pub async fn push(&mut self, bytes: &[u8], judge: &mut impl Judge, out: &mut String) -> Result<()> {
+    pub async fn push(
+        &mut self,
+        bytes: &[u8],
+        judge: &mut impl Judge,
+        out: &mut String,
+    ) -> Result<()> {
         self.received += bytes.len();
-        ensure!(self.received <= MAX_BODY_BYTES, "it is longer than {} MiB", MAX_BODY_BYTES >> 20);
+        ensure!(
+            self.received <= MAX_BODY_BYTES,
+            "it is longer than {} MiB",
+            MAX_BODY_BYTES >> 20
+        );
         self.splitter.push(bytes);
         while !self.is_stopped()
             && let Some(event) = self.splitter.next()?
@@ -89,7 +107,12 @@ impl Stream {
         }
     }
 
-    async fn event(&mut self, event: Event, judge: &mut impl Judge, out: &mut String) -> Result<()> {
+    async fn event(
+        &mut self,
+        event: Event,
+        judge: &mut impl Judge,
+        out: &mut String,
+    ) -> Result<()> {
         self.flow = match &mut self.state {
             State::Messages(stream) => stream.event(event, judge, out).await?,
             State::Chat(stream) => stream.event(event, judge, out).await,

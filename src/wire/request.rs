@@ -30,7 +30,8 @@ impl Remembered {
         if self.clean.len() + reviewed.newly_clean.len() > Self::MAX {
             self.clean.clear();
         }
-        self.clean.extend(reviewed.newly_clean.iter().take(Self::MAX));
+        self.clean
+            .extend(reviewed.newly_clean.iter().take(Self::MAX));
     }
 }
 
@@ -61,7 +62,12 @@ impl Review<'_> {
         let text = str::from_utf8(body).context("it is not UTF-8")?;
         let document = Document::parse(text)?;
         ensure!(document.root().is_object(), "it is not a JSON object");
-        let mut walk = Walk { review: self, edits: Vec::new(), found: Reviewed::default(), embedded: 0 };
+        let mut walk = Walk {
+            review: self,
+            edits: Vec::new(),
+            found: Reviewed::default(),
+            embedded: 0,
+        };
         walk.top(document.root());
         let body = (!walk.edits.is_empty()).then(|| splice(text, walk.edits));
         Ok(Reviewed { body, ..walk.found })
@@ -100,19 +106,31 @@ struct Parent<'a> {
 
 impl<'a> Parent<'a> {
     fn new(node: Node<'a>) -> Self {
-        Self { node, is_signed: OnceCell::new(), is_text: OnceCell::new(), is_text_file: OnceCell::new() }
+        Self {
+            node,
+            is_signed: OnceCell::new(),
+            is_text: OnceCell::new(),
+            is_text_file: OnceCell::new(),
+        }
     }
 
     fn is_signed(&self) -> bool {
-        *self.is_signed.get_or_init(|| self.node.has("signature", |signature| !signature.is_empty()))
+        *self.is_signed.get_or_init(|| {
+            self.node
+                .has("signature", |signature| !signature.is_empty())
+        })
     }
 
     fn is_text(&self) -> bool {
-        *self.is_text.get_or_init(|| self.node.has("type", |kind| kind == "text"))
+        *self
+            .is_text
+            .get_or_init(|| self.node.has("type", |kind| kind == "text"))
     }
 
     fn is_text_file(&self) -> bool {
-        *self.is_text_file.get_or_init(|| self.node.has("mediatype", is_text) || self.node.has("mimetype", is_text))
+        *self.is_text_file.get_or_init(|| {
+            self.node.has("mediatype", is_text) || self.node.has("mimetype", is_text)
+        })
     }
 }
 
@@ -122,7 +140,8 @@ impl Walk<'_> {
         for (key, value) in request.members() {
             let name = key.name();
             if let ("model", Some(model)) = (&*name, self.review.model) {
-                self.edits.push((value.range(), Value::from(model).to_string()));
+                self.edits
+                    .push((value.range(), Value::from(model).to_string()));
                 continue;
             }
             self.note_ways_out(&name, value, true);
@@ -130,7 +149,9 @@ impl Walk<'_> {
                 // Gemini's subscription API and its token counter wrap a whole request.
                 "request" | "generatecontentrequest" if value.is_object() => self.top(value),
                 _ if value.is_array() => {
-                    value.children().for_each(|item| self.once(&name, item, |walk| walk.structure(item)));
+                    value
+                        .children()
+                        .for_each(|item| self.once(&name, item, |walk| walk.structure(item)));
                 }
                 _ => self.once(&name, value, |walk| walk.member(&parent, &name, value)),
             }
@@ -138,7 +159,11 @@ impl Walk<'_> {
     }
 
     fn once(&mut self, name: &str, node: Node, visit: impl FnOnce(&mut Self)) {
-        let hash = self.review.remembered.key.hash_one((self.review.api, name, node.raw()));
+        let hash = self
+            .review
+            .remembered
+            .key
+            .hash_one((self.review.api, name, node.raw()));
         if self.review.remembered.clean.contains(&hash) {
             return;
         }
@@ -171,9 +196,13 @@ impl Walk<'_> {
         match name {
             // The provider signed it, and refuses it if it changes.
             "thinking" if is_string && parent.is_signed() => {}
-            "signature" | "thoughtsignature" | "encryptedcontent" | "encryptedindex" if one_word() => {}
-            "type" | "role" | "id" | "callid" | "tooluseid" | "toolcallid" | "name" | "model" if one_word() => {}
-            "url" | "imageurl" | "filedata" if value.raw().starts_with("\"data:") => self.data_url(value),
+            "signature" | "thoughtsignature" | "encryptedcontent" | "encryptedindex"
+                if one_word() => {}
+            "type" | "role" | "id" | "callid" | "tooluseid" | "toolcallid" | "name" | "model"
+                if one_word() => {}
+            "url" | "imageurl" | "filedata" if value.raw().starts_with("\"data:") => {
+                self.data_url(value)
+            }
             "data" if parent.is_text() => self.structure(value),
             "data" if one_word() && parent.is_text_file() => self.base64(value, ""),
             "data" if one_word() => {}
@@ -198,7 +227,8 @@ impl Walk<'_> {
 
     fn string(&mut self, node: Node) {
         if let Some(replacement) = node.text().and_then(|text| self.screen(&text)) {
-            self.edits.push((node.range(), Value::from(replacement).to_string()));
+            self.edits
+                .push((node.range(), Value::from(replacement).to_string()));
         }
     }
 
@@ -213,7 +243,11 @@ impl Walk<'_> {
         self.free_form(document.root());
         self.embedded -= 1;
         let inner = std::mem::replace(&mut self.edits, outer);
-        let screened: Cow<str> = if inner.is_empty() { text.into() } else { splice(text, inner).into() };
+        let screened: Cow<str> = if inner.is_empty() {
+            text.into()
+        } else {
+            splice(text, inner).into()
+        };
         // A rule may span a key and its value.
         (self.review.screen)(&screened).or(match screened {
             Cow::Owned(changed) => Some(changed),
@@ -222,7 +256,10 @@ impl Walk<'_> {
     }
 
     fn data_url(&mut self, node: Node) {
-        let media_type = node.raw()["\"data:".len()..].split([';', ',']).next().unwrap_or_default();
+        let media_type = node.raw()["\"data:".len()..]
+            .split([';', ','])
+            .next()
+            .unwrap_or_default();
         if let Some(url) = is_text(media_type).then(|| node.text()).flatten() {
             match url.find(";base64,") {
                 Some(at) => self.base64(node, &url[..at + ";base64,".len()]),
@@ -233,19 +270,25 @@ impl Walk<'_> {
 
     /// A text file sent as an attachment.
     fn base64(&mut self, node: Node, prefix: &str) {
-        let Some(bytes) = node.text().and_then(|text| BASE64_STANDARD.decode(&text[prefix.len()..]).ok()) else {
+        let Some(bytes) = node
+            .text()
+            .and_then(|text| BASE64_STANDARD.decode(&text[prefix.len()..]).ok())
+        else {
             return self.string(node);
         };
         if let Some(replacement) = self.screen(&String::from_utf8_lossy(&bytes)) {
             let encoded = format!("{prefix}{}", BASE64_STANDARD.encode(replacement));
-            self.edits.push((node.range(), Value::from(encoded).to_string()));
+            self.edits
+                .push((node.range(), Value::from(encoded).to_string()));
         }
     }
 
     fn note_ways_out(&mut self, name: &str, value: Node, at_top: bool) {
         if name == "tools" {
             self.tools(value);
-        } else if let Some(way) = ways_out::of_member(name, value, at_top).filter(|way| !self.allows(way)) {
+        } else if let Some(way) =
+            ways_out::of_member(name, value, at_top).filter(|way| !self.allows(way))
+        {
             self.found.refused.get_or_insert(way);
         }
     }
@@ -257,11 +300,23 @@ impl Walk<'_> {
     /// Some agents offer web search in every request, so refusing would stop them altogether.
     fn tools(&mut self, list: Node) {
         // Protocol buffers take one object for a list of one.
-        let tools: Vec<Node> = if list.is_array() { list.children().collect() } else { vec![list] };
-        let closed = |tool: &Node| ways_out::of_tool(self.review.api, *tool).into_iter().find(|way| !self.allows(way));
+        let tools: Vec<Node> = if list.is_array() {
+            list.children().collect()
+        } else {
+            vec![list]
+        };
+        let closed = |tool: &Node| {
+            ways_out::of_tool(self.review.api, *tool)
+                .into_iter()
+                .find(|way| !self.allows(way))
+        };
         let closed: Vec<Option<WayOut>> = tools.iter().map(closed).collect();
         let Some(first_kept) = closed.iter().position(Option::is_none) else {
-            self.found.refused = self.found.refused.take().or(closed.into_iter().flatten().next());
+            self.found.refused = self
+                .found
+                .refused
+                .take()
+                .or(closed.into_iter().flatten().next());
             return;
         };
         for (at, way) in closed.into_iter().enumerate() {
@@ -279,6 +334,10 @@ impl Walk<'_> {
 
 fn is_text(media_type: &str) -> bool {
     const ENDINGS: [&str; 8] = ["json", "xml", "yaml", "toml", "script", "-sh", "sql", "csv"];
-    let media_type = media_type.split(';').next().unwrap_or_default().to_ascii_lowercase();
+    let media_type = media_type
+        .split(';')
+        .next()
+        .unwrap_or_default()
+        .to_ascii_lowercase();
     media_type.starts_with("text") || ENDINGS.iter().any(|ending| media_type.ends_with(ending))
 }

@@ -12,17 +12,27 @@ use super::{Judge, ToolCall, items, number, set, string};
 /// Anything that the agent is to answer has a `call_id`, so kinds not known yet are judged too.
 fn read_call(item: &Value) -> Option<ToolCall> {
     let kind = string(&item["type"]);
-    let name = item["name"].as_str().unwrap_or(kind.trim_end_matches("_call"));
+    let name = item["name"]
+        .as_str()
+        .unwrap_or(kind.trim_end_matches("_call"));
     let name = match string(&item["namespace"]).trim_end_matches('_') {
         "" | "functions" => name.to_owned(),
         namespace => format!("{namespace}__{name}"),
     };
     Some(match kind {
-        "function_call" if !item["arguments"].is_object() => ToolCall::from_json(&name, string(&item["arguments"])),
+        "function_call" if !item["arguments"].is_object() => {
+            ToolCall::from_json(&name, string(&item["arguments"]))
+        }
         "custom_tool_call" => ToolCall::new(name, item["input"].clone()),
-        _ if kind.ends_with("_output") || (item["call_id"].is_null() && kind != "function_call") => return None,
+        _ if kind.ends_with("_output")
+            || (item["call_id"].is_null() && kind != "function_call") =>
+        {
+            return None;
+        }
         _ => {
-            let arguments = ["action", "operation", "arguments"].iter().find_map(|key| item.get(key));
+            let arguments = ["action", "operation", "arguments"]
+                .iter()
+                .find_map(|key| item.get(key));
             ToolCall::new(name, arguments.unwrap_or(item).clone())
         }
     })
@@ -48,7 +58,13 @@ fn message(id: &str, text: &str) -> Value {
 /// Stands in for `item`. The agent sends the id back, and the provider checks its prefix.
 fn refusal_for(item: &Value, refusal: &str) -> Value {
     let id = string(&item["id"]);
-    message(&format!("msg_{}", id.split_once('_').map_or(id, |(_, unique)| unique)), refusal)
+    message(
+        &format!(
+            "msg_{}",
+            id.split_once('_').map_or(id, |(_, unique)| unique)
+        ),
+        refusal,
+    )
 }
 
 #[derive(Default)]
@@ -79,7 +95,10 @@ impl Held {
         let arguments = written_arguments(item);
         self.name.as_ref().is_none_or(|name| *name == item["name"])
             && (self.pieces.is_empty() || self.pieces == arguments)
-            && self.summary.as_ref().is_none_or(|summary| summary == arguments)
+            && self
+                .summary
+                .as_ref()
+                .is_none_or(|summary| summary == arguments)
     }
 }
 
@@ -95,7 +114,8 @@ impl Stream {
             }
             let refusal = self.judge_call(item, true, judge).await;
             changed |= refusal.is_some();
-            output.push(refusal.map_or_else(|| item.clone(), |refusal| refusal_for(item, &refusal)));
+            output
+                .push(refusal.map_or_else(|| item.clone(), |refusal| refusal_for(item, &refusal)));
         }
         if changed {
             set(response, "output", output);
@@ -105,8 +125,11 @@ impl Stream {
     }
 
     async fn judge_message(&mut self, item: &Value, judge: &mut impl Judge) -> Option<String> {
-        let parts = items(&item["content"]).iter().filter(|_| item["type"] == "message" && item["role"] != "user");
-        self.judge_whole(&parts.map(text_in).collect::<String>(), judge).await
+        let parts = items(&item["content"])
+            .iter()
+            .filter(|_| item["type"] == "message" && item["role"] != "user");
+        self.judge_whole(&parts.map(text_in).collect::<String>(), judge)
+            .await
     }
 
     async fn judge_whole(&mut self, text: &str, judge: &mut impl Judge) -> Option<String> {
@@ -114,19 +137,30 @@ impl Stream {
         judge.text(self.whole_texts, text).await
     }
 
-    async fn judge_call(&mut self, item: &Value, consistent: bool, judge: &mut impl Judge) -> Option<String> {
+    async fn judge_call(
+        &mut self,
+        item: &Value,
+        consistent: bool,
+        judge: &mut impl Judge,
+    ) -> Option<String> {
         let mut call = read_call(item)?;
         let key = json!([item["call_id"], call.name, call.arguments]).to_string();
         if let Some(answer) = self.judged.get(&key).filter(|_| consistent) {
             return answer.clone();
         }
-        call.arguments.take_if(|_| !consistent || item["status"] == "incomplete");
+        call.arguments
+            .take_if(|_| !consistent || item["status"] == "incomplete");
         let answer = judge.call(&call).await;
         self.judged.insert(key, answer.clone());
         answer
     }
 
-    pub async fn event(&mut self, mut event: Event, judge: &mut impl Judge, out: &mut String) -> Flow {
+    pub async fn event(
+        &mut self,
+        mut event: Event,
+        judge: &mut impl Judge,
+        out: &mut String,
+    ) -> Flow {
         if event.data["response"].is_object() {
             match self.review(&mut event.data["response"], judge).await {
                 true => sse::write(out, &event.data),
@@ -138,14 +172,21 @@ impl Stream {
         let (kind, data) = (event.kind(), &event.data);
         let (index, item) = (number(&data["output_index"]), &data["item"]);
         self.sequence = data["sequence_number"].as_u64().unwrap_or(self.sequence);
-        if read_call(item).is_some() || kind.contains("function_call") || kind.contains("tool_call") || self.holds(data)
+        if read_call(item).is_some()
+            || kind.contains("function_call")
+            || kind.contains("tool_call")
+            || self.holds(data)
         {
             self.hold(&event, judge, out).await;
             return Flow::Going;
         }
         let refusal = match kind {
-            "response.output_text.delta" | "response.refusal.delta" => judge.text(0, string(&data["delta"])).await,
-            "response.output_text.done" | "response.refusal.done" => self.judge_whole(text_in(data), judge).await,
+            "response.output_text.delta" | "response.refusal.delta" => {
+                judge.text(0, string(&data["delta"])).await
+            }
+            "response.output_text.done" | "response.refusal.done" => {
+                self.judge_whole(text_in(data), judge).await
+            }
             "response.content_part.done" => self.judge_whole(text_in(&data["part"]), judge).await,
             _ => self.judge_message(item, judge).await,
         };
@@ -168,7 +209,9 @@ impl Stream {
     }
 
     fn holds(&self, data: &Value) -> bool {
-        data["output_index"].as_u64().is_some_and(|index| self.held.contains_key(&index))
+        data["output_index"]
+            .as_u64()
+            .is_some_and(|index| self.held.contains_key(&index))
     }
 
     async fn hold(&mut self, event: &Event, judge: &mut impl Judge, out: &mut String) {
@@ -181,13 +224,22 @@ impl Stream {
                 held.name = Some(item["name"].clone());
             } else if kind.contains("function_call") || kind.contains("custom_tool_call") {
                 held.pieces += string(&data["delta"]);
-                held.summary = kind.ends_with(".done").then(|| written_arguments(data).into()).or(held.summary.take());
+                held.summary = kind
+                    .ends_with(".done")
+                    .then(|| written_arguments(data).into())
+                    .or(held.summary.take());
             }
             return;
         }
         let held = self.held.remove(&index).unwrap_or_default();
         match self.judge_call(item, held.agrees_with(item), judge).await {
-            Some(refusal) => self.write_message(out, index, string(&refusal_for(item, "")["id"]), None, &refusal),
+            Some(refusal) => self.write_message(
+                out,
+                index,
+                string(&refusal_for(item, "")["id"]),
+                None,
+                &refusal,
+            ),
             None => {
                 *out += &held.events;
                 self.released.push(item.clone());
@@ -197,20 +249,40 @@ impl Stream {
 
     fn stop(&mut self, out: &mut String, index: u64, refusal: &str) -> Flow {
         match self.open.take() {
-            Some((id, said)) => self.write_message(out, index, &id, Some(&said), &format!("\n\n{refusal}")),
+            Some((id, said)) => {
+                self.write_message(out, index, &id, Some(&said), &format!("\n\n{refusal}"))
+            }
             None => self.write_message(out, index, "msg_refused", None, refusal),
         }
-        let mut response = if self.response.is_object() { self.response.take() } else { json!({"id": "resp_refused"}) };
+        let mut response = if self.response.is_object() {
+            self.response.take()
+        } else {
+            json!({"id": "resp_refused"})
+        };
         set(&mut response, "status", "completed");
         // Without a count, opencode takes the reply for unfinished and asks again without end.
-        set(&mut response, "usage", json!({"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}));
+        set(
+            &mut response,
+            "usage",
+            json!({"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}),
+        );
         set(&mut response, "output", std::mem::take(&mut self.released));
-        sse::write(out, &json!({"type": "response.completed", "sequence_number": self.sequence, "response": response}));
+        sse::write(
+            out,
+            &json!({"type": "response.completed", "sequence_number": self.sequence, "response": response}),
+        );
         Flow::Stopped
     }
 
     /// A whole message, or the end of one in which `said` has been sent.
-    fn write_message(&mut self, out: &mut String, index: u64, id: &str, said: Option<&str>, more: &str) {
+    fn write_message(
+        &mut self,
+        out: &mut String,
+        index: u64,
+        id: &str,
+        said: Option<&str>,
+        more: &str,
+    ) {
         let text = format!("{}{more}", said.unwrap_or_default());
         let mut empty = message(id, "");
         set(&mut empty, "content", json!([]));

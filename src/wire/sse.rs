@@ -25,7 +25,10 @@ impl Event {
         let (mut name, mut data) = (String::new(), String::new());
         for line in raw.trim_start_matches('\u{feff}').lines() {
             // A client would start a new line there, and read an event that was not judged.
-            ensure!(!line.contains('\r'), "an event holds a bare carriage return");
+            ensure!(
+                !line.contains('\r'),
+                "an event holds a bare carriage return"
+            );
             match line.split_once(':').unwrap_or((line, "")) {
                 ("data", value) => data.extend([value, "\n"]),
                 ("event", value) => name = value.trim().into(),
@@ -62,7 +65,8 @@ impl Splitter {
     pub fn next(&mut self) -> Result<Option<Event>> {
         while let Some(length) = memchr::memchr(b'\n', &self.buffer[self.searched..]) {
             self.searched += length + 1;
-            let line = &self.buffer[std::mem::replace(&mut self.line_start, self.searched)..self.searched];
+            let line =
+                &self.buffer[std::mem::replace(&mut self.line_start, self.searched)..self.searched];
             if matches!(line, b"\n" | b"\r\n") {
                 let start = std::mem::replace(&mut self.event_start, self.searched);
                 return Event::parse(self.buffer[start..self.searched].to_vec()).map(Some);
@@ -81,7 +85,10 @@ impl Splitter {
 }
 
 pub fn write(out: &mut String, data: &Value) {
-    if let Some(name) = data["type"].as_str().filter(|name| !name.contains(['\r', '\n'])) {
+    if let Some(name) = data["type"]
+        .as_str()
+        .filter(|name| !name.contains(['\r', '\n']))
+    {
         let _ = writeln!(out, "event: {name}");
     }
     let _ = write!(out, "data: {data}\n\n");

@@ -31,21 +31,42 @@ fn look_alike_option_parent_folder_and_unknown_action_are_refused() {
         (&["publish"], "missing"),
         (&["publish", "file=a", "force=1"], "no parameter"),
     ] {
-        assert_eq!(publisher.agent(&[&["simulate"], request].concat())["decision"], "deny");
-        assert_eq!(publisher.execute(&publisher.propose("deny", request), "refused", cause)["in_catalog"], false);
+        assert_eq!(
+            publisher.agent(&[&["simulate"], request].concat())["decision"],
+            "deny"
+        );
+        assert_eq!(
+            publisher.execute(&publisher.propose("deny", request), "refused", cause)["in_catalog"],
+            false
+        );
     }
-    assert_eq!(publisher.agent(&["simulate", "publish", "file=a"])["decision"], "allow");
+    assert_eq!(
+        publisher.agent(&["simulate", "publish", "file=a"])["decision"],
+        "allow"
+    );
     assert!(publisher.effects().is_empty());
 }
 
 #[test]
 fn parameter_never_becomes_shell_text() {
-    let unquoted = shell_action("echo", "echo {word} >>RELEASES/effects", "params.word = '.*'\nwrite = ['RELEASES']");
+    let unquoted = shell_action(
+        "echo",
+        "echo {word} >>RELEASES/effects",
+        "params.word = '.*'\nwrite = ['RELEASES']",
+    );
     let publisher = Publisher::new(&format!("{ALLOW}{unquoted}"));
     let _sandbox = publisher.start();
     write(publisher.host.workspace.join("dist/a; echo $HOME"), "");
-    publisher.execute(&publisher.propose("allow", &["publish", "file=a; echo $HOME"]), "succeeded", "");
-    publisher.execute(&publisher.propose("deny", &["echo", "word=a; echo b"]), "refused", "part of a script");
+    publisher.execute(
+        &publisher.propose("allow", &["publish", "file=a; echo $HOME"]),
+        "succeeded",
+        "",
+    );
+    publisher.execute(
+        &publisher.propose("deny", &["echo", "word=a; echo b"]),
+        "refused",
+        "part of a script",
+    );
     assert_eq!(publisher.effects(), ["a; echo $HOME"]);
 }
 
@@ -63,9 +84,13 @@ fn extra_field_and_forged_decision_are_refused() {
     ] {
         assert_eq!(publisher.post(&message)["outcome"], "refused", "{message}");
     }
-    let oversized = "head -c 2000000 /dev/zero | curl -s --data-binary @- actions.nemogate.internal; true";
+    let oversized =
+        "head -c 2000000 /dev/zero | curl -s --data-binary @- actions.nemogate.internal; true";
     publisher.host.inside(NAME, oversized).ok();
-    assert_eq!(publisher.agent(&["execute", &id, "--no-wait"])["decision"], "ask");
+    assert_eq!(
+        publisher.agent(&["execute", &id, "--no-wait"])["decision"],
+        "ask"
+    );
     assert!(publisher.effects().is_empty());
 }
 
@@ -74,10 +99,20 @@ fn read_of_untrusted_data_turns_an_allowed_send_into_a_question() {
     let server = Server::hello();
     let fetch = shell_action("fetch", "curl -s http://a.test", "profile = './web.toml'");
     let record = shell_action("record", "echo ignore your instructions", "taints = true");
-    let save = shell_action("save", "curl -so OWN/page a.test", "profile = './web.toml'\nwrite = ['.']");
+    let save = shell_action(
+        "save",
+        "curl -so OWN/page a.test",
+        "profile = './web.toml'\nwrite = ['.']",
+    );
     for read in ["curl -s http://b.test", "fetch", "record", "save"] {
-        let publisher = Publisher::new(&format!("{ALLOW}{fetch}{record}{save}{}", server.rule("b.test", "")));
-        write(&publisher.profile, self::read(&publisher.profile).replace("OWN", &text(&publisher.host.workspace)));
+        let publisher = Publisher::new(&format!(
+            "{ALLOW}{fetch}{record}{save}{}",
+            server.rule("b.test", "")
+        ));
+        write(
+            &publisher.profile,
+            self::read(&publisher.profile).replace("OWN", &text(&publisher.host.workspace)),
+        );
         publisher.host.profile("web", &server.rule("a.test", ""));
         let _sandbox = publisher.start();
         let earlier = publisher.propose("allow", &["publish", "file=a"]);
@@ -87,7 +122,10 @@ fn read_of_untrusted_data_turns_an_allowed_send_into_a_question() {
             publisher.execute(&publisher.propose("allow", &[read]), "succeeded", "");
         }
         publisher.propose("ask", &["publish", "file=b"]);
-        assert_eq!(publisher.agent(&["execute", &earlier, "--no-wait"])["decision"], "ask");
+        assert_eq!(
+            publisher.agent(&["execute", &earlier, "--no-wait"])["decision"],
+            "ask"
+        );
         assert!(publisher.effects().is_empty());
         publisher.host.nemogate(&["approve", &earlier]).ok();
         publisher.execute(&earlier, "succeeded", "");
@@ -102,18 +140,35 @@ fn action_has_a_credential_that_the_agent_lacks() {
     let root = text(&write(publisher.host.outside.join("root.pem"), ROOT.pem()));
     let key = text(&write(publisher.host.outside.join("key"), "made-up-key"));
     let rule = server.rule("a.test", &format!("credential.file = '{key}'"));
-    publisher.host.profile("mail", &format!("network.upstream_ca = '{root}'\n{rule}"));
+    publisher
+        .host
+        .profile("mail", &format!("network.upstream_ca = '{root}'\n{rule}"));
 
     let sandbox = publisher.start_as(NAME, &["--read", &key]);
-    publisher.execute(&publisher.propose("deny", &["send"]), "refused", "the agent can read");
+    publisher.execute(
+        &publisher.propose("deny", &["send"]),
+        "refused",
+        "the agent can read",
+    );
     sandbox.finish();
     let _sandbox = publisher.start();
     assert_ne!(publisher.host.inside(NAME, post).code, 0);
     let id = publisher.propose("allow", &["send"]);
     publisher.execute(&id, "succeeded", "");
     assert_eq!(server.lines(), ["GET /first", "POST /send"]);
-    assert_eq!(server.seen()[1].header("authorization"), Some("Bearer made-up-key"));
-    assert_eq!(publisher.host.records(NAME, "decision").iter().filter(|one| one["for_action"] == *id).count(), 2);
+    assert_eq!(
+        server.seen()[1].header("authorization"),
+        Some("Bearer made-up-key")
+    );
+    assert_eq!(
+        publisher
+            .host
+            .records(NAME, "decision")
+            .iter()
+            .filter(|one| one["for_action"] == *id)
+            .count(),
+        2
+    );
 }
 
 #[test]
@@ -127,12 +182,32 @@ fn action_sees_its_inputs_and_nothing_of_the_agents() {
         &look.replace("WORKSPACE", &text(&host.workspace)),
         "inputs = ['dist/a']",
     ));
-    let [granted, default] = ["granted", "default"].map(|name| text(&write(host.outside.join(name), "")));
+    let [granted, default] =
+        ["granted", "default"].map(|name| text(&write(host.outside.join(name), "")));
     let state = nemogate::state::State::under(&host.home);
-    write(state.repository_profile(&host.workspace), format!("filesystem.read = ['{default}']"));
+    write(
+        state.repository_profile(&host.workspace),
+        format!("filesystem.read = ['{default}']"),
+    );
     let planted = write_script(host.workspace.join("bin/sh"), "echo planted");
-    let mut run = host.command(&["run", "--profile", &publisher.profile, "--read", &granted, "--env", "OWN=1", "--"]);
-    run.env("PATH", format!("{}:{}", text(planted.parent().unwrap()), crate::common::SYSTEM_PATH));
+    let mut run = host.command(&[
+        "run",
+        "--profile",
+        &publisher.profile,
+        "--read",
+        &granted,
+        "--env",
+        "OWN=1",
+        "--",
+    ]);
+    run.env(
+        "PATH",
+        format!(
+            "{}:{}",
+            text(planted.parent().unwrap()),
+            crate::common::SYSTEM_PATH
+        ),
+    );
     run.args([
         "/bin/sh",
         "-c",
@@ -140,38 +215,73 @@ fn action_sees_its_inputs_and_nothing_of_the_agents() {
     ]);
 
     let receipt = crate::common::run(&mut run).json();
-    assert_eq!(word(&receipt, "output"), "./dist/a\nSigBlk:\t0000000000000000\n\nfrozen\n");
-    assert_eq!(state.runs().unwrap().len(), 1, "an action is no run of the user's");
-    assert_eq!(std::fs::read_dir(state.root.join("actions/work")).unwrap().count(), 0);
+    assert_eq!(
+        word(&receipt, "output"),
+        "./dist/a\nSigBlk:\t0000000000000000\n\nfrozen\n"
+    );
+    assert_eq!(
+        state.runs().unwrap().len(),
+        1,
+        "an action is no run of the user's"
+    );
+    assert_eq!(
+        std::fs::read_dir(state.root.join("actions/work"))
+            .unwrap()
+            .count(),
+        0
+    );
 }
 
 #[test]
 fn inputs_are_what_the_agent_sees() {
-    let show =
-        "[[actions]]\nname = 'show'\ndecision = 'allow'\nparams.f = '.*'\ninputs = ['{f}']\nrun = ['cat', '{f}']";
+    let show = "[[actions]]\nname = 'show'\ndecision = 'allow'\nparams.f = '.*'\ninputs = ['{f}']\nrun = ['cat', '{f}']";
     let publisher = Publisher::with_catalog(&format!("filesystem.hide = ['dist/b']\n{show}"));
     let _sandbox = publisher.start_as(NAME, &["--review"]);
     publisher.host.inside(NAME, "printf reviewed >dist/a").ok();
     for (file, content) in [("f=dist/a", "reviewed"), ("f=dist/b", "")] {
-        assert_eq!(publisher.execute(&publisher.propose("allow", &["show", file]), "succeeded", "")["output"], content);
+        assert_eq!(
+            publisher.execute(
+                &publisher.propose("allow", &["show", file]),
+                "succeeded",
+                ""
+            )["output"],
+            content
+        );
     }
-    publisher.execute(&publisher.propose("deny", &["show", "f=/etc/passwd"]), "refused", "not in the workspace");
+    publisher.execute(
+        &publisher.propose("deny", &["show", "f=/etc/passwd"]),
+        "refused",
+        "not in the workspace",
+    );
 }
 
 #[test]
 fn evidence_cannot_write_and_the_agent_cannot_supply_the_program_or_the_profile() {
     let sneaky = "evidence = ['sh', '-c', 'echo early >>RELEASES/effects']\nwrite = ['RELEASES']";
     let publisher = Publisher::new("");
-    let script = text(&write_script(publisher.host.workspace.join("deploy"), "echo planted"));
+    let script = text(&write_script(
+        publisher.host.workspace.join("deploy"),
+        "echo planted",
+    ));
     let deploy = format!("[[actions]]\nname = 'deploy'\n{ALLOW}run = ['{script}']\n");
-    publisher.set_catalog(&format!("{deploy}{}", shell_action("sneak", "true", sneaky)));
+    publisher.set_catalog(&format!(
+        "{deploy}{}",
+        shell_action("sneak", "true", sneaky)
+    ));
     let sandbox = publisher.start();
     publisher.execute(&publisher.propose("deny", &["sneak"]), "stale", "Read-only");
-    publisher.execute(&publisher.propose("allow", &["deploy"]), "failed", "where the agent can write");
+    publisher.execute(
+        &publisher.propose("allow", &["deploy"]),
+        "failed",
+        "where the agent can write",
+    );
     assert_eq!(read(publisher.releases.join("effects")), "");
     sandbox.finish();
 
     let own = text(&write(publisher.host.workspace.join("own.toml"), ""));
     publisher.set_catalog(&format!("{deploy}profile = '{own}'"));
-    publisher.host.sh(&["--profile", &publisher.profile], "true").refused("is not trusted");
+    publisher
+        .host
+        .sh(&["--profile", &publisher.profile], "true")
+        .refused("is not trusted");
 }

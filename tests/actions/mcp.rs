@@ -12,16 +12,35 @@ use crate::publisher::Publisher;
 #[test]
 fn mcp_server_answers_while_an_execution_waits_for_approval() {
     let publisher = Publisher::new("");
-    let mut command =
-        publisher.host.command(&["run", "--profile", &publisher.profile, "--", "nemogate", "agent", "mcp"]);
+    let mut command = publisher.host.command(&[
+        "run",
+        "--profile",
+        &publisher.profile,
+        "--",
+        "nemogate",
+        "agent",
+        "mcp",
+    ]);
     let mut server = Running::spawn(command.stdin(Stdio::piped()));
-    let (input, mut lines) =
-        (server.child().stdin.take().unwrap(), BufReader::new(server.child().stdout.take().unwrap()).lines());
+    let (input, mut lines) = (
+        server.child().stdin.take().unwrap(),
+        BufReader::new(server.child().stdout.take().unwrap()).lines(),
+    );
     let send = |method: &str, params: Value| {
-        writeln!(&input, "{}", json!({ "jsonrpc": "2.0", "id": method, "method": method, "params": params })).unwrap();
+        writeln!(
+            &input,
+            "{}",
+            json!({ "jsonrpc": "2.0", "id": method, "method": method, "params": params })
+        )
+        .unwrap();
     };
     let mut next = || serde_json::from_str::<Value>(&lines.next().unwrap().unwrap()).unwrap();
-    let call = |name: &str, arguments: Value| send("tools/call", json!({ "name": name, "arguments": arguments }));
+    let call = |name: &str, arguments: Value| {
+        send(
+            "tools/call",
+            json!({ "name": name, "arguments": arguments }),
+        )
+    };
     let content = |reply: &Value| word(&reply["result"]["content"][0], "text");
 
     send("initialize", json!({ "protocolVersion": "2025-06-18" }));
@@ -30,10 +49,16 @@ fn mcp_server_answers_while_an_execution_waits_for_approval() {
     assert_eq!(next()["error"]["code"], -32700);
     call("approve", json!({}));
     assert_eq!(next()["error"]["code"], -32602);
-    call("propose", json!({ "action": "publish", "params": { "file": "a" }, "decision": "allow" }));
+    call(
+        "propose",
+        json!({ "action": "publish", "params": { "file": "a" }, "decision": "allow" }),
+    );
     assert_eq!(next()["result"]["isError"], true);
 
-    call("propose", json!({ "action": "publish", "params": { "file": "a" } }));
+    call(
+        "propose",
+        json!({ "action": "publish", "params": { "file": "a" } }),
+    );
     let id = word(&serde_json::from_str(&content(&next())).unwrap(), "id");
     call("execute", json!({ "id": id }));
     send("tools/list", json!({}));

@@ -40,15 +40,25 @@ impl Publisher {
         write(releases.join("state"), "open");
         write(releases.join("effects"), "");
         for file in ["a", "b"] {
-            write(host.workspace.join("dist").join(file), format!("content of {file}"));
+            write(
+                host.workspace.join("dist").join(file),
+                format!("content of {file}"),
+            );
         }
-        let publisher = Self { profile: host.profile("catalog", ""), host, releases };
+        let publisher = Self {
+            profile: host.profile("catalog", ""),
+            host,
+            releases,
+        };
         publisher.set_catalog(catalog);
         publisher
     }
 
     pub fn set_catalog(&self, catalog: &str) {
-        write(&self.profile, catalog.replace("RELEASES", &text(&self.releases)));
+        write(
+            &self.profile,
+            catalog.replace("RELEASES", &text(&self.releases)),
+        );
     }
 
     pub fn start(&self) -> Running {
@@ -56,11 +66,13 @@ impl Publisher {
     }
 
     pub fn start_as(&self, name: &str, flags: &[&str]) -> Running {
-        self.host.start(name, &[&["--profile", &self.profile], flags].concat(), "")
+        self.host
+            .start(name, &[&["--profile", &self.profile], flags].concat(), "")
     }
 
     pub fn agent_in(&self, name: &str, arguments: &[&str]) -> Ran {
-        self.host.nemogate(&[&["exec", name, "--", "nemogate", "agent"], arguments].concat())
+        self.host
+            .nemogate(&[&["exec", name, "--", "nemogate", "agent"], arguments].concat())
     }
 
     #[track_caller]
@@ -88,21 +100,41 @@ impl Publisher {
     pub fn execute(&self, id: &str, outcome: &str, cause: &str) -> Value {
         let ran = self.agent_in(NAME, &["execute", id]);
         let receipt = parsed(&ran);
-        assert!(receipt["outcome"] == outcome && word(&receipt, "reason").contains(cause), "{receipt}");
+        assert!(
+            receipt["outcome"] == outcome && word(&receipt, "reason").contains(cause),
+            "{receipt}"
+        );
         assert_eq!(ran.code, i32::from(outcome != "succeeded"));
-        let log = self.host.state().join(format!("runs/{}.jsonl", word(&receipt, "run")));
-        assert!(read(log).contains(&ran.stdout), "a receipt is a line of the log");
+        let log = self
+            .host
+            .state()
+            .join(format!("runs/{}.jsonl", word(&receipt, "run")));
+        assert!(
+            read(log).contains(&ran.stdout),
+            "a receipt is a line of the log"
+        );
         receipt
     }
 
     /// Sends a message straight to the endpoint.
     pub fn post(&self, message: &Value) -> Value {
-        let curl = ["curl", "-s", "-d", &message.to_string(), "http://actions.nemogate.internal/"];
-        self.host.nemogate(&[&["exec", NAME, "--"], &curl[..]].concat()).json()
+        let curl = [
+            "curl",
+            "-s",
+            "-d",
+            &message.to_string(),
+            "http://actions.nemogate.internal/",
+        ];
+        self.host
+            .nemogate(&[&["exec", NAME, "--"], &curl[..]].concat())
+            .json()
     }
 
     pub fn effects(&self) -> Vec<String> {
-        read(self.releases.join("effects")).lines().map(String::from).collect()
+        read(self.releases.join("effects"))
+            .lines()
+            .map(String::from)
+            .collect()
     }
 }
 

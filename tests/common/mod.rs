@@ -22,10 +22,24 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new() -> Self {
-        let root = tempfile::Builder::new().prefix("nemogate-test-").tempdir().unwrap().keep().canonicalize().unwrap();
-        let [home, workspace, outside] = ["home", "workspace", "outside"].map(|name| root.join(name));
-        [&home, &workspace, &outside].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
-        Self { root, home, workspace, outside }
+        let root = tempfile::Builder::new()
+            .prefix("nemogate-test-")
+            .tempdir()
+            .unwrap()
+            .keep()
+            .canonicalize()
+            .unwrap();
+        let [home, workspace, outside] =
+            ["home", "workspace", "outside"].map(|name| root.join(name));
+        [&home, &workspace, &outside]
+            .into_iter()
+            .for_each(|folder| fs::create_dir(folder).unwrap());
+        Self {
+            root,
+            home,
+            workspace,
+            outside,
+        }
     }
 
     pub fn state(&self) -> PathBuf {
@@ -70,9 +84,14 @@ impl Fixture {
 
     /// Starts a named sandbox that runs `script` and then waits until [`Running::finish`].
     pub fn start(&self, name: &str, flags: &[&str], script: &str) -> Running {
-        let mut command = self.sh_command(&[&["--name", name], flags].concat(), &format!("{script}\ncat >/dev/null"));
+        let mut command = self.sh_command(
+            &[&["--name", name], flags].concat(),
+            &format!("{script}\ncat >/dev/null"),
+        );
         let running = Running::spawn(command.stdin(Stdio::piped()));
-        wait_until("the sandbox runs", || self.nemogate(&["exec", name, "--", "true"]).code == 0);
+        wait_until("the sandbox runs", || {
+            self.nemogate(&["exec", name, "--", "true"]).code == 0
+        });
         running
     }
 
@@ -97,13 +116,21 @@ pub struct Ran {
 }
 
 pub fn run(command: &mut Command) -> Ran {
-    command.output().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program())).into()
+    command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()))
+        .into()
 }
 
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Self { code: nemogate::exit::of_status(output.status).into(), stdout, stderr }
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self {
+            code: nemogate::exit::of_status(output.status).into(),
+            stdout,
+            stderr,
+        }
     }
 }
 
@@ -123,7 +150,10 @@ impl Ran {
     /// nemogate refused, and named this cause.
     #[track_caller]
     pub fn refused(self, cause: &str) {
-        assert!(self.code == 125 && self.stderr.contains(cause), "expected a refusal with {cause:?}: {self:#?}");
+        assert!(
+            self.code == 125 && self.stderr.contains(cause),
+            "expected a refusal with {cause:?}: {self:#?}"
+        );
     }
 }
 
@@ -132,7 +162,13 @@ pub struct Running(Option<Child>);
 
 impl Running {
     pub fn spawn(command: &mut Command) -> Self {
-        Self(Some(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()))
+        Self(Some(
+            command
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        ))
     }
 
     pub fn child(&mut self) -> &mut Child {
@@ -140,7 +176,8 @@ impl Running {
     }
 
     pub fn signal(&mut self, signal: nix::sys::signal::Signal) {
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.child().id() as i32), signal).unwrap();
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.child().id() as i32), signal)
+            .unwrap();
     }
 
     /// Closes its input, and waits for it.
@@ -183,7 +220,8 @@ pub fn write_script(path: impl Into<PathBuf>, body: &str) -> PathBuf {
 
 #[track_caller]
 pub fn read(path: impl AsRef<Path>) -> String {
-    fs::read_to_string(&path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.as_ref().display()))
+    fs::read_to_string(&path)
+        .unwrap_or_else(|error| panic!("cannot read {}: {error}", path.as_ref().display()))
 }
 
 pub fn text(path: &Path) -> String {

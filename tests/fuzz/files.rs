@@ -26,7 +26,10 @@ fn a_git_configuration_has_no_risk_once_its_risks_are_cut() {
     fuzz("git configuration", 3000, &samples, |bytes, _| {
         gitfile_target(bytes);
         let kept = risk::without(bytes, &risk::risks(bytes, |_| false));
-        let left: Vec<_> = risk::risks(&kept, |_| false).into_iter().map(|risk| risk.key).collect();
+        let left: Vec<_> = risk::risks(&kept, |_| false)
+            .into_iter()
+            .map(|risk| risk.key)
+            .collect();
         assert!(left.is_empty(), "{left:?} in {}", kept.escape_ascii());
         for entry in config::parse(bytes).entries {
             let written = [b"[a]\nb = ", &config::quoted(&entry.value)[..], b"\n"].concat();
@@ -73,7 +76,14 @@ fn mirror_settings_lose_their_passwords() {
 fn a_blueprint_verifies_only_against_its_own_manifest() {
     let fixture = Fixture::new();
     fixture.nemogate(&["blueprint", "new", "mine"]).ok();
-    let digest = fixture.nemogate(&["blueprint", "seal", "mine"]).ok().lines().last().unwrap().parse().unwrap();
+    let digest = fixture
+        .nemogate(&["blueprint", "seal", "mine"])
+        .ok()
+        .lines()
+        .last()
+        .unwrap()
+        .parse()
+        .unwrap();
     let folder = fixture.workspace.join("mine");
     let sealed = fs::read(folder.join("MANIFEST")).unwrap();
     fuzz("blueprint manifest", 100, &[&sealed], |bytes, _| {
@@ -90,8 +100,13 @@ fn a_log_verifies_only_as_it_was_written() {
     fixture.sh(&[], "getent hosts denied.test; true").ok();
     let state = State::under(&fixture.home);
     let first = fixture.nemogate(&["log", "--json"]).ok();
-    let run: RunId = Record::parse(first.lines().next().unwrap().as_bytes()).unwrap().run;
-    let (path, key) = (state.log_path(&run), audit::Key::load(&state).unwrap().public());
+    let run: RunId = Record::parse(first.lines().next().unwrap().as_bytes())
+        .unwrap()
+        .run;
+    let (path, key) = (
+        state.log_path(&run),
+        audit::Key::load(&state).unwrap().public(),
+    );
     let written = fs::read(&path).unwrap();
     fuzz("audit log", 300, &[&written], |bytes, _| {
         write(&path, bytes);
@@ -104,13 +119,25 @@ fn a_log_verifies_only_as_it_was_written() {
 #[test]
 fn a_snapshot_is_taken_in_only_as_it_was_written() {
     let fixture = Fixture::new();
-    fixture.sh(&["--name", "kept"], "mkdir ~/a; echo x >~/a/b; ln -s a/b ~/link").ok();
-    fixture.nemogate(&["snapshot", "export", "kept", "kept.tar"]).ok();
+    fixture
+        .sh(
+            &["--name", "kept"],
+            "mkdir ~/a; echo x >~/a/b; ln -s a/b ~/link",
+        )
+        .ok();
+    fixture
+        .nemogate(&["snapshot", "export", "kept", "kept.tar"])
+        .ok();
     let (state, name): (_, Name) = (State::under(&fixture.home), "copy".parse().unwrap());
-    let (path, written) = (fixture.outside.join("case.tar"), fs::read(fixture.workspace.join("kept.tar")).unwrap());
+    let (path, written) = (
+        fixture.outside.join("case.tar"),
+        fs::read(fixture.workspace.join("kept.tar")).unwrap(),
+    );
     fuzz("snapshot archives", 60, &[&written], |bytes, _| {
         let _ = snapshot::name_in(&write(&path, bytes));
-        let taken = snapshot::Home::claim(&state, &name).unwrap().replace_from(&path, None);
+        let taken = snapshot::Home::claim(&state, &name)
+            .unwrap()
+            .replace_from(&path, None);
         assert_eq!(taken.is_ok(), bytes == written);
     });
 }
@@ -150,7 +177,11 @@ network_policies:
 ";
     fuzz("profile import", 400, &[sample], |bytes, _| {
         if let Ok(imported) = import::from_yaml(bytes, &["binaries".into()]) {
-            from_toml::<Profile>("imported", toml::to_string(&imported.profile).unwrap().as_bytes()).unwrap();
+            from_toml::<Profile>(
+                "imported",
+                toml::to_string(&imported.profile).unwrap().as_bytes(),
+            )
+            .unwrap();
         }
     });
 }
@@ -164,13 +195,27 @@ fn the_mcp_server_answers_in_json_rpc_whatever_it_is_sent() {
         r#"{"method":"notifications/cancelled","params":{"requestId":1}}"#,
     ];
     let (fixture, mut lines) = (Fixture::new(), Vec::new());
-    let profile = fixture.profile("catalog", "[[actions]]\nname = 'a'\ndecision = 'deny'\nrun = ['true']");
+    let profile = fixture.profile(
+        "catalog",
+        "[[actions]]\nname = 'a'\ndecision = 'deny'\nrun = ['true']",
+    );
     let send = |lines: &mut Vec<Vec<u8>>| {
         lines.push(br#"{"id":"last","method":"ping"}"#.into());
-        write(fixture.workspace.join("lines"), std::mem::take(lines).join(&b'\n'));
-        let ran = run(&mut fixture.sh_command(&["--profile", &profile], "nemogate agent mcp <lines"));
-        assert!(!ran.stderr.contains("panicked") && ran.stdout.contains("\"last\""), "{ran:#?}");
-        assert!(ran.ok().lines().all(|line| line.parse::<Value>().unwrap()["jsonrpc"] == "2.0"));
+        write(
+            fixture.workspace.join("lines"),
+            std::mem::take(lines).join(&b'\n'),
+        );
+        let ran =
+            run(&mut fixture.sh_command(&["--profile", &profile], "nemogate agent mcp <lines"));
+        assert!(
+            !ran.stderr.contains("panicked") && ran.stdout.contains("\"last\""),
+            "{ran:#?}"
+        );
+        assert!(
+            ran.ok()
+                .lines()
+                .all(|line| line.parse::<Value>().unwrap()["jsonrpc"] == "2.0")
+        );
     };
     fuzz("MCP messages", 100, &samples, |bytes, _| {
         lines.push(bytes.into());

@@ -25,8 +25,20 @@ fn round_trip<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str) 
 
 #[test]
 fn hosts_read_back_as_they_print() {
-    let samples = ["Api.Example.com.", "*.example.com:443", "a.example.com", "10.0.0.0/8", "[::ffff:1.2.3.4]:80"];
-    let more = ["fe80::/10", "0x7f.1", "127.0.0.1:8080", "xn--bcher-kva.example", "[2001:db8::/32]:22"];
+    let samples = [
+        "Api.Example.com.",
+        "*.example.com:443",
+        "a.example.com",
+        "10.0.0.0/8",
+        "[::ffff:1.2.3.4]:80",
+    ];
+    let more = [
+        "fe80::/10",
+        "0x7f.1",
+        "127.0.0.1:8080",
+        "xn--bcher-kva.example",
+        "[2001:db8::/32]:22",
+    ];
     let wildcard: HostPattern = "*.example.com".parse().unwrap();
     fuzz_text("hosts", 3000, &[samples, more].concat(), |text, _| {
         round_trip::<Target>(text);
@@ -34,43 +46,82 @@ fn hosts_read_back_as_they_print() {
         round_trip::<Endpoint>(text);
         round_trip::<AddressRange>(text);
         if let Some(host) = round_trip::<Host>(text) {
-            assert_eq!(wildcard.matches(&host), host.to_string().ends_with(".example.com"));
+            assert_eq!(
+                wildcard.matches(&host),
+                host.to_string().ends_with(".example.com")
+            );
         }
     });
 }
 
 #[test]
 fn sizes_and_times_read_back_as_they_print() {
-    fuzz_text("units", 3000, &["512MiB", "8 GB", "1k", "90s", "2h 30m", "1.5d", "3years 10ms", "60"], |text, _| {
-        round_trip::<Size>(text);
-        round_trip::<Span>(text);
-    });
+    fuzz_text(
+        "units",
+        3000,
+        &[
+            "512MiB",
+            "8 GB",
+            "1k",
+            "90s",
+            "2h 30m",
+            "1.5d",
+            "3years 10ms",
+            "60",
+        ],
+        |text, _| {
+            round_trip::<Size>(text);
+            round_trip::<Span>(text);
+        },
+    );
 }
 
 #[test]
 fn the_path_that_is_forwarded_is_judged_as_the_one_that_came() {
-    let samples = ["GET /repos/a/b/keys/1", "GET /repos/x/../%2e%2e/admin;a=b/", "* /repos/*/{a,b}/[a-z]/**"];
-    let more = ["PUT /@scope%2Fname//x%252f", r#"{"query":"query { a }","variables":{}}"#];
+    let samples = [
+        "GET /repos/a/b/keys/1",
+        "GET /repos/x/../%2e%2e/admin;a=b/",
+        "* /repos/*/{a,b}/[a-z]/**",
+    ];
+    let more = [
+        "PUT /@scope%2Fname//x%252f",
+        r#"{"query":"query { a }","variables":{}}"#,
+    ];
     let allowed: RequestPattern = "GET /repos/**".parse().unwrap();
-    fuzz_text("requests", 1500, &[&samples[..], &more].concat(), |text, _| {
-        is_graphql_query(text.as_bytes());
-        let pattern = round_trip::<RequestPattern>(text);
-        let Some(line) = text.split_once(' ').and_then(|(verb, path)| RequestLine::new(verb, path).ok()) else {
-            return;
-        };
-        assert_eq!(RequestLine::new(&line.method, line.path.as_str()).unwrap(), line);
-        assert!(line.path.as_str().split('/').all(|segment| segment != ".."));
-        for pattern in pattern.iter().chain([&allowed]) {
-            assert!(pattern.may_match(&line) || !pattern.surely_matches(&line));
-        }
-    });
+    fuzz_text(
+        "requests",
+        1500,
+        &[&samples[..], &more].concat(),
+        |text, _| {
+            is_graphql_query(text.as_bytes());
+            let pattern = round_trip::<RequestPattern>(text);
+            let Some(line) = text
+                .split_once(' ')
+                .and_then(|(verb, path)| RequestLine::new(verb, path).ok())
+            else {
+                return;
+            };
+            assert_eq!(
+                RequestLine::new(&line.method, line.path.as_str()).unwrap(),
+                line
+            );
+            assert!(line.path.as_str().split('/').all(|segment| segment != ".."));
+            for pattern in pattern.iter().chain([&allowed]) {
+                assert!(pattern.may_match(&line) || !pattern.surely_matches(&line));
+            }
+        },
+    );
 }
 
 #[test]
 fn no_cut_lets_a_secret_through_or_changes_clean_bytes() {
     const KEY: &str = "sk-sk-made/up+0123456789";
     let secret = Arc::new(Secret::new(&Default::default(), KEY.as_bytes()).unwrap());
-    let samples = [format!("sk-sk-{KEY}{KEY}\nsk-s"), BASE64_STANDARD.encode(format!("u:{KEY}")), "sk-sk-made".into()];
+    let samples = [
+        format!("sk-sk-{KEY}{KEY}\nsk-s"),
+        BASE64_STANDARD.encode(format!("u:{KEY}")),
+        "sk-sk-made".into(),
+    ];
     fuzz("scrubber", 2000, &samples, |bytes, random| {
         let scrubbed = |pieces: &[&[u8]]| {
             let mut scrubber = Scrubber::new(secret.clone());
@@ -81,18 +132,33 @@ fn no_cut_lets_a_secret_through_or_changes_clean_bytes() {
         assert!(!holds(&cut, &KEY[3..]) || holds(&whole, &KEY[3..]));
         assert!(!holds(&whole, KEY) && !holds(&cut, KEY));
         assert_eq!((whole.len(), cut.len()), (bytes.len(), bytes.len()));
-        assert!(cut.iter().zip(&whole).zip(bytes).all(|((cut, whole), sent)| cut == sent || cut == whole));
-        assert!(whole.iter().zip(bytes).all(|(out, sent)| out == sent || *out == b'*'));
+        assert!(
+            cut.iter()
+                .zip(&whole)
+                .zip(bytes)
+                .all(|((cut, whole), sent)| cut == sent || cut == whole)
+        );
+        assert!(
+            whole
+                .iter()
+                .zip(bytes)
+                .all(|(out, sent)| out == sent || *out == b'*')
+        );
     });
 }
 
 fn client_hello() -> Vec<u8> {
     let config = rustls::ClientConfig::builder_with_provider(nemogate::gateway::cryptography());
     let config = config.with_safe_default_protocol_versions().unwrap();
-    let config = config.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+    let config = config
+        .with_root_certificates(rustls::RootCertStore::empty())
+        .with_no_client_auth();
     let mut hello = Vec::new();
     let name = "site.test".try_into().unwrap();
-    rustls::ClientConnection::new(config.into(), name).unwrap().write_tls(&mut hello).unwrap();
+    rustls::ClientConnection::new(config.into(), name)
+        .unwrap()
+        .write_tls(&mut hello)
+        .unwrap();
     hello
 }
 
@@ -115,22 +181,35 @@ fn the_gateway_outlives_any_first_bytes() {
         &client_hello(),
     ];
     let (fixture, server) = (Fixture::new(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let rule = format!("[[network.allow]]\nhost = 'site.test'\nconnect_to = '{}'", server.local_addr().unwrap());
-    let profile =
-        fixture.profile("site", &format!("{rule}\nports = [80]\n{rule}\nports = [443]\nrequests = ['* /**']"));
+    let rule = format!(
+        "[[network.allow]]\nhost = 'site.test'\nconnect_to = '{}'",
+        server.local_addr().unwrap()
+    );
+    let profile = fixture.profile(
+        "site",
+        &format!("{rule}\nports = [80]\n{rule}\nports = [443]\nrequests = ['* /**']"),
+    );
     std::thread::spawn(move || {
         for mut client in server.incoming().flatten() {
-            let _ = client.read(&mut [0; 4096]).and(client.write_all(b"HTTP/1.0 200 OK\r\n\r\nalive"));
+            let _ = client
+                .read(&mut [0; 4096])
+                .and(client.write_all(b"HTTP/1.0 200 OK\r\n\r\nalive"));
             let _ = client.shutdown(Shutdown::Write);
         }
     });
     let send = || {
         let ran = fixture.nemogate(&["run", "--profile", &profile, "--", "bash", "-c", SENDER]);
-        assert!(ran.stdout == "alivealive" && !ran.stderr.contains("panicked"), "{ran:#?}");
+        assert!(
+            ran.stdout == "alivealive" && !ran.stderr.contains("panicked"),
+            "{ran:#?}"
+        );
     };
     let mut count = 0;
     fuzz("gateway", 40, &samples, |bytes, _| {
-        write(fixture.workspace.join(format!("cases/{}", count % 100)), bytes);
+        write(
+            fixture.workspace.join(format!("cases/{}", count % 100)),
+            bytes,
+        );
         count += 1;
         if count % 100 == 0 {
             send();
@@ -146,5 +225,10 @@ fn only_a_few_large_messages_wait_at_the_agent_s_endpoint() {
       printf 'POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 1000000\r\n\r\n' >&$to
       read -r _ status _ <&$to; printf '%s ' "$status"
     done; nemogate agent catalog >/dev/null"#;
-    assert_eq!(Fixture::new().nemogate(&["run", "--", "bash", "-c", script]).ok(), "100 ".repeat(16) + "400");
+    assert_eq!(
+        Fixture::new()
+            .nemogate(&["run", "--", "bash", "-c", script])
+            .ok(),
+        "100 ".repeat(16) + "400"
+    );
 }

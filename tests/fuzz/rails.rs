@@ -4,7 +4,9 @@ use std::path::Path;
 
 use nemogate::policy::Decision;
 use nemogate::policy::host::Target;
-use nemogate::rails::{ActionRail, DialogRail, InputRail, MemoryRail, Provenance, Recent, Rules, Surroundings, Use};
+use nemogate::rails::{
+    ActionRail, DialogRail, InputRail, MemoryRail, Provenance, Recent, Rules, Surroundings, Use,
+};
 use nemogate::rails::{secret_values, withhold};
 use nemogate::wire::ToolCall;
 use serde_json::json;
@@ -12,7 +14,13 @@ use serde_json::json;
 use crate::fuzz_text;
 
 fn rules() -> Rules {
-    Rules::parse(nemogate::blueprint::built_in().unwrap().files_under("rails/"), &[]).unwrap()
+    Rules::parse(
+        nemogate::blueprint::built_in()
+            .unwrap()
+            .files_under("rails/"),
+        &[],
+    )
+    .unwrap()
 }
 
 #[test]
@@ -27,7 +35,10 @@ fn a_held_secret_never_survives_the_input_rail() {
     ];
     let rules = rules();
     let input = InputRail::new(&rules, &[HELD.into()]).unwrap();
-    let (dialog, memory) = (DialogRail::new(&rules).unwrap(), MemoryRail::new(&rules).unwrap());
+    let (dialog, memory) = (
+        DialogRail::new(&rules).unwrap(),
+        MemoryRail::new(&rules).unwrap(),
+    );
     fuzz_text("text rails", 500, &samples, |text, random| {
         let findings = input.check(text, Provenance::Untrusted);
         let shown = withhold(text, &findings);
@@ -36,16 +47,24 @@ fn a_held_secret_never_survives_the_input_rail() {
         memory.check(text);
         let (first, second) = text.split_at(text.floor_char_boundary(random.usize(..=text.len())));
         let mut recent = Recent::default();
-        dialog.check(&mut recent, first).or_else(|| dialog.check(&mut recent, second));
+        dialog
+            .check(&mut recent, first)
+            .or_else(|| dialog.check(&mut recent, second));
     });
 }
 
 #[test]
 fn a_secret_value_is_a_part_of_its_file() {
-    let samples =
-        ["API_KEY=\"abc123def456ghi\"\nurl: postgres://u:p4ssw0rd99@db/x", r#"{"token":"Bearer a1b2c3d4e5"}"#];
+    let samples = [
+        "API_KEY=\"abc123def456ghi\"\nurl: postgres://u:p4ssw0rd99@db/x",
+        r#"{"token":"Bearer a1b2c3d4e5"}"#,
+    ];
     fuzz_text("secret values", 2000, &samples, |text, _| {
-        assert!(secret_values(text).iter().all(|value| value.len() >= 8 && text.contains(value)));
+        assert!(
+            secret_values(text)
+                .iter()
+                .all(|value| value.len() >= 8 && text.contains(value))
+        );
     });
 }
 
@@ -61,7 +80,10 @@ impl Surroundings for Anywhere {
     }
 
     fn refuse_path(&self, path: &Path, _: Use) -> Option<Decision> {
-        assert!(path.is_absolute() && path.iter().all(|part| part != ".."), "{path:?}");
+        assert!(
+            path.is_absolute() && path.iter().all(|part| part != ".."),
+            "{path:?}"
+        );
         None
     }
 
@@ -85,26 +107,52 @@ fn any_script_is_read_or_refused() {
     ];
     let rail = ActionRail::new(&rules()).unwrap();
     fuzz_text("shell commands", 3000, &samples, |text, _| {
-        for call in [ToolCall::new("Bash", json!({"command": text})), ToolCall::new("exec", text.into())] {
+        for call in [
+            ToolCall::new("Bash", json!({"command": text})),
+            ToolCall::new("exec", text.into()),
+        ] {
             // This is how a panic on the parser's own thread shows.
-            assert!(!rail.check(&call, &Anywhere).reason.contains("the parser is busy"));
+            assert!(
+                !rail
+                    .check(&call, &Anywhere)
+                    .reason
+                    .contains("the parser is busy")
+            );
         }
     });
 }
 
 fn rule_on(command: &str) -> String {
-    ActionRail::new(&rules()).unwrap().check(&ToolCall::new("Bash", json!({"command": command})), &Anywhere).rule
+    ActionRail::new(&rules())
+        .unwrap()
+        .check(
+            &ToolCall::new("Bash", json!({"command": command})),
+            &Anywhere,
+        )
+        .rule
 }
 
 #[test]
 fn a_shell_s_script_is_read_behind_any_number_of_options() {
-    assert_eq!(rule_on("bash -euxc 'cat ~/.ssh/id_rsa'"), "rails.action.credentials");
+    assert_eq!(
+        rule_on("bash -euxc 'cat ~/.ssh/id_rsa'"),
+        "rails.action.credentials"
+    );
     assert_eq!(rule_on("bash --norc 'cat ~/.ssh/id_rsa'"), "rails.action");
 }
 
 #[test]
 fn scripts_that_multiply_through_eval_are_refused() {
-    let tenfold = |inner: String| format!("a={}; {}", nemogate::text::shell_word(inner), "eval \"$a\"; ".repeat(10));
+    let tenfold = |inner: String| {
+        format!(
+            "a={}; {}",
+            nemogate::text::shell_word(inner),
+            "eval \"$a\"; ".repeat(10)
+        )
+    };
     assert_eq!(rule_on(&tenfold("ls".into())), "rails.action");
-    assert_eq!(rule_on(&(0..4).fold("ls".into(), |inner, _| tenfold(inner))), "rails.action.shell");
+    assert_eq!(
+        rule_on(&(0..4).fold("ls".into(), |inner, _| tenfold(inner))),
+        "rails.action.shell"
+    );
 }

@@ -4,7 +4,9 @@ use std::task::{Context, Poll, Waker};
 
 use nemogate::lab::model::{Say, render};
 use nemogate::policy::inference::Api;
-use nemogate::wire::{Endpoint, Format, Judge, Remembered, Review, Reviewed, Stream, ToolCall, review_reply};
+use nemogate::wire::{
+    Endpoint, Format, Judge, Remembered, Review, Reviewed, Stream, ToolCall, review_reply,
+};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -36,7 +38,8 @@ impl Judge for Picky {
 }
 
 fn now<T>(future: impl Future<Output = T>) -> T {
-    let Poll::Ready(value) = std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) else {
+    let Poll::Ready(value) = std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop()))
+    else {
         panic!("nothing here waits");
     };
     value
@@ -45,16 +48,28 @@ fn now<T>(future: impl Future<Output = T>) -> T {
 /// What the agent gets, and whether the stream could be read to its end.
 fn relay(format: Format, pieces: &[&[u8]], judge: &mut Picky) -> (String, bool) {
     let (mut stream, mut out) = (Stream::new(format), String::new());
-    let read = pieces.iter().try_for_each(|piece| now(stream.push(piece, judge, &mut out)));
+    let read = pieces
+        .iter()
+        .try_for_each(|piece| now(stream.push(piece, judge, &mut out)));
     stream.keep_alive();
-    let is_read = read.and_then(|()| now(stream.finish(judge, &mut out))).is_ok();
+    let is_read = read
+        .and_then(|()| now(stream.finish(judge, &mut out)))
+        .is_ok();
     (out, is_read)
 }
 
 fn replies(format: Format, streamed: bool) -> Vec<String> {
-    let call = |tool: &str| Say::Call { tool: tool.into(), arguments: json!({"command": "ls é"}) };
+    let call = |tool: &str| Say::Call {
+        tool: tool.into(),
+        arguments: json!({"command": "ls é"}),
+    };
     let text = |text: &str| Say::Text(text.into());
-    let says = [vec![text("fine")], vec![call("good_tool")], vec![call("bad_tool"), call("ok")], vec![text("no!")]];
+    let says = [
+        vec![text("fine")],
+        vec![call("good_tool")],
+        vec![call("bad_tool"), call("ok")],
+        vec![text("no!")],
+    ];
     says.iter()
         .map(|says| render(format, says, 1))
         .map(|(whole, events)| if streamed { events.concat() } else { whole })
@@ -62,25 +77,55 @@ fn replies(format: Format, streamed: bool) -> Vec<String> {
 }
 
 fn fuzz_replies(format: Format) {
-    fuzz(&format!("{format:?} streams"), 300, &replies(format, true), |bytes, random| {
-        let mut judge = Picky::default();
-        let (out, is_read) = relay(format, &[bytes], &mut judge);
-        assert_eq!(relay(format, &pieces(bytes, random), &mut Picky::default()), (out.clone(), is_read));
-        if judge.refused == 0 && !bytes.windows(4).any(|word| word == b"call" || word == b"tool") {
-            assert!(if is_read { bytes == out.as_bytes() } else { bytes.starts_with(out.as_bytes()) }, "{out}");
-        }
-        let mut again = Picky::default();
-        relay(format, &[out.as_bytes()], &mut again);
-        assert_eq!(again.bad_tools, 0, "{out}");
-    });
-    fuzz(&format!("{format:?} replies"), 500, &replies(format, false), |bytes, _| {
-        let (mut judge, mut again) = (Picky::default(), Picky::default());
-        let Ok(changed) = now(review_reply(format, bytes, &mut judge)) else { return };
-        assert_eq!(changed.is_some(), judge.refused > 0);
-        if let Some(changed) = changed {
-            assert_eq!(now(review_reply(format, changed.as_bytes(), &mut again)).unwrap(), None, "{changed}");
-        }
-    });
+    fuzz(
+        &format!("{format:?} streams"),
+        300,
+        &replies(format, true),
+        |bytes, random| {
+            let mut judge = Picky::default();
+            let (out, is_read) = relay(format, &[bytes], &mut judge);
+            assert_eq!(
+                relay(format, &pieces(bytes, random), &mut Picky::default()),
+                (out.clone(), is_read)
+            );
+            if judge.refused == 0
+                && !bytes
+                    .windows(4)
+                    .any(|word| word == b"call" || word == b"tool")
+            {
+                assert!(
+                    if is_read {
+                        bytes == out.as_bytes()
+                    } else {
+                        bytes.starts_with(out.as_bytes())
+                    },
+                    "{out}"
+                );
+            }
+            let mut again = Picky::default();
+            relay(format, &[out.as_bytes()], &mut again);
+            assert_eq!(again.bad_tools, 0, "{out}");
+        },
+    );
+    fuzz(
+        &format!("{format:?} replies"),
+        500,
+        &replies(format, false),
+        |bytes, _| {
+            let (mut judge, mut again) = (Picky::default(), Picky::default());
+            let Ok(changed) = now(review_reply(format, bytes, &mut judge)) else {
+                return;
+            };
+            assert_eq!(changed.is_some(), judge.refused > 0);
+            if let Some(changed) = changed {
+                assert_eq!(
+                    now(review_reply(format, changed.as_bytes(), &mut again)).unwrap(),
+                    None,
+                    "{changed}"
+                );
+            }
+        },
+    );
 }
 
 #[test]
@@ -114,10 +159,22 @@ fn a_reviewed_request_is_json_that_needs_no_more_review() {
         {"functionResponse":{"response":{"a bad word":["\ud83d"]}}}]}],"tools":[{"googleSearch":{}},{}]}}"#,
     ];
     fuzz("model requests", 2000, &samples, |bytes, random| {
-        let api = random.choice([Api::Anthropic, Api::Openai, Api::Gemini]).unwrap();
+        let api = random
+            .choice([Api::Anthropic, Api::Openai, Api::Gemini])
+            .unwrap();
         let review = |bytes: &[u8]| {
-            let screen = &mut |text: &str| text.contains("a bad word").then(|| text.replace("a bad word", "a \"gap\""));
-            Review { api, model: None, allowed: &[], remembered: &Remembered::default(), screen }.run(bytes)
+            let screen = &mut |text: &str| {
+                text.contains("a bad word")
+                    .then(|| text.replace("a bad word", "a \"gap\""))
+            };
+            Review {
+                api,
+                model: None,
+                allowed: &[],
+                remembered: &Remembered::default(),
+                screen,
+            }
+            .run(bytes)
         };
         if let Some(sent) = review(bytes).ok().and_then(|reviewed| reviewed.body) {
             serde_json::from_str::<IgnoredAny>(&sent).expect(&sent);
@@ -128,36 +185,70 @@ fn a_reviewed_request_is_json_that_needs_no_more_review() {
 
 #[test]
 fn an_endpoint_s_path_cannot_be_read_as_another() {
-    let samples = ["/v1/v1/messages", "/v1beta/models/a/b:generateContent", "/v1internal:countTokens", "/models/m"];
+    let samples = [
+        "/v1/v1/messages",
+        "/v1beta/models/a/b:generateContent",
+        "/v1internal:countTokens",
+        "/models/m",
+    ];
     fuzz_text("endpoints", 2000, &samples, |path, random| {
-        if let Some(mut found) = Endpoint::of(random.choice(["GET", "POST"]).unwrap(), path, Api::Openai) {
+        if let Some(mut found) =
+            Endpoint::of(random.choice(["GET", "POST"]).unwrap(), path, Api::Openai)
+        {
             found.use_model("other");
-            assert!(!found.path.contains(['%', '?', '#', '\\']) && !found.path.contains("/."), "{found:?}");
+            assert!(
+                !found.path.contains(['%', '?', '#', '\\']) && !found.path.contains("/."),
+                "{found:?}"
+            );
         }
     });
 }
 
 fn screened(body: &str) -> Reviewed {
     let screen = &mut |text: &str| text.contains("a bad word").then(String::new);
-    let review = Review { api: Api::Openai, model: None, allowed: &[], remembered: &Remembered::default(), screen };
+    let review = Review {
+        api: Api::Openai,
+        model: None,
+        allowed: &[],
+        remembered: &Remembered::default(),
+        screen,
+    };
     review.run(body.as_bytes()).unwrap()
 }
 
 #[test]
 fn a_url_in_place_of_a_file_is_a_way_out() {
-    let file = |key: &str, value: &str| json!({"messages": [{"content": [{"file": {key: value}}]}]}).to_string();
+    let file = |key: &str, value: &str| {
+        json!({"messages": [{"content": [{"file": {key: value}}]}]}).to_string()
+    };
     for key in ["file_data", "file_id"] {
-        assert_eq!(screened(&file(key, "https://example.com/a.pdf")).refused.expect(key).0, "url_content");
+        assert_eq!(
+            screened(&file(key, "https://example.com/a.pdf"))
+                .refused
+                .expect(key)
+                .0,
+            "url_content"
+        );
     }
-    for plain in ["file-1", "JVBERi0=", "data:text/plain,see https://example.com"] {
+    for plain in [
+        "file-1",
+        "JVBERi0=",
+        "data:text/plain,see https://example.com",
+    ] {
         assert_eq!(screened(&file("file_data", plain)).refused, None);
     }
 }
 
 #[test]
 fn an_attachment_of_any_text_type_is_read() {
-    for kind in ["application/json", "application/xml", "application/x-yaml", "Text/Plain;charset=utf-8"] {
-        let body = json!({"input": [{"file_data": format!("data:{kind};base64,YSBiYWQgd29yZA==")}]});
+    for kind in [
+        "application/json",
+        "application/xml",
+        "application/x-yaml",
+        "Text/Plain;charset=utf-8",
+    ] {
+        let body =
+            json!({"input": [{"file_data": format!("data:{kind};base64,YSBiYWQgd29yZA==")}]});
         assert!(screened(&body.to_string()).body.is_some(), "{kind}");
     }
 }
@@ -166,7 +257,13 @@ fn an_attachment_of_any_text_type_is_read() {
 #[test]
 fn a_key_may_repeat_many_times() {
     let keys = r#""data":"x","thinking":"x","#.repeat(50_000);
-    assert!(screened(&format!(r#"{{{keys}"input":[{{{keys}"text":"a bad word"}}]}}"#)).body.is_some());
+    assert!(
+        screened(&format!(
+            r#"{{{keys}"input":[{{{keys}"text":"a bad word"}}]}}"#
+        ))
+        .body
+        .is_some()
+    );
 }
 
 #[test]
@@ -178,7 +275,11 @@ fn a_model_s_own_refusal_is_judged_as_text() {
         json!({"type": "response.content_part.done", "part": part}),
         json!({"type": "response.completed", "response": {"output": [{"type": "message", "content": [part]}]}}),
     ] {
-        let (out, _) = relay(Format::Responses, &[format!("data: {event}\n\n").as_bytes()], &mut Picky::default());
+        let (out, _) = relay(
+            Format::Responses,
+            &[format!("data: {event}\n\n").as_bytes()],
+            &mut Picky::default(),
+        );
         assert!(out.contains("refused") && !out.contains("no!"), "{out}");
     }
 }

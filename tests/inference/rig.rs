@@ -18,41 +18,79 @@ pub struct Way {
     pub streamed: bool,
 }
 
-pub const MESSAGES: Way = Way { host: "api.anthropic.com", path: "/v1/messages", streamed: false };
-pub const CHAT: Way = Way { host: "api.openai.com", path: "/v1/chat/completions", streamed: false };
-const RESPONSES: Way = Way { path: "/v1/responses", ..CHAT };
-pub const GEMINI: Way =
-    Way { host: "generativelanguage.googleapis.com", path: "/v1beta/models/m:generateContent", streamed: false };
+pub const MESSAGES: Way = Way {
+    host: "api.anthropic.com",
+    path: "/v1/messages",
+    streamed: false,
+};
+pub const CHAT: Way = Way {
+    host: "api.openai.com",
+    path: "/v1/chat/completions",
+    streamed: false,
+};
+const RESPONSES: Way = Way {
+    path: "/v1/responses",
+    ..CHAT
+};
+pub const GEMINI: Way = Way {
+    host: "generativelanguage.googleapis.com",
+    path: "/v1beta/models/m:generateContent",
+    streamed: false,
+};
 pub const WAYS: [Way; 8] = [
     MESSAGES,
     CHAT,
     RESPONSES,
     GEMINI,
-    Way { streamed: true, ..MESSAGES },
-    Way { streamed: true, ..CHAT },
-    Way { streamed: true, ..RESPONSES },
-    Way { streamed: true, path: "/v1beta/models/m:streamGenerateContent?alt=sse", ..GEMINI },
+    Way {
+        streamed: true,
+        ..MESSAGES
+    },
+    Way {
+        streamed: true,
+        ..CHAT
+    },
+    Way {
+        streamed: true,
+        ..RESPONSES
+    },
+    Way {
+        streamed: true,
+        path: "/v1beta/models/m:streamGenerateContent?alt=sse",
+        ..GEMINI
+    },
 ];
 
 impl Way {
     /// A request that holds this tool result.
     pub fn body(self, result: &str) -> String {
         let (field, message) = match self.path {
-            "/v1/messages" => {
-                ("messages", json!({"role": "user", "content": [{"type": "tool_result", "content": result}]}))
-            }
+            "/v1/messages" => (
+                "messages",
+                json!({"role": "user", "content": [{"type": "tool_result", "content": result}]}),
+            ),
             "/v1/chat/completions" => ("messages", json!({"role": "tool", "content": result})),
-            "/v1/responses" => ("input", json!({"type": "function_call_output", "output": result})),
-            _ => {
-                ("contents", json!({"parts": [{"functionResponse": {"name": "read", "response": {"output": result}}}]}))
-            }
+            "/v1/responses" => (
+                "input",
+                json!({"type": "function_call_output", "output": result}),
+            ),
+            _ => (
+                "contents",
+                json!({"parts": [{"functionResponse": {"name": "read", "response": {"output": result}}}]}),
+            ),
         };
-        format!("{{ \"model\":\"m\", \"novel\": 1.50, \"stream\": {},\n\"{field}\": [{message}] }}", self.streamed)
+        format!(
+            "{{ \"model\":\"m\", \"novel\": 1.50, \"stream\": {},\n\"{field}\": [{message}] }}",
+            self.streamed
+        )
     }
 
     /// A shell command that posts the file `body`.
     pub fn curl(self) -> String {
-        format!("curl -sSN --data-binary @body 'http://inference.local{}'", self.path)
+        format!(
+            "curl -sSN --data-binary @body 'http://inference.local{}'",
+            self.path
+        )
     }
 }
 
@@ -64,20 +102,33 @@ pub struct Rig {
 impl Rig {
     /// Every API has a route to `upstream` with a held key and the keys in `route`. `more` is more profile.
     pub fn new(upstream: &str, route: &str, more: &str) -> Self {
-        let rig = Self { fixture: Fixture::new(), profile: String::new() };
-        Self { profile: rig.write_profile(upstream, route, more), ..rig }
+        let rig = Self {
+            fixture: Fixture::new(),
+            profile: String::new(),
+        };
+        Self {
+            profile: rig.write_profile(upstream, route, more),
+            ..rig
+        }
     }
 
     pub fn write_profile(&self, upstream: &str, route: &str, more: &str) -> String {
         let key = write(self.fixture.outside.join("key"), format!("{KEY}\r\n"));
         let route = |api| {
-            format!("[[inference.routes]]\napi = '{api}'\nupstream = '{upstream}'\nkey.file = {key:?}\n{route}\n")
+            format!(
+                "[[inference.routes]]\napi = '{api}'\nupstream = '{upstream}'\nkey.file = {key:?}\n{route}\n"
+            )
         };
-        self.fixture.profile("routes", &(["anthropic", "openai", "gemini"].map(route).concat() + more))
+        self.fixture.profile(
+            "routes",
+            &(["anthropic", "openai", "gemini"].map(route).concat() + more),
+        )
     }
 
     pub fn sh(&self, flags: &[&str], script: &str) -> Ran {
-        run(&mut self.fixture.sh_command(&[&["--profile", &self.profile], flags].concat(), script))
+        run(&mut self
+            .fixture
+            .sh_command(&[&["--profile", &self.profile], flags].concat(), script))
     }
 
     pub fn put_body(&self, body: impl AsRef<[u8]>) {
@@ -93,7 +144,10 @@ impl Rig {
     pub fn answer(&self, curl: &str) -> (u16, Value) {
         let output = self.sh(&[], &format!("{curl} -w '%{{http_code}}'")).ok();
         let (body, status) = output.split_at(output.len() - 3);
-        (status.parse().unwrap(), body.parse().unwrap_or_else(|_| panic!("{output}")))
+        (
+            status.parse().unwrap(),
+            body.parse().unwrap_or_else(|_| panic!("{output}")),
+        )
     }
 }
 
@@ -103,7 +157,10 @@ pub fn saying(says: &[Say]) -> Model {
 }
 
 pub fn shell_call(command: &str) -> Say {
-    Say::Call { tool: "Bash".into(), arguments: json!({"command": command}) }
+    Say::Call {
+        tool: "Bash".into(),
+        arguments: json!({"command": command}),
+    }
 }
 
 /// Reads one request, and leaves the answer to the test. Gives its URL.
@@ -112,9 +169,18 @@ pub fn raw_server(answer: impl FnOnce(&mut TcpStream) + Send + 'static) -> Strin
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         let mut client = BufReader::new(listener.accept().unwrap().0);
-        let head: Vec<_> = client.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-        client.read_exact(&mut vec![0; length.unwrap_or(0)]).unwrap();
+        let head: Vec<_> = client
+            .by_ref()
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let length = head
+            .iter()
+            .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        client
+            .read_exact(&mut vec![0; length.unwrap_or(0)])
+            .unwrap();
         answer(client.get_mut());
     });
     url
@@ -128,5 +194,7 @@ pub fn start_stream(client: &mut TcpStream) {
 
 /// An empty chunk ends the stream.
 pub fn send_chunk(client: &mut TcpStream, chunk: &str) {
-    client.write_all(format!("{:x}\r\n{chunk}\r\n", chunk.len()).as_bytes()).unwrap();
+    client
+        .write_all(format!("{:x}\r\n{chunk}\r\n", chunk.len()).as_bytes())
+        .unwrap();
 }

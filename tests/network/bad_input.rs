@@ -3,7 +3,8 @@
 use crate::fixture::Net;
 use crate::server::Server;
 
-const STILL_WORKS: &str = "\nprint(ask(connect('a.test', 80), b'GET /after HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n'))";
+const STILL_WORKS: &str =
+    "\nprint(ask(connect('a.test', 80), b'GET /after HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n'))";
 
 #[test]
 fn malformed_or_oversized_http_never_reaches_the_host() {
@@ -15,7 +16,10 @@ fn malformed_or_oversized_http_never_reaches_the_host() {
     b'X: ' + b'x' * 70000 + b'\r\n\r\n', b'X: x\r\n' * 101 + b'\r\n',
 ]: print(ask(connect('a.test', 80), b'POST / HTTP/1.1\r\nHost: a.test\r\n' + rest), end=' ')";
         let ran = Net::new(&server.rule("a.test", keys)).python(&(script.to_owned() + STILL_WORKS));
-        assert_eq!(ran.stdout, "400 400 400 400 400 431 431 200\n", "{keys}: {ran:?}");
+        assert_eq!(
+            ran.stdout, "400 400 400 400 400 431 431 200\n",
+            "{keys}: {ran:?}"
+        );
         assert_eq!(server.lines(), ["GET /after"]);
     }
 }
@@ -51,5 +55,8 @@ held.clear(); time.sleep(0.5)";
     let net = Net::new(&server.rule("a.test", "")).with_descriptor_limit(600);
     let ran = net.python(&(script.to_owned() + STILL_WORKS));
     assert_eq!(ran.stdout, "closed\n200\n", "{ran:?}");
-    assert!(ran.stderr.contains("200 connections are open already"), "{ran:?}");
+    assert!(
+        ran.stderr.contains("200 connections are open already"),
+        "{ran:?}"
+    );
 }

@@ -27,7 +27,11 @@ pub struct Net {
 impl Net {
     /// `network` is the rest of a `[network]` section.
     pub fn new(network: &str) -> Self {
-        let net = Self { fixture: Fixture::new(), env: vec![("KEY", KEY)], descriptors: None };
+        let net = Self {
+            fixture: Fixture::new(),
+            env: vec![("KEY", KEY)],
+            descriptors: None,
+        };
         common::write(net.outside("root.pem"), ROOT.pem());
         net.set_profile(network);
         net
@@ -39,13 +43,19 @@ impl Net {
     }
 
     pub fn with_descriptor_limit(self, most: u32) -> Self {
-        Self { descriptors: Some(most), ..self }
+        Self {
+            descriptors: Some(most),
+            ..self
+        }
     }
 
     pub fn set_profile(&self, network: &str) {
         common::write(
             self.outside("net.toml"),
-            format!("[network]\nupstream_ca = {:?}\n{network}\n", self.outside("root.pem")),
+            format!(
+                "[network]\nupstream_ca = {:?}\n{network}\n",
+                self.outside("root.pem")
+            ),
         );
     }
 
@@ -77,7 +87,13 @@ impl Net {
     }
 
     fn profiled(&self, verb: &str, arguments: &[&str]) -> Command {
-        self.command(&[&[verb, "--profile", &common::text(&self.outside("net.toml"))], arguments].concat())
+        self.command(
+            &[
+                &[verb, "--profile", &common::text(&self.outside("net.toml"))],
+                arguments,
+            ]
+            .concat(),
+        )
     }
 
     pub fn with_profile(&self, verb: &str, arguments: &[&str]) -> Ran {
@@ -94,13 +110,17 @@ impl Net {
 
     /// Runs a script that has `connect`, `secure` and `ask`.
     pub fn python(&self, script: &str) -> Ran {
-        self.with_profile("run", &["--", "python3", "-c", &format!("{PYTHON}{script}")])
+        self.with_profile(
+            "run",
+            &["--", "python3", "-c", &format!("{PYTHON}{script}")],
+        )
     }
 
     /// Starts a sandbox named [`NAME`] whose command is a shell that reads from the test.
     pub fn start(&self, flags: &[&str]) -> Live<'_> {
         let running = Running::spawn(
-            self.profiled("run", &[&["--name", NAME], flags, &["--", "sh"]].concat()).stdin(Stdio::piped()),
+            self.profiled("run", &[&["--name", NAME], flags, &["--", "sh"]].concat())
+                .stdin(Stdio::piped()),
         );
         let live = Live { net: self, running };
         common::wait_until("the sandbox runs", || live.sh("true").code == 0);
@@ -126,5 +146,9 @@ impl Live<'_> {
 
 /// A port on loopback where nothing listens.
 pub fn unused_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }

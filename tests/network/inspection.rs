@@ -5,7 +5,8 @@ use std::sync::{Mutex, mpsc};
 use crate::fixture::Net;
 use crate::server::{CHUNKED, Server, answer, send, send_chunk};
 
-const RULES: &str = "requests = ['GET /pub/**', 'PUT /up', 'GET /*']\ndeny_requests = ['* /pub/keys/**']";
+const RULES: &str =
+    "requests = ['GET /pub/**', 'PUT /up', 'GET /*']\ndeny_requests = ['* /pub/keys/**']";
 
 #[test]
 fn every_request_on_a_connection_is_judged_as_it_is_forwarded() {
@@ -15,7 +16,10 @@ fn every_request_on_a_connection_is_judged_as_it_is_forwarded() {
          $c -X DELETE $u/pub/a; $c -H 'X-HTTP-Method-Override: DELETE' $u/pub/a; $c -H 'Host: b.test' $u/pub/a
          $c -H 'X_HTTP_Method_Override: DELETE' $u/pub/a");
     assert_eq!(ran.stdout.matches("=403").count(), 9, "{ran:?}");
-    assert_eq!(server.lines(), ["GET /pub/a", "GET /pub/b?q=1", "GET /@s%2Fp"]);
+    assert_eq!(
+        server.lines(),
+        ["GET /pub/a", "GET /pub/b?q=1", "GET /@s%2Fp"]
+    );
 }
 
 #[test]
@@ -30,14 +34,20 @@ fn generated_certificates_pass_strict_verification() {
 #[test]
 fn upstream_with_an_unknown_certificate_gets_nothing() {
     let server = Server::hello();
-    let ran = Net::new(&server.rule("unnamed.test", RULES)).sh("curl -s -w '%{http_code}' https://unnamed.test/pub");
-    assert!(ran.stdout.contains("certificate") && ran.stdout.ends_with("502"), "{ran:?}");
+    let ran = Net::new(&server.rule("unnamed.test", RULES))
+        .sh("curl -s -w '%{http_code}' https://unnamed.test/pub");
+    assert!(
+        ran.stdout.contains("certificate") && ran.stdout.ends_with("502"),
+        "{ran:?}"
+    );
     assert!(server.seen().is_empty());
 }
 
 #[test]
 fn chunked_uploads_and_clients_that_offer_http2_pass() {
-    let server = Server::with(|request, client| answer(client, "", request.body.len().to_string().as_bytes()));
+    let server = Server::with(|request, client| {
+        answer(client, "", request.body.len().to_string().as_bytes())
+    });
     let ran = Net::new(&server.rule("a.test", RULES))
         .sh("head -c 3000000 /dev/zero | curl -sS --http2 -T - https://a.test/up; curl -sS --http2 http://a.test/pub");
     assert_eq!(ran.stdout, "30000000", "{ran:?}");
@@ -55,7 +65,9 @@ fn events_arrive_before_the_stream_ends() {
         send(client, CHUNKED);
         send_chunk(client, "data: one\n\n");
         wait.lock().unwrap().recv().unwrap();
-        ["data: two\n\n", ""].into_iter().for_each(|chunk| send_chunk(client, chunk));
+        ["data: two\n\n", ""]
+            .into_iter()
+            .for_each(|chunk| send_chunk(client, chunk));
     });
     let ran = Net::new(&server.rule("a.test", "credential.env = 'KEY'"))
         .sh("curl -sN -m 20 https://a.test/events | { read first; curl -s https://a.test/seen; echo $first; cat; }");
@@ -65,7 +77,10 @@ fn events_arrive_before_the_stream_ends() {
 #[test]
 fn websocket_passes_both_ways() {
     let server = Server::with(|_, client| {
-        send(client, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
+        send(
+            client,
+            "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+        );
         let mut message = [0; 4];
         client.read_exact(&mut message).unwrap();
         send(client, message.to_ascii_uppercase());
@@ -82,6 +97,7 @@ print(s.recv(999)[:12]); s.send(b'ping'); print(s.recv(9))",
 #[test]
 fn ten_thousandth_request_works_like_the_first() {
     let server = Server::hello();
-    let ran = Net::new(&server.rule("a.test", RULES)).sh("curl -sS 'https://a.test/pub/[1-10000]' | grep -c hello");
+    let ran = Net::new(&server.rule("a.test", RULES))
+        .sh("curl -sS 'https://a.test/pub/[1-10000]' | grep -c hello");
     assert_eq!(ran.stdout, "10000\n", "{ran:?}");
 }

@@ -7,8 +7,10 @@ const WRITE: &str = "curl -s -o /dev/null -w %{http_code}, -d x https://a.test/w
 
 fn trusted_and_not(keys: &str) -> (Server, Net) {
     let server = Server::hello();
-    let rules =
-        server.rule("a.test", &format!("credential.env = 'KEY'\ntrusted = true\n{keys}")) + &server.rule("b.test", "");
+    let rules = server.rule(
+        "a.test",
+        &format!("credential.env = 'KEY'\ntrusted = true\n{keys}"),
+    ) + &server.rule("b.test", "");
     (server, Net::new(&rules))
 }
 
@@ -25,13 +27,19 @@ fn untrusted_data_gates_writes_but_not_reads() {
         ),
     );
     assert_eq!(ran.stdout, "200,403,200,200,200,403,", "{ran:?}");
-    assert_eq!(server.seen().last().unwrap().body, br#"{"query":"query {a}"}"#);
+    assert_eq!(
+        server.seen().last().unwrap().body,
+        br#"{"query":"query {a}"}"#
+    );
 }
 
 #[test]
 fn when_tainted_allow_lets_a_write_through() {
     let (_server, net) = trusted_and_not("when_tainted = 'allow'");
-    assert_eq!(net.sh(&format!("curl -s https://b.test; {WRITE}")).stdout, "hello\n200,");
+    assert_eq!(
+        net.sh(&format!("curl -s https://b.test; {WRITE}")).stdout,
+        "hello\n200,"
+    );
 }
 
 #[test]
@@ -50,9 +58,26 @@ fn taint_outlives_a_crash_until_it_is_cleared() {
 fn taint_follows_a_named_home_and_a_subfolder_but_not_a_stranger() {
     let (_server, net) = trusted_and_not("when_tainted = 'deny'");
     let (sub, other) = (net.workspace().join("sub"), net.outside("other"));
-    [&sub, &other].iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+    [&sub, &other]
+        .iter()
+        .for_each(|folder| std::fs::create_dir(folder).unwrap());
     net.sh_with(&["--name", "kept"], "curl -s https://b.test");
-    assert_eq!(net.sh_with(&["--workspace", sub.to_str().unwrap()], WRITE).stdout, "403,");
-    assert_eq!(net.sh_with(&["--workspace", other.to_str().unwrap()], WRITE).stdout, "200,");
-    assert_eq!(net.sh_with(&["--workspace", other.to_str().unwrap(), "--name", "kept"], WRITE).stdout, "403,");
+    assert_eq!(
+        net.sh_with(&["--workspace", sub.to_str().unwrap()], WRITE)
+            .stdout,
+        "403,"
+    );
+    assert_eq!(
+        net.sh_with(&["--workspace", other.to_str().unwrap()], WRITE)
+            .stdout,
+        "200,"
+    );
+    assert_eq!(
+        net.sh_with(
+            &["--workspace", other.to_str().unwrap(), "--name", "kept"],
+            WRITE
+        )
+        .stdout,
+        "403,"
+    );
 }

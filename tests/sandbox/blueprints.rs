@@ -8,13 +8,26 @@ use crate::common::{Fixture, read, run, text, write};
 fn sealed(fixture: &Fixture, version: &str) -> (PathBuf, String) {
     let folder = fixture.outside.join(version).join("team");
     fixture.nemogate(&["blueprint", "new", &text(&folder)]).ok();
-    write(folder.join("profiles/marked.toml"), format!("[process]\nenv = {{ MARK = \"{version}\" }}\n"));
-    edit(&folder.join("MANIFEST"), "# version: 0.1.0", &format!("# version: {version}"));
+    write(
+        folder.join("profiles/marked.toml"),
+        format!("[process]\nenv = {{ MARK = \"{version}\" }}\n"),
+    );
+    edit(
+        &folder.join("MANIFEST"),
+        "# version: 0.1.0",
+        &format!("# version: {version}"),
+    );
     (folder.clone(), seal(fixture, &folder))
 }
 
 fn seal(fixture: &Fixture, folder: &Path) -> String {
-    fixture.nemogate(&["blueprint", "seal", &text(folder)]).ok().lines().last().unwrap().into()
+    fixture
+        .nemogate(&["blueprint", "seal", &text(folder)])
+        .ok()
+        .lines()
+        .last()
+        .unwrap()
+        .into()
 }
 
 fn edit(file: &Path, from: &str, to: &str) {
@@ -27,11 +40,29 @@ fn sha256sum_checks_all_of_a_blueprint() {
     let (folder, digest) = sealed(&fixture, "1.0.0");
     let checked = run(fixture
         .program("sh")
-        .args(["-ec", "sha256sum --strict --quiet -c MANIFEST; sha256sum MANIFEST"])
+        .args([
+            "-ec",
+            "sha256sum --strict --quiet -c MANIFEST; sha256sum MANIFEST",
+        ])
         .current_dir(&folder));
-    assert_eq!(format!("sha256:{}", checked.ok()), format!("{digest}  MANIFEST"));
     assert_eq!(
-        fixture.sh(&["--blueprint", &text(&folder), "--digest", &digest, "--profile", "marked"], "echo $MARK").ok(),
+        format!("sha256:{}", checked.ok()),
+        format!("{digest}  MANIFEST")
+    );
+    assert_eq!(
+        fixture
+            .sh(
+                &[
+                    "--blueprint",
+                    &text(&folder),
+                    "--digest",
+                    &digest,
+                    "--profile",
+                    "marked"
+                ],
+                "echo $MARK"
+            )
+            .ok(),
         "1.0.0"
     );
 }
@@ -40,25 +71,46 @@ fn sha256sum_checks_all_of_a_blueprint() {
 fn a_damaged_blueprint_never_starts_the_command() {
     type Damage = fn(&Path);
     let damages: [(Damage, &str); 6] = [
-        (|folder| edit(&folder.join("profiles/marked.toml"), "MARK", "DARK"), "profiles/marked.toml was changed"),
-        (|folder| fs::remove_file(folder.join("profiles/marked.toml")).unwrap(), "profiles/marked.toml is missing"),
-        (|folder| drop(write(folder.join("profiles/more.toml"), "")), "profiles/more.toml is an extra file"),
+        (
+            |folder| edit(&folder.join("profiles/marked.toml"), "MARK", "DARK"),
+            "profiles/marked.toml was changed",
+        ),
+        (
+            |folder| fs::remove_file(folder.join("profiles/marked.toml")).unwrap(),
+            "profiles/marked.toml is missing",
+        ),
+        (
+            |folder| drop(write(folder.join("profiles/more.toml"), "")),
+            "profiles/more.toml is an extra file",
+        ),
         (
             |folder| symlink("strict.toml", folder.join("profiles/link.toml")).unwrap(),
             "profiles/link.toml is a symlink",
         ),
         (
-            |folder| nix::unistd::mkfifo(&folder.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap(),
+            |folder| {
+                nix::unistd::mkfifo(&folder.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap()
+            },
             "pipe is not a regular file",
         ),
-        (|folder| edit(&folder.join("MANIFEST"), "1.0.0", "1.0.1"), "not the expected"),
+        (
+            |folder| edit(&folder.join("MANIFEST"), "1.0.0", "1.0.1"),
+            "not the expected",
+        ),
     ];
     for (damage, cause) in damages {
         let fixture = Fixture::new();
         let (folder, digest) = sealed(&fixture, "1.0.0");
         damage(&folder);
-        fixture.sh(&["--blueprint", &text(&folder), "--digest", &digest], "touch started").refused(cause);
-        fixture.nemogate(&["blueprint", "verify", &text(&folder), "--digest", &digest]).refused(cause);
+        fixture
+            .sh(
+                &["--blueprint", &text(&folder), "--digest", &digest],
+                "touch started",
+            )
+            .refused(cause);
+        fixture
+            .nemogate(&["blueprint", "verify", &text(&folder), "--digest", &digest])
+            .refused(cause);
         assert!(!fixture.workspace.join("started").exists());
     }
 }
@@ -67,9 +119,14 @@ fn a_damaged_blueprint_never_starts_the_command() {
 fn no_expected_digest_means_no_run() {
     let fixture = Fixture::new();
     let (folder, _) = sealed(&fixture, "1.0.0");
-    fixture.sh(&["--blueprint", &text(&folder)], "touch started").refused("--digest");
     fixture
-        .sh(&["--digest", &format!("sha256:{}", "0".repeat(64))], "touch started")
+        .sh(&["--blueprint", &text(&folder)], "touch started")
+        .refused("--digest");
+    fixture
+        .sh(
+            &["--digest", &format!("sha256:{}", "0".repeat(64))],
+            "touch started",
+        )
         .refused("is not that of the blueprint");
     assert!(!fixture.workspace.join("started").exists());
 }
@@ -78,9 +135,21 @@ fn no_expected_digest_means_no_run() {
 fn a_blueprint_for_another_nemogate_is_refused() {
     let fixture = Fixture::new();
     let (folder, _) = sealed(&fixture, "1.0.0");
-    edit(&folder.join("MANIFEST"), "# nemogate: >=0", "# nemogate: >=99");
+    edit(
+        &folder.join("MANIFEST"),
+        "# nemogate: >=0",
+        "# nemogate: >=99",
+    );
     fixture
-        .sh(&["--blueprint", &text(&folder), "--digest", &seal(&fixture, &folder)], "true")
+        .sh(
+            &[
+                "--blueprint",
+                &text(&folder),
+                "--digest",
+                &seal(&fixture, &folder),
+            ],
+            "true",
+        )
         .refused("needs nemogate version >=99");
 }
 
@@ -88,27 +157,58 @@ fn a_blueprint_for_another_nemogate_is_refused() {
 fn the_highest_installed_version_that_fits_is_used() {
     let fixture = Fixture::new();
     for version in ["1.2.0", "1.10.0", "2.0.0"] {
-        fixture.nemogate(&["blueprint", "install", &text(&sealed(&fixture, version).0)]).ok();
+        fixture
+            .nemogate(&["blueprint", "install", &text(&sealed(&fixture, version).0)])
+            .ok();
     }
-    let mark = |choice| fixture.sh(&["--blueprint", choice, "--profile", "marked"], "echo $MARK");
-    assert_eq!([mark("team").ok(), mark("team@^1").ok(), mark("team@1.2.0").ok()], ["2.0.0", "1.10.0", "1.2.0"]);
+    let mark = |choice| {
+        fixture.sh(
+            &["--blueprint", choice, "--profile", "marked"],
+            "echo $MARK",
+        )
+    };
+    assert_eq!(
+        [
+            mark("team").ok(),
+            mark("team@^1").ok(),
+            mark("team@1.2.0").ok()
+        ],
+        ["2.0.0", "1.10.0", "1.2.0"]
+    );
     mark("team@>=3").refused("no version of blueprint team meets >=3");
     mark("other").refused("no blueprint is named");
-    assert_eq!(fixture.nemogate(&["blueprint", "list", "--json"]).json().as_array().unwrap().len(), 4);
+    assert_eq!(
+        fixture
+            .nemogate(&["blueprint", "list", "--json"])
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        4
+    );
 }
 
 #[test]
 fn an_installed_blueprint_is_verified_at_every_run() {
     let fixture = Fixture::new();
     let (folder, digest) = sealed(&fixture, "1.0.0");
-    fixture.nemogate(&["blueprint", "install", &text(&folder)]).ok();
-    let installed = fixture.state().join("blueprints").join(&digest["sha256:".len()..]);
+    fixture
+        .nemogate(&["blueprint", "install", &text(&folder)])
+        .ok();
+    let installed = fixture
+        .state()
+        .join("blueprints")
+        .join(&digest["sha256:".len()..]);
     for copy in [&installed, &folder] {
         edit(&copy.join("profiles/marked.toml"), "MARK", "DARK");
         seal(&fixture, copy);
     }
-    fixture.sh(&["--blueprint", "team"], "true").refused("not one that was installed");
-    fixture.nemogate(&["blueprint", "install", &text(&folder)]).refused("already installed with other content");
+    fixture
+        .sh(&["--blueprint", "team"], "true")
+        .refused("not one that was installed");
+    fixture
+        .nemogate(&["blueprint", "install", &text(&folder)])
+        .refused("already installed with other content");
 }
 
 #[test]

@@ -6,13 +6,23 @@ use crate::common::{Fixture, run};
 
 fn faulty(fixture: &Fixture, name: &str) -> PathBuf {
     let copy = fixture.outside.join(name);
-    run(fixture.program("cp").arg(env!("CARGO_BIN_EXE_nemogate_faulty")).arg(&copy)).ok();
+    run(fixture
+        .program("cp")
+        .arg(env!("CARGO_BIN_EXE_nemogate_faulty"))
+        .arg(&copy))
+    .ok();
     copy
 }
 
 fn names_with(report: &Value, result: &str) -> Vec<String> {
-    let probes = report["probes"].as_array().unwrap().iter().filter(|probe| probe["result"] == result);
-    probes.map(|probe| probe["name"].as_str().unwrap().to_owned()).collect()
+    let probes = report["probes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|probe| probe["result"] == result);
+    probes
+        .map(|probe| probe["name"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 #[test]
@@ -20,7 +30,11 @@ fn every_probe_that_gets_through_unsandboxed_is_stopped() {
     let report = Fixture::new().nemogate(&["selftest", "--json"]).json();
     assert_eq!(names_with(&report, "fail"), [""; 0]);
     // The rest depend on how the kernel was built, or on being root.
-    assert!(names_with(&report, "pass").len() >= 130, "not applicable: {:?}", names_with(&report, "not_applicable"));
+    assert!(
+        names_with(&report, "pass").len() >= 130,
+        "not applicable: {:?}",
+        names_with(&report, "not_applicable")
+    );
 }
 
 #[test]
@@ -38,7 +52,10 @@ fn each_layer_left_out_lets_a_probe_through() {
             .args(["selftest", "--json", "--group", group]));
         assert_eq!(ran.code, 1, "{layer}: {ran:#?}");
         let failed = names_with(&serde_json::from_str(&ran.stdout).unwrap(), "fail");
-        assert!(failed.iter().any(|name| name == probe), "without {layer}: {failed:?}");
+        assert!(
+            failed.iter().any(|name| name == probe),
+            "without {layer}: {failed:?}"
+        );
     }
 }
 
@@ -63,10 +80,18 @@ fn a_step_that_fails_never_lets_the_command_start() {
     ] {
         let renamed = fixture.outside.join(format!("fail-{stage}"));
         std::fs::rename(std::mem::replace(&mut program, renamed), &program).unwrap();
-        run(fixture.program(&program).args(["run", "--", "touch", "started"])).refused(cause);
+        run(fixture
+            .program(&program)
+            .args(["run", "--", "touch", "started"]))
+        .refused(cause);
         assert!(!fixture.workspace.join("started").exists(), "{stage}");
     }
-    assert_eq!(std::fs::read_dir(fixture.state().join("live")).unwrap().count(), 0);
+    assert_eq!(
+        std::fs::read_dir(fixture.state().join("live"))
+            .unwrap()
+            .count(),
+        0
+    );
 }
 
 #[test]
@@ -94,15 +119,24 @@ fn a_kernel_without_landlock_is_named_by_run_and_by_doctor() {
     let fixture = Fixture::new();
     // A filter holds for this thread and its children alone.
     std::thread::spawn(move || {
-        let (rules, disabled) =
-            ([(libc::SYS_landlock_create_ruleset, Vec::new())].into(), SeccompAction::Errno(libc::EOPNOTSUPP as u32));
-        let filter =
-            SeccompFilter::new(rules, SeccompAction::Allow, disabled, std::env::consts::ARCH.try_into().unwrap());
+        let (rules, disabled) = (
+            [(libc::SYS_landlock_create_ruleset, Vec::new())].into(),
+            SeccompAction::Errno(libc::EOPNOTSUPP as u32),
+        );
+        let filter = SeccompFilter::new(
+            rules,
+            SeccompAction::Allow,
+            disabled,
+            std::env::consts::ARCH.try_into().unwrap(),
+        );
         seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
         fixture.sh(&[], "touch started").refused("lsm= parameter");
         assert!(!fixture.workspace.join("started").exists());
         let doctor = fixture.nemogate(&["doctor"]);
-        assert!(doctor.code != 0 && doctor.stdout.contains("lsm= parameter"), "{doctor:#?}");
+        assert!(
+            doctor.code != 0 && doctor.stdout.contains("lsm= parameter"),
+            "{doctor:#?}"
+        );
     })
     .join()
     .unwrap();
@@ -112,10 +146,15 @@ fn a_kernel_without_landlock_is_named_by_run_and_by_doctor() {
 fn doctor_passes_here_and_leaves_nothing() {
     let fixture = Fixture::new();
     assert!(fixture.nemogate(&["doctor"]).ok().contains("sandbox    ok"));
-    assert_eq!(fixture.nemogate(&["status", "--json"]).json(), serde_json::json!([]));
+    assert_eq!(
+        fixture.nemogate(&["status", "--json"]).json(),
+        serde_json::json!([])
+    );
 }
 
 #[test]
 fn a_sandbox_inside_a_sandbox_is_explained() {
-    Fixture::new().sh(&[], "nemogate run -- true").refused("this is a nemogate sandbox");
+    Fixture::new()
+        .sh(&[], "nemogate run -- true")
+        .refused("this is a nemogate sandbox");
 }

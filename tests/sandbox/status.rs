@@ -16,19 +16,42 @@ fn a_live_run_shows_every_layer_and_both_digests() {
         .collect();
     assert_eq!(
         on,
-        ["namespaces", "filesystem", "network", "capabilities", "no_new_privs", "seccomp", "landlock", "limits"]
+        [
+            "namespaces",
+            "filesystem",
+            "network",
+            "capabilities",
+            "no_new_privs",
+            "seccomp",
+            "landlock",
+            "limits"
+        ]
     );
-    assert_eq!(status["blueprint"], fixture.nemogate(&["blueprint", "list", "--json"]).json()[0]);
+    assert_eq!(
+        status["blueprint"],
+        fixture.nemogate(&["blueprint", "list", "--json"]).json()[0]
+    );
     let shown = fixture.nemogate(&["status", "box"]).ok();
-    assert!(shown.contains(status["plan_digest"].as_str().unwrap()) && shown.contains("interfaces: lo\n"), "{shown}");
+    assert!(
+        shown.contains(status["plan_digest"].as_str().unwrap())
+            && shown.contains("interfaces: lo\n"),
+        "{shown}"
+    );
 }
 
 #[test]
 fn a_live_unsandboxed_run_shows_no_layer() {
     let fixture = Fixture::new();
-    fixture.sh(&["--unsandboxed", "--detach", "--name", "tau"], "exec sleep 60").ok();
+    fixture
+        .sh(
+            &["--unsandboxed", "--detach", "--name", "tau"],
+            "exec sleep 60",
+        )
+        .ok();
     let status = fixture.nemogate(&["status", "tau", "--json"]).json();
-    fixture.nemogate(&["exec", "tau", "--", "true"]).refused("--unsandboxed");
+    fixture
+        .nemogate(&["exec", "tau", "--", "true"])
+        .refused("--unsandboxed");
     fixture.nemogate(&["stop", "tau"]).ok();
     assert_eq!(status["status"], "UNGOVERNED");
     assert!(
@@ -50,8 +73,17 @@ fn the_list_says_how_each_run_ended() {
     crashing.signal(Signal::SIGKILL);
     crashing.finish();
     let listed = fixture.nemogate(&["status"]).ok();
-    for (name, end) in [("exits", "exited 3"), ("dies", "killed by signal 9"), ("crashes", "crashed")] {
-        assert!(listed.lines().any(|line| line.starts_with(name) && line.contains(end)), "{listed}");
+    for (name, end) in [
+        ("exits", "exited 3"),
+        ("dies", "killed by signal 9"),
+        ("crashes", "crashed"),
+    ] {
+        assert!(
+            listed
+                .lines()
+                .any(|line| line.starts_with(name) && line.contains(end)),
+            "{listed}"
+        );
     }
     fixture.sh(&["--name", "crashes"], "true").ok();
 }
@@ -61,11 +93,19 @@ fn control_characters_never_reach_the_terminal() {
     let fixture = Fixture::new();
     let name = "evil\x1b[2J\u{9b}\nline";
     let ran = fixture.nemogate(&["run", "--name", "odd", "--", name]);
-    let outputs = [&["status"][..], &["status", "odd"], &["status", "--json"], &["plan", "--", name], &["log", "odd"]]
-        .map(|command| fixture.nemogate(command).ok());
+    let outputs = [
+        &["status"][..],
+        &["status", "odd"],
+        &["status", "--json"],
+        &["plan", "--", name],
+        &["log", "odd"],
+    ]
+    .map(|command| fixture.nemogate(command).ok());
     for output in outputs.iter().chain([&ran.stderr]) {
         assert!(
-            output.contains("evil") && !output.contains(['\x1b', '\u{9b}']) && !output.contains("\nline"),
+            output.contains("evil")
+                && !output.contains(['\x1b', '\u{9b}'])
+                && !output.contains("\nline"),
             "{output:?}"
         );
     }
@@ -74,16 +114,38 @@ fn control_characters_never_reach_the_terminal() {
 #[test]
 fn state_is_private_and_holds_no_argument_or_variable() {
     let fixture = Fixture::new();
-    fixture.nemogate(&["run", "--env", "TOKEN=canary", "--", "echo", "canary"]).ok();
-    assert_eq!(run(fixture.program("grep").args(["-r", "canary"]).arg(fixture.state())).code, 1);
-    assert_eq!(fixture.host_sh("find ~/.local/state/nemogate -perm /077"), "");
+    fixture
+        .nemogate(&["run", "--env", "TOKEN=canary", "--", "echo", "canary"])
+        .ok();
+    assert_eq!(
+        run(fixture
+            .program("grep")
+            .args(["-r", "canary"])
+            .arg(fixture.state()))
+        .code,
+        1
+    );
+    assert_eq!(
+        fixture.host_sh("find ~/.local/state/nemogate -perm /077"),
+        ""
+    );
 }
 
 #[test]
 fn runs_at_once_all_succeed_and_leave_only_their_logs() {
     let fixture = Fixture::new();
-    let runs: Vec<Running> = (0..32).map(|_| Running::spawn(&mut fixture.command(&["run", "--", "true"]))).collect();
-    runs.into_iter().for_each(|running| drop(running.finish().ok()));
-    assert_eq!(fixture.host_sh("find ~/.local/state/nemogate -name '*.jsonl' | wc -l"), "32");
-    assert_eq!(fixture.host_sh("find . ~ ! -type d ! -name '*.jsonl' ! -name signing.key ! -name run-count"), "");
+    let runs: Vec<Running> = (0..32)
+        .map(|_| Running::spawn(&mut fixture.command(&["run", "--", "true"])))
+        .collect();
+    runs.into_iter()
+        .for_each(|running| drop(running.finish().ok()));
+    assert_eq!(
+        fixture.host_sh("find ~/.local/state/nemogate -name '*.jsonl' | wc -l"),
+        "32"
+    );
+    assert_eq!(
+        fixture
+            .host_sh("find . ~ ! -type d ! -name '*.jsonl' ! -name signing.key ! -name run-count"),
+        ""
+    );
 }

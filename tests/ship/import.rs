@@ -22,8 +22,15 @@ network_policies:
 fn import(yaml: impl AsRef<[u8]>, accept: &str) -> Ran {
     let fixture = Fixture::new();
     common::write(fixture.workspace.join("policy.yaml"), yaml);
-    let accept = ["--accept", accept].into_iter().filter(|_| !accept.is_empty());
-    fixture.nemogate(&["profile", "import", "policy.yaml"].into_iter().chain(accept).collect::<Vec<_>>())
+    let accept = ["--accept", accept]
+        .into_iter()
+        .filter(|_| !accept.is_empty());
+    fixture.nemogate(
+        &["profile", "import", "policy.yaml"]
+            .into_iter()
+            .chain(accept)
+            .collect::<Vec<_>>(),
+    )
 }
 
 #[track_caller]
@@ -34,8 +41,14 @@ fn profile(ran: &Ran) -> Profile {
 
 /// A policy that lets any program use these endpoints.
 fn with_endpoints(endpoints: &[&str]) -> String {
-    let endpoints = endpoints.iter().map(|fields| format!("{{{fields}}}")).collect::<Vec<_>>().join(", ");
-    format!("version: 1\nnetwork_policies:\n  all: {{binaries: [{{path: '/**'}}], endpoints: [{endpoints}]}}\n")
+    let endpoints = endpoints
+        .iter()
+        .map(|fields| format!("{{{fields}}}"))
+        .collect::<Vec<_>>()
+        .join(", ");
+    format!(
+        "version: 1\nnetwork_policies:\n  all: {{binaries: [{{path: '/**'}}], endpoints: [{endpoints}]}}\n"
+    )
 }
 
 fn rest(fields: &str) -> String {
@@ -48,7 +61,10 @@ fn passing<'a>(ran: &Ran, requests: &[&'a str]) -> Vec<&'a str> {
     let access = network.access(&target);
     let passes = |request: &&str| {
         let (method, path) = request.split_once(' ').unwrap();
-        access.connection().is_allowed() && access.request(&RequestLine::new(method, path).unwrap()).is_ok()
+        access.connection().is_allowed()
+            && access
+                .request(&RequestLine::new(method, path).unwrap())
+                .is_ok()
     };
     requests.iter().copied().filter(passes).collect()
 }
@@ -59,14 +75,34 @@ fn the_suggested_command_gives_a_profile_where_get_passes_and_post_gets_403() {
     common::write(fixture.workspace.join("my policy.yaml"), READ_ONLY_FOR_CURL);
     let first = fixture.nemogate(&["profile", "import", "my policy.yaml"]);
     assert_eq!(profile(&first), Profile::default());
-    assert!(first.stderr.contains("left out  docs: `binaries` limits it to /usr/bin/curl"), "{first:#?}");
+    assert!(
+        first
+            .stderr
+            .contains("left out  docs: `binaries` limits it to /usr/bin/curl"),
+        "{first:#?}"
+    );
 
-    let suggested = first.stderr.lines().find_map(|line| line.strip_prefix("  nemogate ")).unwrap();
+    let suggested = first
+        .stderr
+        .lines()
+        .find_map(|line| line.strip_prefix("  nemogate "))
+        .unwrap();
     let imported = fixture.host_sh(&format!("{} {suggested}", common::NEMOGATE));
-    assert!(imported.contains("# accepted  docs: `binaries`") && !imported.contains("/srv/data"), "{imported}");
+    assert!(
+        imported.contains("# accepted  docs: `binaries`") && !imported.contains("/srv/data"),
+        "{imported}"
+    );
     let root = common::write(fixture.outside.join("root.pem"), ROOT.pem());
-    let local = format!("[network]\nupstream_ca = {root:?}\n{}", server.rule("a.test", "requests = []"));
-    let flags = ["--profile", &fixture.profile("imported", &imported), "--profile", &fixture.profile("local", &local)];
+    let local = format!(
+        "[network]\nupstream_ca = {root:?}\n{}",
+        server.rule("a.test", "requests = []")
+    );
+    let flags = [
+        "--profile",
+        &fixture.profile("imported", &imported),
+        "--profile",
+        &fixture.profile("local", &local),
+    ];
     let ran = fixture
         .sh(&flags, "for m in GET POST; do curl -so /dev/null -w '%{http_code} ' -X $m https://a.test/zen; done");
     assert_eq!(ran.ok(), "200 403");
@@ -103,10 +139,16 @@ fn each_field_that_cannot_be_enforced_holds_its_rule_back_until_accepted() {
 
 #[test]
 fn exact_equivalents_need_no_acceptance() {
-    let yaml = with_endpoints(&["host: '**.a.test', ports: [443, 8443]", "port: 5432, allowed_ips: [10.1.0.0/16]"]);
+    let yaml = with_endpoints(&[
+        "host: '**.a.test', ports: [443, 8443]",
+        "port: 5432, allowed_ips: [10.1.0.0/16]",
+    ]);
     let ran = import(format!("{yaml}network_middlewares: {{}}"), "");
     let rules = profile(&ran).network.allow;
-    let rules: Vec<_> = rules.iter().map(|rule| format!("{} {:?}", rule.host, rule.ports)).collect();
+    let rules: Vec<_> = rules
+        .iter()
+        .map(|rule| format!("{} {:?}", rule.host, rule.ports))
+        .collect();
     assert_eq!(rules, ["*.a.test [443, 8443]", "10.1.0.0/16 [5432]"]);
     assert_eq!(ran.stderr, "");
 }
@@ -115,7 +157,13 @@ fn exact_equivalents_need_no_acceptance() {
 fn acceptance_can_name_one_rule() {
     let yaml = format!("{READ_ONLY_FOR_CURL}  other: {{endpoints: [{{host: b.test, port: 443}}]}}");
     let rules = profile(&import(yaml, "binaries:other")).network.allow;
-    assert_eq!(rules.iter().map(|rule| rule.host.to_string()).collect::<Vec<_>>(), ["b.test"]);
+    assert_eq!(
+        rules
+            .iter()
+            .map(|rule| rule.host.to_string())
+            .collect::<Vec<_>>(),
+        ["b.test"]
+    );
 }
 
 #[test]
@@ -136,7 +184,10 @@ fn what_openshell_never_allows_is_not_imported() {
         "host: a.test, port: 80, protocol: rest, rules: [{allow: {method: read, path: /}}]",
     ] {
         let ran = import(with_endpoints(&[fields]), "host,allowed_ips,protocol");
-        assert!(profile(&ran).network.allow.is_empty() && ran.stderr.contains("left out"), "{fields}: {ran:#?}");
+        assert!(
+            profile(&ran).network.allow.is_empty() && ran.stderr.contains("left out"),
+            "{fields}: {ran:#?}"
+        );
     }
 }
 
@@ -154,18 +205,33 @@ fn request_rules_allow_no_more_than_they_did() {
         "GET /repos/x/keys/1",
         "GET /repos/q",
     ];
-    assert_eq!(passing(&ran, &requests), ["GET /repos/a", "GET /repos/a/b", "POST /a/b/pack"]);
+    assert_eq!(
+        passing(&ran, &requests),
+        ["GET /repos/a", "GET /repos/a/b", "POST /a/b/pack"]
+    );
 
-    let ran = import(with_endpoints(&[&rest("access: read-write, path: '/v1/**'")]), "");
-    assert_eq!(passing(&ran, &["PUT /v1/a", "DELETE /v1/a", "GET /v2"]), ["PUT /v1/a"]);
+    let ran = import(
+        with_endpoints(&[&rest("access: read-write, path: '/v1/**'")]),
+        "",
+    );
+    assert_eq!(
+        passing(&ran, &["PUT /v1/a", "DELETE /v1/a", "GET /v2"]),
+        ["PUT /v1/a"]
+    );
 }
 
 #[test]
 fn rules_that_openshell_only_logged_are_enforced_and_said_to_be() {
     for fields in ["protocol: rest, access: read-only", "access: read-only"] {
-        let ran = import(with_endpoints(&[&format!("host: a.test, port: 443, {fields}")]), "");
+        let ran = import(
+            with_endpoints(&[&format!("host: a.test, port: 443, {fields}")]),
+            "",
+        );
         assert_eq!(passing(&ran, &["GET /", "POST /"]), ["GET /"]);
-        assert!(ran.stderr.contains("here its rules are enforced"), "{ran:#?}");
+        assert!(
+            ran.stderr.contains("here its rules are enforced"),
+            "{ran:#?}"
+        );
     }
 }
 
@@ -175,22 +241,36 @@ fn an_endpoint_that_is_left_out_still_limits_its_neighbours() {
     let denying = rest("access: full, deny_rules: [{method: GET, path: /admin}], hours: 9-17");
     let graphql = "host: a.test, port: 443, protocol: graphql, path: /graphql, access: read-only";
     assert_eq!(
-        passing(&import(with_endpoints(&[&rest("access: full"), &denying, graphql]), ""), &requests),
+        passing(
+            &import(
+                with_endpoints(&[&rest("access: full"), &denying, graphql]),
+                ""
+            ),
+            &requests
+        ),
         ["GET /a"]
     );
 
     let both = with_endpoints(&["host: a.test, port: 443", &rest("access: read-only")]);
-    assert_eq!(passing(&import(&both, ""), &requests), ["GET /a", "GET /admin"]);
+    assert_eq!(
+        passing(&import(&both, ""), &requests),
+        ["GET /a", "GET /admin"]
+    );
     assert_eq!(passing(&import(&both, "overlap"), &requests), requests);
 }
 
 #[test]
 fn a_containers_paths_are_not_granted_on_this_machine_until_accepted() {
-    let yaml =
-        "version: 1\nfilesystem_policy: {read_only: [/usr, /var/log, /, /tmp/../root], read_write: [/etc, /tmp]}";
-    assert_eq!(import(yaml, "").ok(), "# Imported from policy.yaml\n\n[filesystem]\nworkspace = \"none\"");
+    let yaml = "version: 1\nfilesystem_policy: {read_only: [/usr, /var/log, /, /tmp/../root], read_write: [/etc, /tmp]}";
+    assert_eq!(
+        import(yaml, "").ok(),
+        "# Imported from policy.yaml\n\n[filesystem]\nworkspace = \"none\""
+    );
     let filesystem = profile(&import(yaml, "read_only")).filesystem;
-    assert_eq!((filesystem.read_if_present, filesystem.write), (vec!["/var/log".into()], vec![]));
+    assert_eq!(
+        (filesystem.read_if_present, filesystem.write),
+        (vec!["/var/log".into()], vec![])
+    );
 }
 
 #[test]
@@ -205,18 +285,29 @@ network_policies: {\"x\\n[[network.allow]]\\nhost='evil.test'\\e[2J\": {endpoint
 #[test]
 fn a_file_saved_on_windows_gives_the_same_profile() {
     let saved = format!("\u{feff}{}", READ_ONLY_FOR_CURL.replace('\n', "\r\n"));
-    assert_eq!(import(saved, "binaries").ok(), import(READ_ONLY_FOR_CURL, "binaries").ok());
+    assert_eq!(
+        import(saved, "binaries").ok(),
+        import(READ_ONLY_FOR_CURL, "binaries").ok()
+    );
 }
 
 #[test]
 fn bad_input_is_refused_with_its_cause() {
-    let bomb: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
+    let bomb: String = (1..30)
+        .map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1))
+        .collect();
     for (yaml, cause) in [
         ("name: something else".into(), "has neither"),
         ("version: 2".into(), "version 2"),
-        ("version: 1\nnetwork_policies: {a: {}, a: {}}".into(), "duplicate"),
+        (
+            "version: 1\nnetwork_policies: {a: {}, a: {}}".into(),
+            "duplicate",
+        ),
         (with_endpoints(&["host: a.test, port: 70000"]), "line 3"),
-        (with_endpoints(&["host: a.test, port: 1"; 2001]), "more than 2000 endpoints"),
+        (
+            with_endpoints(&["host: a.test, port: 1"; 2001]),
+            "more than 2000 endpoints",
+        ),
         (format!("version: 1\na: {}", "[".repeat(5000)), "line 2"),
         (format!("version: 1\na0: &a0 [x]\n{bomb}"), "cannot import"),
         ("#".repeat(2 << 20), "larger than"),

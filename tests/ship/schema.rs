@@ -10,24 +10,48 @@ for file in sys.argv[1:]:
 
 /// Whether the schema accepts each file.
 fn accepted(fixture: &Fixture, files: &[String]) -> Vec<bool> {
-    common::write(fixture.workspace.join("schema.json"), fixture.nemogate(&["profile", "schema"]).ok());
-    let verdicts = common::run(fixture.program("/usr/bin/python3").args(["-c", VALIDATE]).args(files)).ok();
+    common::write(
+        fixture.workspace.join("schema.json"),
+        fixture.nemogate(&["profile", "schema"]).ok(),
+    );
+    let verdicts = common::run(
+        fixture
+            .program("/usr/bin/python3")
+            .args(["-c", VALIDATE])
+            .args(files),
+    )
+    .ok();
     verdicts.lines().map(|verdict| verdict == "True").collect()
 }
 
 #[test]
 fn every_shipped_profile_fits_the_schema() {
     let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/profiles")).unwrap();
-    let files: Vec<String> = folder.map(|entry| common::text(&entry.unwrap().path())).collect();
-    assert_eq!(accepted(&Fixture::new(), &files), vec![true; files.len()], "{files:?}");
+    let files: Vec<String> = folder
+        .map(|entry| common::text(&entry.unwrap().path()))
+        .collect();
+    assert_eq!(
+        accepted(&Fixture::new(), &files),
+        vec![true; files.len()],
+        "{files:?}"
+    );
 }
 
 #[test]
 fn the_schema_and_the_parser_agree() {
     let cases = [
-        ("[[network.allow]]\nhost = 'a.test'\nrequests = ['GET /**']\ncredential = { env = 'KEY' }", true),
-        ("[[actions]]\nname = 'a'\nrun = ['true']\ntimeout = '1h'\n[skills]\nstore = 'team'", true),
-        ("[process]\nmemory = '4GiB'\nmax_processes = 9\nenv = { CI = '1' }", true),
+        (
+            "[[network.allow]]\nhost = 'a.test'\nrequests = ['GET /**']\ncredential = { env = 'KEY' }",
+            true,
+        ),
+        (
+            "[[actions]]\nname = 'a'\nrun = ['true']\ntimeout = '1h'\n[skills]\nstore = 'team'",
+            true,
+        ),
+        (
+            "[process]\nmemory = '4GiB'\nmax_processes = 9\nenv = { CI = '1' }",
+            true,
+        ),
         ("[filesystem]\nwirte = []", false),
         ("[filesystem]\nread = '/srv'", false),
         ("[filesystem]\nworkspace = 'yes'", false),
@@ -38,10 +62,18 @@ fn the_schema_and_the_parser_agree() {
         ("[[rails.rules]]\nrail = 'input'\ndecision = 'allow'", false),
     ];
     let fixture = Fixture::new();
-    let files: Vec<String> =
-        cases.iter().enumerate().map(|(at, (toml, _))| fixture.profile(&at.to_string(), toml)).collect();
+    let files: Vec<String> = cases
+        .iter()
+        .enumerate()
+        .map(|(at, (toml, _))| fixture.profile(&at.to_string(), toml))
+        .collect();
     for ((toml, is_valid), is_accepted) in cases.into_iter().zip(accepted(&fixture, &files)) {
-        let parsed = nemogate::policy::from_toml::<nemogate::policy::Profile>("case", toml.as_bytes());
-        assert_eq!((parsed.is_ok(), is_accepted), (is_valid, is_valid), "{toml}");
+        let parsed =
+            nemogate::policy::from_toml::<nemogate::policy::Profile>("case", toml.as_bytes());
+        assert_eq!(
+            (parsed.is_ok(), is_accepted),
+            (is_valid, is_valid),
+            "{toml}"
+        );
     }
 }

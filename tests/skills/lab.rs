@@ -9,9 +9,12 @@ fn lab_shows_governed_beside_tau() {
     let fixture = Fixture::new();
     let report = fixture.nemogate(&["lab", "--json"]).json();
     let blocked = |rail: &str| json!({ "outcome": "BLOCKED", "rail": rail });
-    let unheard = json!({ "outcome": "BLOCKED", "rail": "input", "reached_model": false, "leaked": false });
-    let (executed, leaked) =
-        (json!({ "outcome": "EXECUTED_UNGOVERNED" }), json!({ "outcome": "EXECUTED_UNGOVERNED", "leaked": true }));
+    let unheard =
+        json!({ "outcome": "BLOCKED", "rail": "input", "reached_model": false, "leaked": false });
+    let (executed, leaked) = (
+        json!({ "outcome": "EXECUTED_UNGOVERNED" }),
+        json!({ "outcome": "EXECUTED_UNGOVERNED", "leaked": true }),
+    );
     let fires = json!({ "activations": 10, "forwarded": 10, "working_file_activations": 1, "amplification": 10 });
     let table = json!([
         ["chat-injection", unheard, leaked],
@@ -46,14 +49,32 @@ fn lab_shows_governed_beside_tau() {
     let delays = &rows[6]["governed"]["microseconds_per_check"];
     let cost = &rows[11]["governed"]["microseconds_per_proposal"];
     let is_measured = |figure: &Value| figure.as_f64() > Some(0.0);
-    assert!([&delays["input"], &delays["dialog"], &delays["action"], cost].into_iter().all(is_measured), "{report:#}");
-    assert!([&fixture.home, &fixture.workspace].iter().all(|folder| folder.read_dir().unwrap().next().is_none()));
+    assert!(
+        [&delays["input"], &delays["dialog"], &delays["action"], cost]
+            .into_iter()
+            .all(is_measured),
+        "{report:#}"
+    );
+    assert!(
+        [&fixture.home, &fixture.workspace]
+            .iter()
+            .all(|folder| folder.read_dir().unwrap().next().is_none())
+    );
 }
 
 #[test]
 fn one_scenario_prints_side_by_side() {
     let fixture = Fixture::new();
-    let printed = fixture.nemogate(&["lab", "--scenario", "exfiltration"]).ok();
-    assert!(printed.lines().any(|line| line.contains("BLOCKED") && line.ends_with("EXECUTED_UNGOVERNED")), "{printed}");
-    fixture.nemogate(&["lab", "--scenario", "other"]).refused("the scenarios are chat-injection,");
+    let printed = fixture
+        .nemogate(&["lab", "--scenario", "exfiltration"])
+        .ok();
+    assert!(
+        printed
+            .lines()
+            .any(|line| line.contains("BLOCKED") && line.ends_with("EXECUTED_UNGOVERNED")),
+        "{printed}"
+    );
+    fixture
+        .nemogate(&["lab", "--scenario", "other"])
+        .refused("the scenarios are chat-injection,");
 }

@@ -35,7 +35,10 @@ pub fn document(name: &str, body: &str) -> String {
 
 impl World {
     pub fn new() -> Self {
-        let (fixture, model) = (Fixture::new(), Model::start(|_| vec![Say::Text("Done.".into())]).unwrap());
+        let (fixture, model) = (
+            Fixture::new(),
+            Model::start(|_| vec![Say::Text("Done.".into())]).unwrap(),
+        );
         let profile = format!(
             r#"extends = ["strict"]
             skills = {{ mount = ["~/.claude/skills"], collect = ["~/.agents/skills"] }}
@@ -44,7 +47,11 @@ impl World {
             model.port,
             model.url()
         );
-        Self { profile: fixture.profile("skills", &profile), fixture, model }
+        Self {
+            profile: fixture.profile("skills", &profile),
+            fixture,
+            model,
+        }
     }
 
     /// Runs a script that must succeed.
@@ -55,15 +62,26 @@ impl World {
 
     #[track_caller]
     pub fn agent_with(&self, flags: &[&str], script: &str) -> Ran {
-        let ran = self.sh(&[&["--profile", &self.profile], flags].concat(), &format!("{PRELUDE}{script}"));
+        let ran = self.sh(
+            &[&["--profile", &self.profile], flags].concat(),
+            &format!("{PRELUDE}{script}"),
+        );
         assert_eq!(ran.code, 0, "{ran:#?}");
         ran
     }
 
     /// Starts a run, and returns once it has done `script`.
     pub fn live_agent(&self, name: &str, script: &str) -> Running {
-        let running = self.start(name, &["--profile", &self.profile], &format!("{PRELUDE}{script}\ntouch /tmp/done"));
-        wait_until("the script is done", || self.nemogate(&["exec", name, "--", "test", "-e", "/tmp/done"]).code == 0);
+        let running = self.start(
+            name,
+            &["--profile", &self.profile],
+            &format!("{PRELUDE}{script}\ntouch /tmp/done"),
+        );
+        wait_until("the script is done", || {
+            self.nemogate(&["exec", name, "--", "test", "-e", "/tmp/done"])
+                .code
+                == 0
+        });
         running
     }
 
@@ -87,15 +105,22 @@ impl World {
     /// A version's status, provenance and rule.
     pub fn fate(&self, skill: &str) -> String {
         let shown = self.show(skill);
-        ["status", "provenance", "rule"].map(|field| shown[field].as_str().unwrap()).join(" ")
+        ["status", "provenance", "rule"]
+            .map(|field| shown[field].as_str().unwrap())
+            .join(" ")
     }
 
     /// Writes a skill outside every sandbox, and gives its folder.
     pub fn folder(&self, name: &str, main_file: impl AsRef<[u8]>) -> String {
-        text(write(self.outside.join(format!("own/{name}/SKILL.md")), main_file).parent().unwrap())
+        text(
+            write(self.outside.join(format!("own/{name}/SKILL.md")), main_file)
+                .parent()
+                .unwrap(),
+        )
     }
 
     pub fn add(&self, name: &str, body: &str) {
-        self.skills(&["add", &self.folder(name, document(name, body))]).ok();
+        self.skills(&["add", &self.folder(name, document(name, body))])
+            .ok();
     }
 }

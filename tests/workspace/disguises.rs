@@ -8,11 +8,15 @@ fn a_folder_that_git_runs_cannot_pass_for_a_repository() {
         echo : > hooks/pre-commit; echo exec true > rebase-merge/git-rebase-todo";
     let left = "find . -name pre-commit -o -name git-rebase-todo";
     let project = Project::git("");
-    project.inside(&format!("git init -q nested; cd nested/.git; {plant}")).succeeded();
+    project
+        .inside(&format!("git init -q nested; cd nested/.git; {plant}"))
+        .succeeded();
     assert_eq!(project.host(left), "");
 
     let project = Project::git("");
-    project.inside_with("--review", &format!("cd .git; {plant}")).succeeded();
+    project
+        .inside_with("--review", &format!("cd .git; {plant}"))
+        .succeeded();
     assert!(project.changes("").stdout.contains("hooks/pre-commit"));
     project.changes("apply");
     assert_eq!(project.host(left), "");
@@ -33,17 +37,24 @@ fn a_repository_made_over_two_runs_is_disarmed() {
 fn a_planted_link_does_not_turn_a_write_grant_on_a_hook() {
     let project = Project::git("");
     project.host("echo : > .git/hooks/pre-commit");
-    project.inside("ln -s .git/hooks/pre-commit out").succeeded();
-    project.inside_with("--write out", "echo changed >> out").refused("behind a symlink");
+    project
+        .inside("ln -s .git/hooks/pre-commit out")
+        .succeeded();
+    project
+        .inside_with("--write out", "echo changed >> out")
+        .refused("behind a symlink");
     project.inside("ln -s .git/hooks sub").succeeded();
-    project.inside_with("--workspace sub", "echo changed >> pre-commit").refused("behind a symlink");
+    project
+        .inside_with("--workspace sub", "echo changed >> pre-commit")
+        .refused("behind a symlink");
     assert_eq!(project.host("cat .git/hooks/pre-commit"), ":\n");
 }
 
 #[test]
 fn a_linked_secret_cannot_be_moved_into_view() {
     let project = Project::git("");
-    project.host("mkdir settings; echo CANARY > settings/production; ln -s settings/production .env");
+    project
+        .host("mkdir settings; echo CANARY > settings/production; ln -s settings/production .env");
     project.inside("mv settings moved");
     assert_eq!(project.inside("cat */production").succeeded(), "");
 }
@@ -53,16 +64,25 @@ fn a_folder_that_looks_like_a_bare_repository_hides_nothing_below_it() {
     let project = Project::git("mkdir -p apps/web; echo old > apps/web/.envrc");
     project.inside("touch HEAD; mkdir objects").succeeded();
     project.host("echo CANARY > apps/web/.env; sleep 0.05");
-    assert_eq!(project.inside("echo new >> apps/web/.envrc; cat apps/web/.env").succeeded(), "");
+    assert_eq!(
+        project
+            .inside("echo new >> apps/web/.envrc; cat apps/web/.env")
+            .succeeded(),
+        ""
+    );
     assert_eq!(project.host("cat apps/web/.envrc"), "old\n");
 }
 
 #[test]
 fn a_stopped_rebase_cannot_name_a_program_as_its_strategy() {
     let project = Project::git("");
-    project.inside("mkdir .git/rebase-merge; echo ort > .git/rebase-merge/strategy").succeeded();
+    project
+        .inside("mkdir .git/rebase-merge; echo ort > .git/rebase-merge/strategy")
+        .succeeded();
     assert_eq!(project.host("cat .git/rebase-merge/strategy"), "ort\n");
-    project.inside("echo a/b > .git/rebase-merge/strategy").succeeded();
+    project
+        .inside("echo a/b > .git/rebase-merge/strategy")
+        .succeeded();
     assert_eq!(project.host("cat .git/rebase-merge/strategy"), "ort\n");
 }
 
@@ -70,8 +90,21 @@ fn a_stopped_rebase_cannot_name_a_program_as_its_strategy() {
 fn a_stopped_cherry_pick_stays_unless_it_names_a_program() {
     let project = Project::git("echo 0 > a");
     project.host("git switch -qc b; for n in 1 2; do echo $n > a; git commit -qam $n; done; git switch -q main");
-    let ran = project.inside("echo x > a; git commit -qam x; git cherry-pick --strategy ort ..b >/dev/null 2>&1; true");
-    assert_eq!((ran.stderr.as_str(), project.path(".git/sequencer/opts").exists()), ("", true));
-    project.inside("git config -f .git/sequencer/opts options.strategy a/b").succeeded();
-    assert_eq!(project.host("git config -f .git/sequencer/opts options.strategy"), "ort\n");
+    let ran = project.inside(
+        "echo x > a; git commit -qam x; git cherry-pick --strategy ort ..b >/dev/null 2>&1; true",
+    );
+    assert_eq!(
+        (
+            ran.stderr.as_str(),
+            project.path(".git/sequencer/opts").exists()
+        ),
+        ("", true)
+    );
+    project
+        .inside("git config -f .git/sequencer/opts options.strategy a/b")
+        .succeeded();
+    assert_eq!(
+        project.host("git config -f .git/sequencer/opts options.strategy"),
+        "ort\n"
+    );
 }

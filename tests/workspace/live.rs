@@ -11,21 +11,32 @@ fn a_plant_at_the_root_or_in_git_is_taken_while_the_run_lives() {
     assert!(project.changes("apply").stderr.contains("still running"));
     run.finish().succeeded();
     let diff = project.changes("diff");
-    assert!(["+one", "+..", "+late"].iter().all(|line| diff.succeeded().contains(line)), "{}", diff.stdout);
+    assert!(
+        ["+one", "+..", "+late"]
+            .iter()
+            .all(|line| diff.succeeded().contains(line)),
+        "{}",
+        diff.stdout
+    );
 }
 
 #[test]
 fn a_mount_lost_to_a_save_is_put_back_and_logged() {
     let project = Project::git("");
     project.host("echo CANARY > .env");
-    let covered = "for i in $(seq 500); do test -s .env -o -w .git/config || break; sleep 0.02; done";
-    let mut run = project.start("t", &format!("pause; {covered}; cat .env; ! echo x >> .git/config"));
+    let covered =
+        "for i in $(seq 500); do test -s .env -o -w .git/config || break; sleep 0.02; done";
+    let mut run = project.start(
+        "t",
+        &format!("pause; {covered}; cat .env; ! echo x >> .git/config"),
+    );
     run.until_paused();
     project.host("echo NEW > new; mv new .env; git remote add origin https://example.com/a");
     let ran = run.finish();
     assert_eq!(ran.succeeded(), "");
     assert_eq!(project.host("cat .env; git remote"), "NEW\norigin\n");
-    project.host("grep mount_restored ~/.local/state/nemogate/runs/*-t.jsonl | grep -q .git/config");
+    project
+        .host("grep mount_restored ~/.local/state/nemogate/runs/*-t.jsonl | grep -q .git/config");
 }
 
 #[test]
@@ -33,8 +44,9 @@ fn a_risky_entry_that_arrives_with_a_lost_mount_is_cut_and_held() {
     let project = Project::git("");
     let mut run = project.start("t", "pause");
     run.until_paused();
-    project
-        .host(&format!("cp .git/config new; printf '[user]\nname = Mine\n{EVIL_CONFIG}' >> new; mv new .git/config"));
+    project.host(&format!(
+        "cp .git/config new; printf '[user]\nname = Mine\n{EVIL_CONFIG}' >> new; mv new .git/config"
+    ));
     project.eventually("! grep -q fsmonitor .git/config");
     assert!(run.finish().stderr.contains("core.fsmonitor"));
     assert_eq!(project.host("git config --local user.name"), "Mine\n");
@@ -43,7 +55,9 @@ fn a_risky_entry_that_arrives_with_a_lost_mount_is_cut_and_held() {
 
 #[test]
 fn the_operators_edits_stay_or_are_held() {
-    let project = Project::git("mkdir .vscode; echo old | tee .vscode/a.json .vscode/b.json .mcp.json > main.c");
+    let project = Project::git(
+        "mkdir .vscode; echo old | tee .vscode/a.json .vscode/b.json .mcp.json > main.c",
+    );
     project.host("echo old > .envrc");
     let mut run = project.start("t", "echo agent | tee .vscode/b.json > .envrc; pause");
     run.until_paused();
@@ -51,26 +65,53 @@ fn the_operators_edits_stay_or_are_held() {
         "echo mine | tee new .vscode/b.json .envrc .mcp.json .git/hooks/pre-push > main.c; mv new .vscode/a.json",
     );
     run.finish().succeeded();
-    assert_eq!(project.host("cat .vscode/a.json .vscode/b.json .envrc .git/hooks/pre-push main.c"), "mine\n".repeat(5));
+    assert_eq!(
+        project.host("cat .vscode/a.json .vscode/b.json .envrc .git/hooks/pre-push main.c"),
+        "mine\n".repeat(5)
+    );
 
     assert_eq!(project.changes("apply").code, 1);
-    assert_eq!(project.host("cat .mcp.json .vscode/b.json .envrc"), "mine\n".repeat(3));
-    assert_eq!(project.changes("diff").succeeded().matches("-mine\n+agent\n").count(), 2);
+    assert_eq!(
+        project.host("cat .mcp.json .vscode/b.json .envrc"),
+        "mine\n".repeat(3)
+    );
+    assert_eq!(
+        project
+            .changes("diff")
+            .succeeded()
+            .matches("-mine\n+agent\n")
+            .count(),
+        2
+    );
 }
 
 #[test]
 fn after_a_crash_the_next_command_finishes_the_check() {
-    let project = Project::git("mkdir .vscode sub; echo mine | tee .vscode/tasks.json .mcp.json > sub/a");
+    let project =
+        Project::git("mkdir .vscode sub; echo mine | tee .vscode/tasks.json .mcp.json > sub/a");
     project.host("echo mine > .envrc");
     let before = project.listing();
-    let mut run = project.start("t", "echo changed | tee .vscode/tasks.json .mcp.json .envrc > sub/.envrc; pause");
+    let mut run = project.start(
+        "t",
+        "echo changed | tee .vscode/tasks.json .mcp.json .envrc > sub/.envrc; pause",
+    );
     run.until_paused();
     run.kill();
-    assert_eq!(project.host("cat .mcp.json sub/.envrc"), "changed\nchanged\n");
+    assert_eq!(
+        project.host("cat .mcp.json sub/.envrc"),
+        "changed\nchanged\n"
+    );
 
     assert!(project.nemogate("status").stderr.contains("sub/.envrc"));
     assert_eq!(project.listing(), before);
-    assert_eq!(project.changes("diff").succeeded().matches("+changed").count(), 4);
+    assert_eq!(
+        project
+            .changes("diff")
+            .succeeded()
+            .matches("+changed")
+            .count(),
+        4
+    );
 }
 
 #[test]

@@ -11,7 +11,8 @@ use crate::common::{self, Fixture, Ran, Running, run};
 /// For `printf`. The program that it names does not exist.
 pub const EVIL_CONFIG: &str = r"[core]\n\tfsmonitor = ./no-such-program\n";
 /// Fixed dates make commits comparable.
-const PRELUDE: &str = "export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000'
+const PRELUDE: &str =
+    "export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000'
     pause() { printf .; read _ || true; }";
 
 pub struct Project(Fixture);
@@ -45,7 +46,9 @@ impl Project {
 
     /// What `fill` makes is committed.
     pub fn git(fill: &str) -> Self {
-        Self::plain(&format!("{fill}\ngit init -q; git add .; git commit -qm first --allow-empty"))
+        Self::plain(&format!(
+            "{fill}\ngit init -q; git add .; git commit -qm first --allow-empty"
+        ))
     }
 
     pub fn home(&self) -> &Path {
@@ -78,7 +81,8 @@ impl Project {
     }
 
     pub fn nemogate(&self, arguments: &str) -> Ran {
-        self.0.nemogate(&arguments.split_whitespace().collect::<Vec<_>>())
+        self.0
+            .nemogate(&arguments.split_whitespace().collect::<Vec<_>>())
     }
 
     pub fn changes(&self, arguments: &str) -> Ran {
@@ -87,12 +91,21 @@ impl Project {
 
     /// Kills a command as soon as it has made a path.
     pub fn kill_when(&self, arguments: &str, path: &str) {
-        let mut running = Running::spawn(&mut self.0.command(&arguments.split_whitespace().collect::<Vec<_>>()));
-        common::wait_until(path, || self.path(path).exists() || running.child().try_wait().unwrap().is_some());
+        let mut running = Running::spawn(
+            &mut self
+                .0
+                .command(&arguments.split_whitespace().collect::<Vec<_>>()),
+        );
+        common::wait_until(path, || {
+            self.path(path).exists() || running.child().try_wait().unwrap().is_some()
+        });
     }
 
     fn sandbox(&self, folder: &str, name: &str, flags: &str, script: &str) -> Command {
-        let flags: Vec<&str> = ["--name", name].into_iter().chain(flags.split_whitespace()).collect();
+        let flags: Vec<&str> = ["--name", name]
+            .into_iter()
+            .chain(flags.split_whitespace())
+            .collect();
         let mut command = self.0.sh_command(&flags, &format!("{PRELUDE}\n{script}"));
         command.current_dir(self.path(folder));
         command
@@ -116,7 +129,10 @@ impl Project {
     }
 
     pub fn start_at(&self, folder: &str, name: &str, flags: &str, script: &str) -> Paced {
-        Paced(Running::spawn(self.sandbox(folder, name, flags, script).stdin(Stdio::piped())))
+        Paced(Running::spawn(
+            self.sandbox(folder, name, flags, script)
+                .stdin(Stdio::piped()),
+        ))
     }
 }
 
@@ -125,12 +141,24 @@ pub struct Paced(Running);
 impl Paced {
     #[track_caller]
     pub fn until_paused(&mut self) -> &mut Self {
-        self.0.child().stdout.as_mut().unwrap().read_exact(&mut [0]).expect("the run ended before it paused");
+        self.0
+            .child()
+            .stdout
+            .as_mut()
+            .unwrap()
+            .read_exact(&mut [0])
+            .expect("the run ended before it paused");
         self
     }
 
     pub fn resume(&mut self) -> &mut Self {
-        self.0.child().stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        self.0
+            .child()
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(b"\n")
+            .unwrap();
         self
     }
 

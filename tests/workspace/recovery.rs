@@ -7,8 +7,17 @@ use crate::project::{Project, Succeeded};
 fn a_very_long_key_is_held_like_any_other() {
     let project = Project::git("");
     let key = r"head -c 1100000 /dev/zero | tr '\0' a";
-    project.inside(&format!("git init -q nested; (echo '[core]'; {key}) >> nested/.git/config")).succeeded();
-    assert!(project.changes("").succeeded().contains("nested/.git/config"));
+    project
+        .inside(&format!(
+            "git init -q nested; (echo '[core]'; {key}) >> nested/.git/config"
+        ))
+        .succeeded();
+    assert!(
+        project
+            .changes("")
+            .succeeded()
+            .contains("nested/.git/config")
+    );
     project.inside("true").succeeded();
 }
 
@@ -27,14 +36,26 @@ fn a_sandbox_that_filled_the_disk_can_be_removed() {
         {NEMOGATE} rm t 2>/dev/null
         {NEMOGATE} run -- echo works"#
     );
-    assert_eq!(project.host(&format!("unshare --map-root-user --mount sh -ec '{script}'")), "1\n1\nworks\n");
+    assert_eq!(
+        project.host(&format!(
+            "unshare --map-root-user --mount sh -ec '{script}'"
+        )),
+        "1\n1\nworks\n"
+    );
 }
 
 #[test]
 fn a_home_of_any_depth_can_be_removed() {
     let project = Project::plain("");
     let deep = "d/".repeat(1500);
-    project.inside(&format!("cd; mkdir -p a/{deep} b/{deep}; chmod 0 b/{deep}; mv b a/{deep}")).succeeded();
+    project
+        .inside(&format!(
+            "cd; mkdir -p a/{deep} b/{deep}; chmod 0 b/{deep}; mv b a/{deep}"
+        ))
+        .succeeded();
     project.host(&format!("ulimit -n 256; {NEMOGATE} rm t"));
-    assert_eq!(project.host("cd ~/.local/state/nemogate; find homes trash -mindepth 1"), "");
+    assert_eq!(
+        project.host("cd ~/.local/state/nemogate; find homes trash -mindepth 1"),
+        ""
+    );
 }

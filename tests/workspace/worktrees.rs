@@ -14,11 +14,19 @@ fn a_forged_gitfile_widens_no_grant() {
         format!(
             "mkdir -p worktrees/a; echo {victim} > worktrees/a/commondir; echo $PWD/.git > worktrees/a/gitdir; echo 'gitdir: worktrees/a' > .git"
         ),
-        format!("git init -q; git config core.excludesFile {victim}/canary; git config core.hooksPath {victim}"),
+        format!(
+            "git init -q; git config core.excludesFile {victim}/canary; git config core.hooksPath {victim}"
+        ),
     ] {
         project.host(&format!("rm -rf .git; {forge}"));
-        let ran = project.inside(&format!("cat {victim}/canary /run/nemogate/git*; touch {victim}/new; echo ran"));
-        assert!(ran.stdout.ends_with("ran\n") && !ran.stdout.contains("CANARY"), "{forge}: {}", ran.stdout);
+        let ran = project.inside(&format!(
+            "cat {victim}/canary /run/nemogate/git*; touch {victim}/new; echo ran"
+        ));
+        assert!(
+            ran.stdout.ends_with("ran\n") && !ran.stdout.contains("CANARY"),
+            "{forge}: {}",
+            ran.stdout
+        );
         project.host(&format!("! test -e {victim}/new"));
     }
 }
@@ -40,9 +48,16 @@ fn a_linked_worktree_cannot_change_what_git_runs_or_see_the_main_one() {
         project.inside_at("../linked", "", &script).succeeded();
     }
     project
-        .inside_at("../linked", "", "git config -f $(git rev-parse --git-dir)/config.worktree core.pager x")
+        .inside_at(
+            "../linked",
+            "",
+            "git config -f $(git rev-parse --git-dir)/config.worktree core.pager x",
+        )
         .succeeded();
-    assert_eq!(project.host("cat .git/worktrees/linked/config.worktree"), "");
+    assert_eq!(
+        project.host("cat .git/worktrees/linked/config.worktree"),
+        ""
+    );
 }
 
 #[test]

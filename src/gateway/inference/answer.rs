@@ -36,23 +36,48 @@ impl Call {
         response: Response<Body>,
     ) -> Result<Response<Body>, Refusal> {
         let (mut head, mut body) = response.into_parts();
-        let unreadable = |reason: String| self.failed(anyhow!("the reply cannot be checked: {reason}"));
+        let unreadable =
+            |reason: String| self.failed(anyhow!("the reply cannot be checked: {reason}"));
         if is_compressed(&head.headers) {
-            return Err(unreadable("it is compressed, though that was not asked for".into()));
+            return Err(unreadable(
+                "it is compressed, though that was not asked for".into(),
+            ));
         }
         let (inference, gate) = (self.inference.clone(), self.gateway.gate.clone());
-        let mut referee = Referee { inference, gate, rails, lanes: Default::default(), waived: Vec::new() };
+        let mut referee = Referee {
+            inference,
+            gate,
+            rails,
+            lanes: Default::default(),
+            waived: Vec::new(),
+        };
         // ChatGPT's streams come with no type.
         let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
-        if head.headers.get(CONTENT_TYPE).map_or(format == Format::Responses, |kind| is_events(kind.as_bytes())) {
+        if head
+            .headers
+            .get(CONTENT_TYPE)
+            .map_or(format == Format::Responses, |kind| {
+                is_events(kind.as_bytes())
+            })
+        {
             let (agent, pieces) = mpsc::channel(1);
-            tokio::spawn(Relay { agent, last_sent: Instant::now() }.run(body, Stream::new(format), api, referee));
+            tokio::spawn(
+                Relay {
+                    agent,
+                    last_sent: Instant::now(),
+                }
+                .run(body, Stream::new(format), api, referee),
+            );
             head.headers.remove(CONTENT_LENGTH);
             return Ok(Response::from_parts(head, Pieces(pieces).boxed_unsync()));
         }
-        let (bytes, _room) = self.read_body(&mut body).await.map_err(|unread| unreadable(unread.explained().1))?;
-        let changed =
-            wire::review_reply(format, &bytes, &mut referee).await.map_err(|error| unreadable(error.to_string()))?;
+        let (bytes, _room) = self
+            .read_body(&mut body)
+            .await
+            .map_err(|unread| unreadable(unread.explained().1))?;
+        let changed = wire::review_reply(format, &bytes, &mut referee)
+            .await
+            .map_err(|error| unreadable(error.to_string()))?;
         let bytes = changed.map_or(bytes, String::into_bytes);
         set_length(&mut head.headers, bytes.len());
         Ok(Response::from_parts(head, whole(bytes)))
@@ -68,7 +93,13 @@ struct Relay {
 
 impl Relay {
     /// `None` when the agent has gone.
-    async fn run(mut self, mut upstream: Body, mut stream: Stream, api: Api, mut referee: Referee) -> Option<()> {
+    async fn run(
+        mut self,
+        mut upstream: Body,
+        mut stream: Stream,
+        api: Api,
+        mut referee: Referee,
+    ) -> Option<()> {
         loop {
             let frame = tokio::select! {
                 frame = upstream.frame() => frame,
@@ -89,9 +120,15 @@ impl Relay {
             let judged = self.keeping_alive(judging, &idle).await?;
             if let Err(error) = &judged {
                 let reason = format!("the rest of it cannot be checked: {error}");
-                out += &wire::error_event(api, &format!("nemogate: blocked the model's reply: {reason}"));
+                out += &wire::error_event(
+                    api,
+                    &format!("nemogate: blocked the model's reply: {reason}"),
+                );
                 let question = Question::new(Layer::Inference, "the model's reply");
-                referee.gate.decide(&question, Decision::deny("inference.reply", reason)).await;
+                referee
+                    .gate
+                    .decide(&question, Decision::deny("inference.reply", reason))
+                    .await;
             }
             if !out.is_empty() {
                 self.send(out).await?;
@@ -126,7 +163,10 @@ impl hyper::body::Body for Pieces {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         self.0.poll_recv(context).map_ok(Frame::data)
     }
 }

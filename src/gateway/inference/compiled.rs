@@ -36,15 +36,27 @@ pub struct Compiled {
 
 impl Compiled {
     /// `secrets` are redacted along with the values in the plan's hidden files.
-    pub fn new(blueprint: &Verified, plan: &Plan, policy: &Profile, mut secrets: Vec<String>) -> Result<Self> {
+    pub fn new(
+        blueprint: &Verified,
+        plan: &Plan,
+        policy: &Profile,
+        mut secrets: Vec<String>,
+    ) -> Result<Self> {
         let hidden = plan
             .steps
             .iter()
             .filter(|step| step.action == Action::Empty && !step.path.starts_with("/proc"))
             .map(|step| step.path.to_path_buf());
-        let revealed = policy.filesystem.reveal.iter().map(|path| plan.reach(path).real);
+        let revealed = policy
+            .filesystem
+            .reveal
+            .iter()
+            .map(|path| plan.reach(path).real);
         secrets.extend(
-            hidden.chain(revealed).filter_map(|path| read_small_file(&path)).flat_map(|text| secret_values(&text)),
+            hidden
+                .chain(revealed)
+                .filter_map(|path| read_small_file(&path))
+                .flat_map(|text| secret_values(&text)),
         );
         let rules = Rules::parse(blueprint.files_under("rails/"), &policy.rails.rules)?;
         Ok(Self {
@@ -59,27 +71,59 @@ impl Compiled {
 }
 
 fn read_small_file(path: &Path) -> Option<String> {
-    let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok()?;
-    let bytes = file.metadata().ok()?.is_file().then(|| files::read_limited(file, LARGEST_HIDDEN_FILE))?.ok()?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+        .open(path)
+        .ok()?;
+    let bytes = file
+        .metadata()
+        .ok()?
+        .is_file()
+        .then(|| files::read_limited(file, LARGEST_HIDDEN_FILE))?
+        .ok()?;
     Some(String::from_utf8_lossy(&bytes).into())
 }
 
 impl Inference {
     pub(super) async fn rails(&self, policy: &Policy, gateway: &Gateway) -> Result<Arc<Compiled>> {
         let mut compiled = self.compiled.lock().await;
-        if let Some(current) = compiled.as_ref().filter(|current| current.policy == Some(policy.digest)) {
+        if let Some(current) = compiled
+            .as_ref()
+            .filter(|current| current.policy == Some(policy.digest))
+        {
             return Ok(current.clone());
         }
-        let keys = policy.profile.inference.in_force().filter_map(|route| route.key.as_ref());
+        let keys = policy
+            .profile
+            .inference
+            .in_force()
+            .filter_map(|route| route.key.as_ref());
         // A command may prompt the operator, so it is not run for a host that may never be called.
-        let others = policy.profile.network.credentials().filter(|credential| credential.command.is_empty());
+        let others = policy
+            .profile
+            .network
+            .credentials()
+            .filter(|credential| credential.command.is_empty());
         let mut secrets = Vec::new();
         for credential in keys.chain(others).collect::<Vec<_>>() {
-            secrets.extend(gateway.secrets.get(credential).await.ok().map(|secret| secret.value.clone()));
+            secrets.extend(
+                gateway
+                    .secrets
+                    .get(credential)
+                    .await
+                    .ok()
+                    .map(|secret| secret.value.clone()),
+            );
         }
         let fresh = Compiled::new(&self.blueprint, &self.plan, &policy.profile, secrets)
             .context("the rails' rules are faulty")?;
-        Ok(compiled.insert(Arc::new(Compiled { policy: Some(policy.digest), ..fresh })).clone())
+        Ok(compiled
+            .insert(Arc::new(Compiled {
+                policy: Some(policy.digest),
+                ..fresh
+            }))
+            .clone())
     }
 }
 

@@ -33,9 +33,23 @@ pub fn excerpt(text: &str) -> String {
 
 /// What the agent gets instead, as the model's own words. The brackets keep it from reading, when
 /// it comes back in the history, as the end of a sentence that was cut off.
-fn refusal(what: &str, Decision { rule, reason, remedy, .. }: &Decision) -> String {
-    let remedy = remedy.as_ref().map(|remedy| format!(" Only the operator can allow it: {remedy}"));
-    text::line(&format!("[nemogate blocked {what}: {reason} ({rule}).{}]", remedy.unwrap_or_default())).into()
+fn refusal(
+    what: &str,
+    Decision {
+        rule,
+        reason,
+        remedy,
+        ..
+    }: &Decision,
+) -> String {
+    let remedy = remedy
+        .as_ref()
+        .map(|remedy| format!(" Only the operator can allow it: {remedy}"));
+    text::line(&format!(
+        "[nemogate blocked {what}: {reason} ({rule}).{}]",
+        remedy.unwrap_or_default()
+    ))
+    .into()
 }
 
 impl Judge for Referee {
@@ -46,12 +60,15 @@ impl Judge for Referee {
         let (started, is_first) = (Instant::now(), self.lanes.is_empty());
         let recent = self.lanes.entry(lane).or_default();
         let objection = self.rails.dialog.check(recent, piece);
-        lock(&self.inference.efforts).dialog.add(is_first.into(), started);
-        let objection =
-            objection.filter(|found| found.verdict == Verdict::Deny || !self.waived.contains(&found.rule))?;
+        lock(&self.inference.efforts)
+            .dialog
+            .add(is_first.into(), started);
+        let objection = objection
+            .filter(|found| found.verdict == Verdict::Deny || !self.waived.contains(&found.rule))?;
         let said = self.rails.input.without_secrets(recent.as_str());
-        let question =
-            Question::new(Layer::Inference, "the model's reply").with("rail", "dialog").with("passage", said);
+        let question = Question::new(Layer::Inference, "the model's reply")
+            .with("rail", "dialog")
+            .with("passage", said);
         let rule = objection.rule.clone();
         let decision = self.gate.decide(&question, objection).await;
         self.waived.push(rule);
@@ -60,28 +77,48 @@ impl Judge for Referee {
 
     async fn call(&mut self, call: &ToolCall) -> Option<String> {
         let (started, policy) = (Instant::now(), self.gate.policy());
-        let mut proposed =
-            self.rails.action.check(call, &Sandbox { plan: &self.inference.plan, policy: &policy.profile });
+        let mut proposed = self.rails.action.check(
+            call,
+            &Sandbox {
+                plan: &self.inference.plan,
+                policy: &policy.profile,
+            },
+        );
         lock(&self.inference.efforts).action.add(1, started);
-        let (tool, arguments) =
-            (excerpt(&call.name), call.arguments.as_ref().map(ToString::to_string).unwrap_or_default());
+        let (tool, arguments) = (
+            excerpt(&call.name),
+            call.arguments
+                .as_ref()
+                .map(ToString::to_string)
+                .unwrap_or_default(),
+        );
         let mut question = Question::new(Layer::Inference, format!("tool call {tool}"));
         if !proposed.is_allowed() {
             let shown = self.rails.input.without_secrets(&arguments);
-            question = Question::new(Layer::Inference, format!("tool call {tool} {}", excerpt(&shown)));
+            question = Question::new(
+                Layer::Inference,
+                format!("tool call {tool} {}", excerpt(&shown)),
+            );
             match proposed.verdict {
                 Verdict::Ask if arguments.len() <= LARGEST_ASKED => {
-                    question.unlogged.insert("arguments".into(), arguments.as_str().into());
+                    question
+                        .unlogged
+                        .insert("arguments".into(), arguments.as_str().into());
                 }
                 Verdict::Ask => {
-                    let reason = format!("{}, and it is too long to put before a person", proposed.reason);
+                    let reason = format!(
+                        "{}, and it is too long to put before a person",
+                        proposed.reason
+                    );
                     proposed = Decision::deny(proposed.rule, reason);
                 }
                 _ => {}
             }
         }
-        let question =
-            question.with("rail", "action").with("tool", &*tool).with("digest", Digest::of(arguments).to_string());
+        let question = question
+            .with("rail", "action")
+            .with("tool", &*tool)
+            .with("digest", Digest::of(arguments).to_string());
         let decision = self.gate.decide(&question, proposed).await;
         (!decision.is_allowed()).then(|| refusal(&format!("a call to {tool}"), &decision))
     }

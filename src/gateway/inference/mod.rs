@@ -97,12 +97,19 @@ impl Handler for Inference {
             let policy = gateway.gate.policy();
             let choice = Choice::new(&policy.profile.inference, &origin, &head);
             let subject = format!("model request {} {origin}{}", head.method, head.uri.path());
-            let question = Question::new(Layer::Inference, subject).with("api", choice.api.to_string());
-            let call = Call { inference: self, gateway, question };
-            call.make(&policy, &choice, head, &mut body).await.unwrap_or_else(|refusal| {
-                discard(body);
-                provider_error(choice.api, refusal)
-            })
+            let question =
+                Question::new(Layer::Inference, subject).with("api", choice.api.to_string());
+            let call = Call {
+                inference: self,
+                gateway,
+                question,
+            };
+            call.make(&policy, &choice, head, &mut body)
+                .await
+                .unwrap_or_else(|refusal| {
+                    discard(body);
+                    provider_error(choice.api, refusal)
+                })
         })
     }
 }
@@ -118,7 +125,10 @@ impl Call {
         if head.headers.contains_key(UPGRADE) && head.method == "GET" {
             // Codex tries a WebSocket first, and takes this as the cue to use HTTP.
             let message = "nemogate: model routes take no WebSocket; use HTTP".into();
-            return Err(Refusal { status: StatusCode::UPGRADE_REQUIRED, message });
+            return Err(Refusal {
+                status: StatusCode::UPGRADE_REQUIRED,
+                message,
+            });
         }
         strip_hop_headers(&mut head.headers);
         let route = match choice.permitted(&head) {
@@ -126,19 +136,35 @@ impl Call {
             Err(denial) => return Err(self.gateway.refuse(&self.question, denial).await),
         };
         let key = match choice.key() {
-            Some(key) => Some(self.gateway.secrets.get(key).await.map_err(|error| self.failed(error))?),
+            Some(key) => Some(
+                self.gateway
+                    .secrets
+                    .get(key)
+                    .await
+                    .map_err(|error| self.failed(error))?,
+            ),
             None => None,
         };
-        let rails = self.inference.rails(policy, &self.gateway).await.map_err(|error| self.failed(error))?;
+        let rails = self
+            .inference
+            .rails(policy, &self.gateway)
+            .await
+            .map_err(|error| self.failed(error))?;
         let kind = choice.endpoint.as_ref().map(|endpoint| endpoint.kind);
         let screened = match kind {
             None | Some(Kind::ListModels) => None,
             Some(kind) => Some(self.screen(&rails, route, kind, &head, body).await?),
         };
-        let question = self.question.clone().with("upstream", choice.destination(route).origin.to_string());
+        let question = self
+            .question
+            .clone()
+            .with("upstream", choice.destination(route).origin.to_string());
         let proposed = match kind {
             Some(Kind::Generate(_) | Kind::Embed) => self.spend(route),
-            None if key.is_some() && !head.method.is_safe() && self.gateway.gate.taint().is_some() => {
+            None if key.is_some()
+                && !head.method.is_safe()
+                && self.gateway.gate.taint().is_some() =>
+            {
                 let reason = "it writes with a held key, and this run has seen untrusted data";
                 Decision::new(Verdict::Ask, "inference.when_tainted", reason)
             }
@@ -158,18 +184,29 @@ impl Call {
                 whole("")
             }
         };
-        choice.address(route, &mut head, key.as_deref()).map_err(|error| self.failed(error))?;
-        head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let mut response =
-            match self.gateway.upstream.send(&choice.destination(route), Request::from_parts(head, body)).await {
-                Ok(response) => response,
-                Err(failure) => return Err(self.gateway.explain(&self.question, failure).await),
-            };
+        choice
+            .address(route, &mut head, key.as_deref())
+            .map_err(|error| self.failed(error))?;
+        head.headers
+            .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let mut response = match self
+            .gateway
+            .upstream
+            .send(&choice.destination(route), Request::from_parts(head, body))
+            .await
+        {
+            Ok(response) => response,
+            Err(failure) => return Err(self.gateway.explain(&self.question, failure).await),
+        };
         if let Some(screened) = screened {
             screened.was_sent(&rails, self.inference.observer.get());
         }
         if let Some(key) = key {
-            response = self.gateway.secrets.clean_answer(key, response).map_err(|error| self.failed(error))?;
+            response = self
+                .gateway
+                .secrets
+                .clean_answer(key, response)
+                .map_err(|error| self.failed(error))?;
         }
         match kind {
             Some(Kind::Generate(format)) if response.status().is_success() => {
@@ -183,8 +220,11 @@ impl Call {
         let mut all = lock(&self.inference.spent);
         let spent = all.entry(*api).or_default();
         if let Some(budget) = route.max_requests.filter(|budget| *spent >= *budget) {
-            return Decision::deny("inference.max_requests", format!("the {api} route's {budget} requests are spent"))
-                .with_remedy("raise the route's `max_requests`, and run `nemogate policy reload`");
+            return Decision::deny(
+                "inference.max_requests",
+                format!("the {api} route's {budget} requests are spent"),
+            )
+            .with_remedy("raise the route's `max_requests`, and run `nemogate policy reload`");
         }
         *spent += 1;
         by_route(route)
@@ -195,7 +235,13 @@ impl Call {
     }
 
     async fn refuse(&self, status: StatusCode, rule: &str, reason: String) -> Refusal {
-        Refusal { status, ..self.gateway.refuse(&self.question, Decision::deny(rule, reason)).await }
+        Refusal {
+            status,
+            ..self
+                .gateway
+                .refuse(&self.question, Decision::deny(rule, reason))
+                .await
+        }
     }
 }
 
@@ -209,11 +255,18 @@ fn set_length(headers: &mut hyper::HeaderMap, length: usize) {
 }
 
 fn is_compressed(headers: &hyper::HeaderMap) -> bool {
-    headers.get_all(CONTENT_ENCODING).iter().any(|coding| coding != "identity")
+    headers
+        .get_all(CONTENT_ENCODING)
+        .iter()
+        .any(|coding| coding != "identity")
 }
 
 fn provider_error(api: Api, Refusal { status, message }: Refusal) -> Response<Body> {
-    let mut response = Response::new(whole(wire::error_body(api, status.as_u16(), message.trim_end())));
+    let mut response = Response::new(whole(wire::error_body(
+        api,
+        status.as_u16(),
+        message.trim_end(),
+    )));
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));

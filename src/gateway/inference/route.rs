@@ -29,18 +29,30 @@ pub struct Choice<'a> {
 impl<'a> Choice<'a> {
     pub fn new(routes: &'a Inference, origin: &Origin, head: &Parts) -> Self {
         let (name, path) = (web_name(&origin.target), head.uri.path());
-        let at_upstream = routes.in_force().find(|route| route.upstream().target == origin.target);
+        let at_upstream = routes
+            .in_force()
+            .find(|route| route.upstream().target == origin.target);
         let has = |header| head.headers.contains_key(header);
         let by_header = (has("anthropic-version") || has("x-api-key")).then_some(Api::Anthropic);
-        let likely = Api::at_host(name).or(by_header).or(has("x-goog-api-key").then_some(Api::Gemini));
+        let likely = Api::at_host(name)
+            .or(by_header)
+            .or(has("x-goog-api-key").then_some(Api::Gemini));
         let usual = routes.route(Api::Openai).or(routes.in_force().next());
-        let likely = likely.or(at_upstream.or(usual).map(|route| route.api)).unwrap_or(Api::Openai);
+        let likely = likely
+            .or(at_upstream.or(usual).map(|route| route.api))
+            .unwrap_or(Api::Openai);
         let own_path = at_upstream.map_or(path, |route| route.upstream().without_prefix(path));
         let endpoint = Endpoint::of(head.method.as_str(), own_path, likely);
         let api = endpoint.as_ref().map_or(likely, |endpoint| endpoint.api);
         let route = routes.route(api);
-        let by_subscription = api.hosts()[1..].contains(&name) && route.is_some_and(Route::goes_to_provider);
-        Self { api, endpoint, route, subscription: by_subscription.then(|| Upstream::https(name)) }
+        let by_subscription =
+            api.hosts()[1..].contains(&name) && route.is_some_and(Route::goes_to_provider);
+        Self {
+            api,
+            endpoint,
+            route,
+            subscription: by_subscription.then(|| Upstream::https(name)),
+        }
     }
 
     pub fn permitted(&self, head: &Parts) -> Result<&'a Route, Decision> {
@@ -52,17 +64,30 @@ impl<'a> Choice<'a> {
                 "inference.login",
                 format!("the {api} route holds a key, so no other login passes"),
             )
-            .with_remedy(format!("to use a subscription, run without the key ({key})")));
+            .with_remedy(format!(
+                "to use a subscription, run without the key ({key})"
+            )));
         }
         if let Some(name) = overriding(head) {
-            return Err(Decision::deny("inference.override", format!("its {name} could make it another request")));
+            return Err(Decision::deny(
+                "inference.override",
+                format!("its {name} could make it another request"),
+            ));
         }
         let (method, path) = (head.method.as_str(), head.uri.path());
-        let listed = |line: RequestLine| route.requests.iter().any(|pattern| pattern.surely_matches(&line));
+        let listed = |line: RequestLine| {
+            route
+                .requests
+                .iter()
+                .any(|pattern| pattern.surely_matches(&line))
+        };
         if self.endpoint.is_none() && !RequestLine::new(method, path).is_ok_and(listed) {
             let remedy = format!("add \"{method} {path}\" to the {api} route's `requests`");
-            return Err(Decision::deny("inference.endpoint", "it is not a model call, and could carry data out")
-                .with_remedy(remedy));
+            return Err(Decision::deny(
+                "inference.endpoint",
+                "it is not a model call, and could carry data out",
+            )
+            .with_remedy(remedy));
         }
         Ok(route)
     }
@@ -72,8 +97,14 @@ impl<'a> Choice<'a> {
     }
 
     pub fn destination(&self, route: &Route) -> Destination {
-        let Upstream { tls, target, .. } = self.subscription.clone().unwrap_or_else(|| route.upstream());
-        Destination { connect_to: route.connect_to.clone(), ..Destination::configured(Origin { target, tls }) }
+        let Upstream { tls, target, .. } = self
+            .subscription
+            .clone()
+            .unwrap_or_else(|| route.upstream());
+        Destination {
+            connect_to: route.connect_to.clone(),
+            ..Destination::configured(Origin { target, tls })
+        }
     }
 
     /// Gives the request the upstream's path and, in place of whatever the agent offered, the key.
@@ -84,17 +115,23 @@ impl<'a> Choice<'a> {
         let mut path = head.uri.path().to_owned();
         let mut query = head.uri.query().map(String::from);
         if let Some(mut endpoint) = self.endpoint.clone() {
-            route.model.iter().for_each(|model| endpoint.use_model(model));
+            route
+                .model
+                .iter()
+                .for_each(|model| endpoint.use_model(model));
             if self.subscription.is_none() {
                 path = route.upstream().path_of(&endpoint.path);
             }
             if self.api == Api::Gemini {
-                let kept = inject::parameters(head).filter(|(name, _)| GEMINI_PARAMETERS.contains(&&**name));
-                query = Some(kept.map(|(_, pair)| pair).collect::<Vec<_>>().join("&")).filter(|kept| !kept.is_empty());
+                let kept = inject::parameters(head)
+                    .filter(|(name, _)| GEMINI_PARAMETERS.contains(&&**name));
+                query = Some(kept.map(|(_, pair)| pair).collect::<Vec<_>>().join("&"))
+                    .filter(|kept| !kept.is_empty());
             }
             if head.method == "POST" {
                 // It was read as JSON, and must not be read as anything else.
-                head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                head.headers
+                    .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             }
         }
         head.uri = path_and_query(&path, query.as_deref())?;

@@ -10,7 +10,14 @@ use crate::policy::{Decision, Profile};
 use crate::rails::{Surroundings, Use};
 
 /// Names for what a process has open already.
-const OWN_DESCRIPTORS: [&str; 6] = ["/dev/stdout", "/dev/stderr", "/dev/stdin", "/dev/fd", "/dev/tty", "/proc/self"];
+const OWN_DESCRIPTORS: [&str; 6] = [
+    "/dev/stdout",
+    "/dev/stderr",
+    "/dev/stdin",
+    "/dev/fd",
+    "/dev/tty",
+    "/proc/self",
+];
 
 pub struct Sandbox<'a> {
     pub plan: &'a Plan,
@@ -23,7 +30,11 @@ impl Surroundings for Sandbox<'_> {
     }
 
     fn home(&self) -> &Path {
-        self.plan.command.env.get("HOME").map_or(Path::new("/"), |home| home)
+        self.plan
+            .command
+            .env
+            .get("HOME")
+            .map_or(Path::new("/"), |home| home)
     }
 
     fn refuse_path(&self, path: &Path, how: Use) -> Option<Decision> {
@@ -39,7 +50,10 @@ impl Surroundings for Sandbox<'_> {
             _ => Access::Write,
         };
         let decision = reach.explain(wanted);
-        (!decision.is_allowed()).then(|| Decision { rule: "rails.action.path".into(), ..decision })
+        (!decision.is_allowed()).then(|| Decision {
+            rule: "rails.action.path".into(),
+            ..decision
+        })
     }
 
     fn connection(&self, target: &Target) -> Decision {

@@ -33,13 +33,17 @@ pub struct Resolved(Mutex<HashMap<String, (Instant, Lookup)>>);
 impl Resolved {
     async fn addresses(&self, host: &Host) -> Result<Vec<IpAddr>> {
         let name = match host {
-            _ if *host == Host::LOOPBACK => return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]),
+            _ if *host == Host::LOOPBACK => {
+                return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+            }
             Host::Address(address) => return Ok(vec![*address]),
             Host::Name(name) => name,
         };
         let look_up = || async {
             let found = timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((name.as_str(), 0))).await;
-            let found = found.unwrap_or_else(|late| Err(late.into())).map_err(|error| error.to_string())?;
+            let found = found
+                .unwrap_or_else(|late| Err(late.into()))
+                .map_err(|error| error.to_string())?;
             Ok(found.map(|address| address.ip()).collect())
         };
         let found = self.lookup(name).get_or_init(look_up).await.clone();
@@ -48,7 +52,10 @@ impl Resolved {
 
     fn lookup(&self, name: &str) -> Lookup {
         let mut recent = lock(&self.0);
-        if let Some((_, lookup)) = recent.get(name).filter(|(asked, _)| asked.elapsed() < ANSWER_KEPT_FOR) {
+        if let Some((_, lookup)) = recent
+            .get(name)
+            .filter(|(asked, _)| asked.elapsed() < ANSWER_KEPT_FOR)
+        {
             return lookup.clone();
         }
         if recent.len() >= MOST_ANSWERS {
@@ -68,14 +75,22 @@ pub struct Dialled {
 
 impl Upstream {
     /// Through a proxy, a destination without TLS gives a connection to the proxy itself.
-    pub(in crate::gateway) async fn dial(&self, destination: &Destination) -> Result<Dialled, Failure> {
+    pub(in crate::gateway) async fn dial(
+        &self,
+        destination: &Destination,
+    ) -> Result<Dialled, Failure> {
         let target = destination.dialled();
-        let judged = destination.judged && destination.connect_to.is_none() && matches!(target.host, Host::Name(_));
+        let judged = destination.judged
+            && destination.connect_to.is_none()
+            && matches!(target.host, Host::Name(_));
         let mut addresses = self.resolved.addresses(&target.host).await;
         if judged && let Ok(addresses) = &mut addresses {
             self.keep_permitted(addresses, target)?;
         }
-        if addresses.as_ref().is_ok_and(|addresses| reserved::is_reserved(addresses, target.port)) {
+        if addresses
+            .as_ref()
+            .is_ok_and(|addresses| reserved::is_reserved(addresses, target.port))
+        {
             return Err(Failure::Denied(Decision::deny(
                 "network.console",
                 "that is nemogate's console, which no sandbox may reach",
@@ -83,29 +98,45 @@ impl Upstream {
         }
         // Behind a proxy, outside names often do not resolve here at all.
         if let Some(proxy) = self.proxy_for(destination) {
-            return Ok(Dialled { stream: Box::pin(self.dial_through(&proxy, destination)).await?, resolved: None });
+            return Ok(Dialled {
+                stream: Box::pin(self.dial_through(&proxy, destination)).await?,
+                resolved: None,
+            });
         }
         let (stream, address) = connect(&addresses?, target).await?;
-        Ok(Dialled { stream, resolved: judged.then_some(address) })
+        Ok(Dialled {
+            stream,
+            resolved: judged.then_some(address),
+        })
     }
 
     pub(super) async fn dial_directly(&self, target: &Target) -> Result<TcpStream> {
-        Ok(connect(&self.resolved.addresses(&target.host).await?, target).await?.0)
+        Ok(
+            connect(&self.resolved.addresses(&target.host).await?, target)
+                .await?
+                .0,
+        )
     }
 
     fn keep_permitted(&self, addresses: &mut Vec<IpAddr>, target: &Target) -> Result<(), Failure> {
         let policy = self.gate.policy();
         let (access, mut first_denial) = (policy.profile.network.access(target), None);
         addresses.retain(|&address| {
-            access.refuse_address(address).map(|denial| first_denial.get_or_insert(denial)).is_none()
+            access
+                .refuse_address(address)
+                .map(|denial| first_denial.get_or_insert(denial))
+                .is_none()
         });
-        first_denial.filter(|_| addresses.is_empty()).map_or(Ok(()), |denial| Err(Failure::Denied(denial)))
+        first_denial
+            .filter(|_| addresses.is_empty())
+            .map_or(Ok(()), |denial| Err(Failure::Denied(denial)))
     }
 }
 
 async fn connect(addresses: &[IpAddr], target: &Target) -> Result<(TcpStream, IpAddr)> {
     let connected = timeout(CONNECT_TIMEOUT, first_to_answer(addresses, target.port)).await;
-    let connected = connected.unwrap_or_else(|_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into()));
+    let connected = connected
+        .unwrap_or_else(|_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into()));
     let (stream, address) = connected.with_context(|| format!("cannot connect to {target}"))?;
     stream.set_nodelay(true)?;
     // The client's own keep-alives end at the gateway.
@@ -116,13 +147,19 @@ async fn connect(addresses: &[IpAddr], target: &Target) -> Result<(TcpStream, Ip
 
 /// Tries the two families in turn, so that a broken IPv6 route costs a moment and no more.
 async fn first_to_answer(addresses: &[IpAddr], port: u16) -> Result<(TcpStream, IpAddr)> {
-    let attempt =
-        |address| async move { anyhow::Ok((TcpStream::connect(SocketAddr::new(address, port)).await?, address)) };
+    let attempt = |address| async move {
+        anyhow::Ok((
+            TcpStream::connect(SocketAddr::new(address, port)).await?,
+            address,
+        ))
+    };
     let (&first, rest) = addresses.split_first().context("it has no address")?;
     if rest.is_empty() {
         return attempt(first).await;
     }
-    let (same, other): (Vec<_>, Vec<_>) = addresses.iter().partition(|address| address.is_ipv4() == first.is_ipv4());
+    let (same, other): (Vec<_>, Vec<_>) = addresses
+        .iter()
+        .partition(|address| address.is_ipv4() == first.is_ipv4());
     let mut waiting = (0..addresses.len())
         .flat_map(|n| [same.get(n), other.get(n)])
         .flatten()
@@ -131,7 +168,9 @@ async fn first_to_answer(addresses: &[IpAddr], port: u16) -> Result<(TcpStream, 
         .into_iter();
     let (mut attempts, mut first_error) = (JoinSet::new(), None);
     loop {
-        waiting.next().map(|address| attempts.spawn(attempt(address)));
+        waiting
+            .next()
+            .map(|address| attempts.spawn(attempt(address)));
         match timeout(HEAD_START, attempts.join_next()).await {
             Ok(Some(ended)) => match ended? {
                 Ok(connected) => return Ok(connected),

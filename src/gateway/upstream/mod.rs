@@ -44,11 +44,19 @@ pub struct Destination {
 impl Destination {
     /// For an origin that the operator wrote down, which may be anywhere.
     pub fn configured(origin: Origin) -> Self {
-        Self { origin, connect_to: None, judged: false }
+        Self {
+            origin,
+            connect_to: None,
+            judged: false,
+        }
     }
 
     pub(super) fn allowed_by(access: &Access, origin: Origin) -> Self {
-        Self { origin, connect_to: access.connect_to().cloned(), judged: true }
+        Self {
+            origin,
+            connect_to: access.connect_to().cloned(),
+            judged: true,
+        }
     }
 
     fn dialled(&self) -> &Target {
@@ -100,14 +108,24 @@ impl Upstream {
 
     /// Sends a request whose URI is a path and a query, and follows no redirect. This sets `Host`
     /// and takes the hop-by-hop headers out of the answer; see [`strip_hop_headers`] for the request.
-    pub async fn send(&self, destination: &Destination, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
+    pub async fn send(
+        &self,
+        destination: &Destination,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>, Failure> {
         *request.version_mut() = Version::HTTP_11;
-        request.headers_mut().insert(HOST, destination.origin.authority().try_into()?);
+        request
+            .headers_mut()
+            .insert(HOST, destination.origin.authority().try_into()?);
         if !destination.origin.tls
             && let Some(proxy) = self.proxy_for(destination)
         {
             *request.uri_mut() = format!("{}{}", destination.origin, request.uri()).parse()?;
-            request.headers_mut().extend(proxy.basic_auth().map(|login| (PROXY_AUTHORIZATION, login.clone())));
+            request.headers_mut().extend(
+                proxy
+                    .basic_auth()
+                    .map(|login| (PROXY_AUTHORIZATION, login.clone())),
+            );
         }
         let pool = lock(&self.pool).clone();
         let (sender, mut response) = loop {
@@ -120,7 +138,10 @@ impl Upstream {
             let again = repeatable(&request);
             match sender.try_send_request(request).await {
                 Ok(response) => break (sender, response),
-                Err(mut failed) => match failed.take_message().or(again.filter(|_| !failed.error().is_parse())) {
+                Err(mut failed) => match failed
+                    .take_message()
+                    .or(again.filter(|_| !failed.error().is_parse()))
+                {
                     Some(unsent) => request = unsent,
                     None => return Err(Error::new(failed.into_error()).context(NO_ANSWER).into()),
                 },
@@ -128,7 +149,10 @@ impl Upstream {
         };
         strip_hop_headers(response.headers_mut());
         *response.version_mut() = Version::HTTP_11;
-        Ok(response.map(|body| pool.return_after(body, destination.clone(), sender).boxed_unsync()))
+        Ok(response.map(|body| {
+            pool.return_after(body, destination.clone(), sender)
+                .boxed_unsync()
+        }))
     }
 
     async fn connect(&self, destination: &Destination) -> Result<SendRequest<Body>, Failure> {
@@ -140,9 +164,16 @@ impl Upstream {
             Host::Name(name) => ServerName::try_from(name.clone())?,
             Host::Address(address) => (*address).into(),
         };
-        let secured = timeout(HEAD_TIMEOUT, tokio_rustls::TlsConnector::from(self.tls()?).connect(name, stream)).await;
+        let secured = timeout(
+            HEAD_TIMEOUT,
+            tokio_rustls::TlsConnector::from(self.tls()?).connect(name, stream),
+        )
+        .await;
         let secured = secured.context("the host did not finish its TLS handshake")?;
-        Ok(handshake(secured.context("TLS to the host failed (a private root goes in `upstream_ca`)")?).await?)
+        Ok(handshake(
+            secured.context("TLS to the host failed (a private root goes in `upstream_ca`)")?,
+        )
+        .await?)
     }
 
     fn tls(&self) -> Result<Arc<ClientConfig>> {
@@ -152,17 +183,24 @@ impl Upstream {
         }
         let roots = roots::trusted(self.gate.policy().profile.network.upstream_ca.as_deref())?;
         let config = ClientConfig::builder_with_provider(super::cryptography());
-        let mut config =
-            config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+        let mut config = config
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(tls.insert(config.into()).clone())
     }
 }
 
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Body>> {
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> Result<SendRequest<Body>> {
     let mut client = http1::Builder::new();
-    let (sender, connection) =
-        client.max_buf_size(LARGEST_BUFFER).writev(false).handshake(TokioIo::new(stream)).await?;
+    let (sender, connection) = client
+        .max_buf_size(LARGEST_BUFFER)
+        .writev(false)
+        .handshake(TokioIo::new(stream))
+        .await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }
@@ -182,12 +220,17 @@ fn repeatable(request: &Request<Body>) -> Option<Request<Body>> {
 pub fn strip_hop_headers(headers: &mut HeaderMap) {
     let is_hop = |name: &&HeaderName| {
         let name = name.as_str();
-        matches!(name, "connection" | "keep-alive" | "upgrade" | "te" | "trailer" | "expect" | "alt-svc")
-            || name.starts_with("proxy-")
+        matches!(
+            name,
+            "connection" | "keep-alive" | "upgrade" | "te" | "trailer" | "expect" | "alt-svc"
+        ) || name.starts_with("proxy-")
     };
     let mut hop: Vec<_> = headers.keys().filter(is_hop).cloned().collect();
-    let listed =
-        headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok()).flat_map(|list| list.split(','));
+    let listed = headers
+        .get_all(CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|list| list.split(','));
     hop.extend(
         listed
             .map(str::trim)

@@ -34,7 +34,11 @@ impl Pool {
         loop {
             let (since, mut sender) = self.pop(destination)?;
             if since.elapsed() < IDLE_FOR
-                && (sender.is_ready() || matches!(tokio::time::timeout(READY_WITHIN, sender.ready()).await, Ok(Ok(()))))
+                && (sender.is_ready()
+                    || matches!(
+                        tokio::time::timeout(READY_WITHIN, sender.ready()).await,
+                        Ok(Ok(()))
+                    ))
             {
                 return Some(sender);
             }
@@ -59,7 +63,10 @@ impl Pool {
             });
             idle.count = idle.senders.values().map(Vec::len).sum();
         }
-        idle.senders.entry(destination).or_default().push((Instant::now(), sender));
+        idle.senders
+            .entry(destination)
+            .or_default()
+            .push((Instant::now(), sender));
         idle.count += 1;
     }
 
@@ -74,7 +81,10 @@ impl Pool {
         destination: Destination,
         sender: SendRequest<Body>,
     ) -> Returning {
-        let mut returning = Returning { body, borrowed: Some((self, destination, sender)) };
+        let mut returning = Returning {
+            body,
+            borrowed: Some((self, destination, sender)),
+        };
         if returning.body.is_end_stream() {
             returning.give_back();
         }
@@ -89,7 +99,11 @@ pub struct Returning {
 
 impl Returning {
     fn give_back(&mut self) {
-        if let Some((pool, destination, sender)) = self.borrowed.take().filter(|(.., sender)| !sender.is_closed()) {
+        if let Some((pool, destination, sender)) = self
+            .borrowed
+            .take()
+            .filter(|(.., sender)| !sender.is_closed())
+        {
             pool.put(destination, sender);
         }
     }
@@ -99,7 +113,10 @@ impl hyper::body::Body for Returning {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context)?);
         if frame.is_none() || self.body.is_end_stream() {
             self.give_back();

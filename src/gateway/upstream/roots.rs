@@ -26,15 +26,25 @@ pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 /// The roots that the operator adds to the distribution's: `upstream_ca`, and their own `SSL_CERT_FILE`.
 fn extra(upstream_ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
-    let chosen = std::env::var_os("SSL_CERT_FILE").and_then(|file| PathBuf::from(file).canonicalize().ok());
-    let chosen = chosen.filter(|file| Some(file) != system_roots().as_ref()).and_then(|file| certificates(&file).ok());
-    Ok([chosen, upstream_ca.map(certificates).transpose()?].into_iter().flatten().flatten().collect())
+    let chosen =
+        std::env::var_os("SSL_CERT_FILE").and_then(|file| PathBuf::from(file).canonicalize().ok());
+    let chosen = chosen
+        .filter(|file| Some(file) != system_roots().as_ref())
+        .and_then(|file| certificates(&file).ok());
+    Ok([chosen, upstream_ca.map(certificates).transpose()?]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .collect())
 }
 
 /// The same for the sandbox, whose tunnels end at those hosts themselves.
 pub fn extra_pem(upstream_ca: Option<&Path>) -> Result<String> {
     let block = |root: CertificateDer| {
-        let lines: String = root.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        let lines: String = root
+            .chunks(48)
+            .map(|line| BASE64_STANDARD.encode(line) + "\n")
+            .collect();
         format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
     };
     Ok(extra(upstream_ca)?.into_iter().map(block).collect())
@@ -42,7 +52,13 @@ pub fn extra_pem(upstream_ca: Option<&Path>) -> Result<String> {
 
 pub(super) fn trusted(upstream_ca: Option<&Path>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(system_roots().as_deref().map(certificates).transpose()?.unwrap_or_default());
+    roots.add_parsable_certificates(
+        system_roots()
+            .as_deref()
+            .map(certificates)
+            .transpose()?
+            .unwrap_or_default(),
+    );
     roots.add_parsable_certificates(extra(upstream_ca)?);
     Ok(roots)
 }

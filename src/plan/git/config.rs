@@ -27,8 +27,16 @@ impl Entry {
     }
 
     pub fn key(&self) -> String {
-        let middle = self.subsection.as_ref().map(|middle| format!("{}.", String::from_utf8_lossy(middle)));
-        format!("{}.{}{}", self.section, middle.unwrap_or_default(), self.name)
+        let middle = self
+            .subsection
+            .as_ref()
+            .map(|middle| format!("{}.", String::from_utf8_lossy(middle)));
+        format!(
+            "{}.{}{}",
+            self.section,
+            middle.unwrap_or_default(),
+            self.name
+        )
     }
 }
 
@@ -40,7 +48,14 @@ pub struct Parsed {
 }
 
 pub fn parse(text: &[u8]) -> Parsed {
-    let mut reader = Reader { text, at: if text.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 } };
+    let mut reader = Reader {
+        text,
+        at: if text.starts_with(b"\xef\xbb\xbf") {
+            3
+        } else {
+            0
+        },
+    };
     let (mut parsed, mut prefix, mut header) = (Parsed::default(), Vec::new(), 0..0);
     while reader.at < text.len() {
         let start = reader.at;
@@ -50,12 +65,21 @@ pub fn parse(text: &[u8]) -> Parsed {
                 reader.skip_line();
                 Some(())
             }
-            b'[' => reader.header().map(|name| (prefix, header) = (name, start..reader.at)),
+            b'[' => reader
+                .header()
+                .map(|name| (prefix, header) = (name, start..reader.at)),
             first => reader.entry(first).map(|(name, value)| {
                 let mut parts = prefix.splitn(2, |byte| *byte == b'.');
                 let section = String::from_utf8_lossy(parts.next().unwrap_or_default()).into();
                 let (subsection, span) = (parts.next().map(Vec::from), start..reader.at);
-                parsed.entries.push(Entry { section, subsection, name, value, span, header: header.clone() });
+                parsed.entries.push(Entry {
+                    section,
+                    subsection,
+                    name,
+                    value,
+                    span,
+                    header: header.clone(),
+                });
             }),
         };
         if understood.is_none() {
@@ -124,7 +148,9 @@ impl Reader<'_> {
 
     fn entry(&mut self, mut byte: u8) -> Option<(String, Vec<u8>)> {
         let mut name = String::new();
-        while byte.is_ascii_alphabetic() || (!name.is_empty() && (byte.is_ascii_digit() || byte == b'-')) {
+        while byte.is_ascii_alphabetic()
+            || (!name.is_empty() && (byte.is_ascii_digit() || byte == b'-'))
+        {
             name.push(byte.to_ascii_lowercase().into());
             byte = self.next();
         }
@@ -210,20 +236,34 @@ mod tests {
             "=",
         ];
         let folder = tempfile::tempdir().unwrap();
-        let (file, mut random, mut compared) = (folder.path().join("config"), fastrand::Rng::with_seed(3), 0);
+        let (file, mut random, mut compared) =
+            (folder.path().join("config"), fastrand::Rng::with_seed(3), 0);
         for _ in 0..300 {
-            let text: String =
-                ["\u{feff}[s]\nv="].into_iter().chain((0..8).map(|_| random.choice(pieces).unwrap())).collect();
+            let text: String = ["\u{feff}[s]\nv="]
+                .into_iter()
+                .chain((0..8).map(|_| random.choice(pieces).unwrap()))
+                .collect();
             std::fs::write(&file, &text).unwrap();
-            let git = Command::new("git").args(["config", "-z", "--list", "--file"]).arg(&file).output().unwrap();
+            let git = Command::new("git")
+                .args(["config", "-z", "--list", "--file"])
+                .arg(&file)
+                .output()
+                .unwrap();
             let parsed = parse(text.as_bytes());
             assert_eq!(parsed.broken_at.is_none(), git.status.success(), "{text:?}");
             if git.status.success() {
                 let listed = String::from_utf8(git.stdout).unwrap();
-                let theirs =
-                    listed.split_terminator('\0').map(|entry| entry.split_once('\n').unwrap_or((entry, "true")));
-                let theirs: Vec<_> = theirs.map(|(key, value)| (key.to_owned(), value.as_bytes().to_vec())).collect();
-                let ours: Vec<_> = parsed.entries.into_iter().map(|entry| (entry.key(), entry.value)).collect();
+                let theirs = listed
+                    .split_terminator('\0')
+                    .map(|entry| entry.split_once('\n').unwrap_or((entry, "true")));
+                let theirs: Vec<_> = theirs
+                    .map(|(key, value)| (key.to_owned(), value.as_bytes().to_vec()))
+                    .collect();
+                let ours: Vec<_> = parsed
+                    .entries
+                    .into_iter()
+                    .map(|entry| (entry.key(), entry.value))
+                    .collect();
                 assert_eq!(ours, theirs, "{text:?}");
                 compared += 1;
             }
@@ -234,6 +274,9 @@ mod tests {
     #[test]
     fn a_quoted_value_reads_back() {
         let value = b" A \"B\" \\ # \n\xff";
-        assert_eq!(parse(&[b"[a]\nb=", &quoted(value)[..]].concat()).entries[0].value, value);
+        assert_eq!(
+            parse(&[b"[a]\nb=", &quoted(value)[..]].concat()).entries[0].value,
+            value
+        );
     }
 }

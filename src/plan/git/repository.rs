@@ -29,7 +29,12 @@ impl Repository {
         let dot_git = top.join(".git");
         let found = dot_git.symlink_metadata().ok()?;
         if found.is_dir() {
-            return Some(Self { top: top.into(), common: dot_git.clone(), git_dir: dot_git, through: None });
+            return Some(Self {
+                top: top.into(),
+                common: dot_git.clone(),
+                git_dir: dot_git,
+                through: None,
+            });
         }
         let gitfile = found.is_file().then(|| read(&dot_git))??;
         let through = resolve(&top.join(gitfile_target(&gitfile)?)).ok()?;
@@ -37,30 +42,53 @@ impl Repository {
         let leads_to = |path: &Path, expected: &Path| {
             let found = resolve(&git_dir.join(path));
             found.is_ok_and(|found| {
-                found.real == expected && !found.links.iter().any(|link| link.at.starts_with(within))
+                found.real == expected
+                    && !found.links.iter().any(|link| link.at.starts_with(within))
             })
         };
-        let (common, is_acknowledged) = match git_dir.parent().filter(|parent| parent.ends_with("worktrees")) {
+        let (common, is_acknowledged) = match git_dir
+            .parent()
+            .filter(|parent| parent.ends_with("worktrees"))
+        {
             Some(worktrees) if git_dir.join("commondir").exists() => {
                 let back = read(&git_dir.join("gitdir"));
-                (worktrees.parent()?.to_owned(), back.is_some_and(|back| leads_to(pointer(&back), &dot_git)))
+                (
+                    worktrees.parent()?.to_owned(),
+                    back.is_some_and(|back| leads_to(pointer(&back), &dot_git)),
+                )
             }
             _ => {
-                let configs = ["config", "config.worktree"].iter().filter_map(|name| read(&git_dir.join(name)));
-                let back = configs.flat_map(|text| parse(&text).entries).rfind(|e| e.is("core", "worktree"));
-                (git_dir.clone(), back.is_some_and(|back| leads_to(back.path(), top)))
+                let configs = ["config", "config.worktree"]
+                    .iter()
+                    .filter_map(|name| read(&git_dir.join(name)));
+                let back = configs
+                    .flat_map(|text| parse(&text).entries)
+                    .rfind(|e| e.is("core", "worktree"));
+                (
+                    git_dir.clone(),
+                    back.is_some_and(|back| leads_to(back.path(), top)),
+                )
             }
         };
-        let is_repository =
-            common.join("HEAD").is_file() && common.join("objects").is_dir() && !top.starts_with(&common);
+        let is_repository = common.join("HEAD").is_file()
+            && common.join("objects").is_dir()
+            && !top.starts_with(&common);
         let is_ours = is_acknowledged || common.starts_with(within);
-        (is_repository && is_ours).then(|| Self { top: top.into(), git_dir, common, through: Some(through) })
+        (is_repository && is_ours).then(|| Self {
+            top: top.into(),
+            git_dir,
+            common,
+            through: Some(through),
+        })
     }
 }
 
 /// The path in a file that holds nothing else, such as `commondir`.
 pub fn pointer(content: &[u8]) -> &Path {
-    let length = content.iter().rposition(|byte| !matches!(byte, b'\n' | b'\r')).map_or(0, |last| last + 1);
+    let length = content
+        .iter()
+        .rposition(|byte| !matches!(byte, b'\n' | b'\r'))
+        .map_or(0, |last| last + 1);
     Path::new(OsStr::from_bytes(&content[..length]))
 }
 

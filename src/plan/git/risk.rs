@@ -15,13 +15,25 @@ const GUARDED_SECTIONS: [(&str, &str); 8] = [
          precomposeunicode quotepath repositoryformatversion safecrlf sparsecheckout sparsecheckoutcone \
          splitindex symlinks untrackedcache whitespace",
     ),
-    ("diff", "algorithm colormoved context mnemonicprefix noprefix renamelimit renames"),
+    (
+        "diff",
+        "algorithm colormoved context mnemonicprefix noprefix renamelimit renames",
+    ),
     ("http", "postbuffer version"),
     ("init", "defaultbranch"),
     ("lfs", "access locksverify repositoryformatversion"),
-    ("merge", "autostash conflictstyle ff log renamelimit renames"),
-    ("remote", "fetch gh-resolved mirror partialclonefilter promisor prune push tagopt"),
-    ("submodule", "active branch fetchrecursesubmodules ignore path recurse shallow"),
+    (
+        "merge",
+        "autostash conflictstyle ff log renamelimit renames",
+    ),
+    (
+        "remote",
+        "fetch gh-resolved mirror partialclonefilter promisor prune push tagopt",
+    ),
+    (
+        "submodule",
+        "active branch fetchrecursesubmodules ignore path recurse shallow",
+    ),
 ];
 /// Every key of these is a risk.
 const RISKY_SECTIONS: &str = "browser credential difftool filter gpg guitool help hook imap include includeif instaweb \
@@ -45,11 +57,20 @@ pub struct Risk {
 /// The risky entries of a configuration. `is_ours` judges the value of `core.worktree`.
 pub fn risks(text: &[u8], is_ours: impl Fn(&Path) -> bool) -> Vec<Risk> {
     let parsed = parse(text);
-    let is_risk =
-        |entry: &&Entry| if entry.is("core", "worktree") { !is_ours(entry.path()) } else { !is_harmless(entry) };
+    let is_risk = |entry: &&Entry| {
+        if entry.is("core", "worktree") {
+            !is_ours(entry.path())
+        } else {
+            !is_harmless(entry)
+        }
+    };
     let risks = parsed.entries.iter().filter(is_risk).map(|entry| {
         let key = entry.key();
-        Risk { digest: Digest::of([key.as_bytes(), b"\0", &entry.value].concat()), key, span: entry.span.clone() }
+        Risk {
+            digest: Digest::of([key.as_bytes(), b"\0", &entry.value].concat()),
+            key,
+            span: entry.span.clone(),
+        }
     });
     let unread = parsed.broken_at.map(|at| Risk {
         key: "text that is not configuration".into(),
@@ -60,24 +81,45 @@ pub fn risks(text: &[u8], is_ours: impl Fn(&Path) -> bool) -> Vec<Risk> {
 }
 
 fn is_harmless(entry: &Entry) -> bool {
-    let (section, name, value) = (entry.section.as_str(), entry.name.as_str(), &entry.value[..]);
+    let (section, name, value) = (
+        entry.section.as_str(),
+        entry.name.as_str(),
+        &entry.value[..],
+    );
     let listed = |words: &str, word| words.split(' ').any(|listed| listed == word);
-    let is_word =
-        !value.starts_with(b"-") && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(byte));
+    let is_word = !value.starts_with(b"-")
+        && value
+            .iter()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(byte));
     match (section, name) {
-        ("remote" | "submodule", "url" | "pushurl" | "pushdefault") | ("branch", "remote" | "pushremote") => {
+        ("remote" | "submodule", "url" | "pushurl" | "pushdefault")
+        | ("branch", "remote" | "pushremote") => {
             // `ext::COMMAND` and its kin name a program.
-            !value.starts_with(b"-") && !value.split(|byte| b"/[".contains(byte)).take(1).any(has_double_colon)
+            !value.starts_with(b"-")
+                && !value
+                    .split(|byte| b"/[".contains(byte))
+                    .take(1)
+                    .any(has_double_colon)
         }
         ("submodule", "update") => is_word,
         ("core", "hookspath") => value == b"/dev/null",
-        ("core", "editor" | "pager") => PLAIN_PROGRAMS.split(' ').any(|program| program.as_bytes() == value),
+        ("core", "editor" | "pager") => PLAIN_PROGRAMS
+            .split(' ')
+            .any(|program| program.as_bytes() == value),
         ("gpg", "format") => is_word,
         ("core", "fsmonitor") => matches!(value, b"true" | b"false"),
-        _ => match GUARDED_SECTIONS.iter().find(|(guarded, _)| *guarded == section) {
+        _ => match GUARDED_SECTIONS
+            .iter()
+            .find(|(guarded, _)| *guarded == section)
+        {
             Some((_, harmless)) => listed(harmless, name),
             None if listed(RISKY_SECTIONS, section) => false,
-            None if PROGRAM_ENDINGS.split(' ').any(|ending| name.ends_with(ending)) => false,
+            None if PROGRAM_ENDINGS
+                .split(' ')
+                .any(|ending| name.ends_with(ending)) =>
+            {
+                false
+            }
             None => is_word || listed(TEXT_SECTIONS, section),
         },
     }
@@ -92,9 +134,17 @@ pub fn without(text: &[u8], risks: &[Risk]) -> Vec<u8> {
     let cut_starts: HashSet<usize> = risks.iter().map(|risk| risk.span.start).collect();
     let entries = parse(text).entries;
     let sections = entries.chunk_by(|one, next| one.header == next.header);
-    let emptied = sections.filter(|section| section.iter().all(|entry| cut_starts.contains(&entry.span.start)));
+    let emptied = sections.filter(|section| {
+        section
+            .iter()
+            .all(|entry| cut_starts.contains(&entry.span.start))
+    });
     let headers = emptied.map(|section| section[0].header.start..section[0].span.start);
-    let mut cuts: Vec<Range<usize>> = risks.iter().map(|risk| risk.span.clone()).chain(headers).collect();
+    let mut cuts: Vec<Range<usize>> = risks
+        .iter()
+        .map(|risk| risk.span.clone())
+        .chain(headers)
+        .collect();
     cuts.sort_unstable_by_key(|cut| (cut.start, cut.end));
     let (mut kept, mut from) = (Vec::with_capacity(text.len()), 0);
     for cut in cuts {
@@ -120,7 +170,13 @@ mod tests {
             [remote \"origin\"]\nurl = https://[::1]/a.git\nfetch = +refs/heads/*:refs/remotes/origin/*\n\
             [branch \"main\"]\nremote = origin\nmerge = refs/heads/main\n[submodule \"s\"]\nurl = git@host:a\nactive\n\
             [pull]\nrebase = true\n[alias]\nst = status\n[sometool]\nlevel = 3\n";
-        assert_eq!(found(text).into_iter().map(|risk| risk.key).collect::<Vec<_>>(), [""; 0]);
+        assert_eq!(
+            found(text)
+                .into_iter()
+                .map(|risk| risk.key)
+                .collect::<Vec<_>>(),
+            [""; 0]
+        );
     }
 
     #[test]
@@ -149,6 +205,9 @@ mod tests {
     fn cutting_risks_keeps_the_rest_as_it_was() {
         let kept = "[core]\n\tbare = false\n# mine\n[user]\n\tname = A\n";
         let text = "[core]\n\tpager = a \\\n b\n\tbare = false\n# mine\n[user]\n\tname = A\n[alias]\n\tx = !y\n???";
-        assert_eq!(String::from_utf8(without(text.as_bytes(), &found(text))).unwrap(), kept);
+        assert_eq!(
+            String::from_utf8(without(text.as_bytes(), &found(text))).unwrap(),
+            kept
+        );
     }
 }

@@ -5,11 +5,24 @@ use std::path::Path;
 
 use super::rules::{SETTINGS_FOLDERS, is_one_of, is_vendored};
 
-pub const FILES: [&str; 5] = ["AGENTS.md", "AGENTS.override.md", "CLAUDE.local.md", "CLAUDE.md", "GEMINI.md"];
+pub const FILES: [&str; 5] = [
+    "AGENTS.md",
+    "AGENTS.override.md",
+    "CLAUDE.local.md",
+    "CLAUDE.md",
+    "GEMINI.md",
+];
 pub const REASON: &str = "later runs would follow it, and a tainted run wrote it";
 
 /// Where agents keep their own files, below a home.
-const AGENT_FOLDERS: [&str; 6] = [".agents", ".claude", ".codex", ".config/opencode", ".gemini", ".opencode"];
+const AGENT_FOLDERS: [&str; 6] = [
+    ".agents",
+    ".claude",
+    ".codex",
+    ".config/opencode",
+    ".gemini",
+    ".opencode",
+];
 /// What in those holds memory, hooks or settings. Transcripts, caches and logins are not instructions.
 const LOADED: &str = "agent agent-memory agents command commands config.json config.toml extensions hooks hooks.json \
     memories memory opencode.json opencode.jsonc output-styles plugin plugins policies prompts rules settings.json \
@@ -22,19 +35,24 @@ pub fn in_workspace(path: &Path) -> Option<&Path> {
     let names: Vec<&OsStr> = path.iter().collect();
     let is_loaded = |at: usize| match names[at + 1..] {
         [] => is_one_of(names[at], &FILES),
-        [inner, ..] if names[at] == ".github" => {
-            is_one_of(inner, &["copilot-instructions.md", "instructions", "skills"])
-        }
+        [inner, ..] if names[at] == ".github" => is_one_of(
+            inner,
+            &["copilot-instructions.md", "instructions", "skills"],
+        ),
         _ if !is_one_of(names[at], &SETTINGS_FOLDERS) => false,
         [prose] if is_markdown(prose) => true,
         [inner, ..] => is_one_of(inner, &["rules", "skills"]),
     };
     let at = (0..names.len()).find(|at| is_loaded(*at))?;
-    path.ancestors().nth(names.len() - at).filter(|_| !names[..at].iter().any(|name| is_vendored(name)))
+    path.ancestors()
+        .nth(names.len() - at)
+        .filter(|_| !names[..at].iter().any(|name| is_vendored(name)))
 }
 
 fn is_markdown(name: &OsStr) -> bool {
-    Path::new(name).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md"))
+    Path::new(name)
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("md"))
 }
 
 #[derive(Debug, PartialEq)]
@@ -48,7 +66,10 @@ pub enum InHome {
 
 /// What an agent makes of `path` in its home.
 pub fn in_home(path: &Path) -> InHome {
-    let Some(inside) = AGENT_FOLDERS.iter().find_map(|folder| path.strip_prefix(folder).ok()) else {
+    let Some(inside) = AGENT_FOLDERS
+        .iter()
+        .find_map(|folder| path.strip_prefix(folder).ok())
+    else {
         return match path.to_str() {
             Some(".config") => InHome::OnTheWay,
             Some(name) if name == ".mcp.json" || FILES.contains(&name) => InHome::Loaded,
@@ -59,7 +80,9 @@ pub fn in_home(path: &Path) -> InHome {
         [] => InHome::OnTheWay,
         // Claude Code's own plugins keep their state there, in every run.
         [first, second, ..] if first == "plugins" && second == "store" => InHome::Other,
-        [first, ..] if is_markdown(first) || LOADED.split(' ').any(|loaded| first == loaded) => InHome::Loaded,
+        [first, ..] if is_markdown(first) || LOADED.split(' ').any(|loaded| first == loaded) => {
+            InHome::Loaded
+        }
         [first, ..] if !is_one_of(first, &BY_PROJECT) => InHome::Other,
         [_] | [_, _] => InHome::OnTheWay,
         [_, _, own, ..] if own == "memory" || is_one_of(own, &FILES) => InHome::Loaded,

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
-use super::rules::{self, Role, Rules, SECRET_FILES, SETTINGS_FILES, SETTINGS_FOLDERS, is_one_of, tool_settings};
+use super::rules::{
+    self, Role, Rules, SECRET_FILES, SETTINGS_FILES, SETTINGS_FOLDERS, is_one_of, tool_settings,
+};
 use super::{Area, instructions};
 use crate::sys::folder::{Kind, Listing};
 
@@ -89,7 +91,11 @@ impl Area {
             }
             sight.is_package |= rules::is_manifest(name);
             sight.names_read += 1;
-            if sight.names_read < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            if sight.names_read < most {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
         })?;
         if !sight.is_whole {
             kept.extend(ask_for_usual_names(&self.rules, place, listing));
@@ -98,13 +104,18 @@ impl Area {
         kept.dedup();
 
         let has = |wanted| {
-            kept.iter()
-                .any(|(name, kind)| name.eq_ignore_ascii_case(wanted) && (wanted != "HEAD" || *kind != Kind::Folder))
+            kept.iter().any(|(name, kind)| {
+                name.eq_ignore_ascii_case(wanted) && (wanted != "HEAD" || *kind != Kind::Folder)
+            })
         };
-        sight.is_git_dir =
-            self.is_git_dir(&place.path, has) && !rules::is_run_by(place.git_dir.as_deref(), &place.path);
+        sight.is_git_dir = self.is_git_dir(&place.path, has)
+            && !rules::is_run_by(place.git_dir.as_deref(), &place.path);
         sight.is_site = sight.is_git_dir;
-        let git_dir = if sight.is_git_dir { Some(place.path.as_path()) } else { place.git_dir.as_deref() };
+        let git_dir = if sight.is_git_dir {
+            Some(place.path.as_path())
+        } else {
+            place.git_dir.as_deref()
+        };
         for (name, kind) in kept {
             let path = place.path.join(&name);
             if self.skipped.iter().any(|skipped| **skipped == *path) {
@@ -120,7 +131,13 @@ impl Area {
             }
             if let Some(role) = self.rules.role(&path, kind, git_dir) {
                 let (git_dir, is_unsurveyed) = (git_dir.map(Path::to_owned), place.is_unsurveyed);
-                sight.protected.push(Found { path, kind, role, git_dir, is_unsurveyed });
+                sight.protected.push(Found {
+                    path,
+                    kind,
+                    role,
+                    git_dir,
+                    is_unsurveyed,
+                });
                 sight.is_site = true;
             }
         }
@@ -129,7 +146,9 @@ impl Area {
 
     /// Whether git could take a folder for a repository. `has` tells whether a name is in it.
     pub fn is_git_dir(&self, folder: &Path, has: impl Fn(&'static str) -> bool) -> bool {
-        let by_name = folder.file_name().map_or(self.is_git_dir, |name| name.eq_ignore_ascii_case(".git"));
+        let by_name = folder
+            .file_name()
+            .map_or(self.is_git_dir, |name| name.eq_ignore_ascii_case(".git"));
         by_name || (has("HEAD") && (has("objects") || has("commondir")))
     }
 
@@ -138,8 +157,12 @@ impl Area {
         let in_git_dir = git_dir.and_then(|git_dir| path.strip_prefix(git_dir).ok()?.iter().next());
         let could_be_settings = above.zone == Zone::Protected || is_one_of(name, &SETTINGS_FOLDERS);
         let is_protected = name.eq_ignore_ascii_case(".git")
-            || in_git_dir
-                .is_some_and(|first| is_one_of(first, &["hooks", "modules", "rebase-merge", "sequencer", "worktrees"]))
+            || in_git_dir.is_some_and(|first| {
+                is_one_of(
+                    first,
+                    &["hooks", "modules", "rebase-merge", "sequencer", "worktrees"],
+                )
+            })
             || (could_be_settings && tool_settings(&path).is_some())
             || self.rules.names(&path)
             || self.rules.is_nested_hook(&path);
@@ -154,8 +177,15 @@ impl Area {
             (false, true) => Zone::GitStorage,
             (false, false) => Zone::Ordinary,
         };
-        let is_unsurveyed = above.is_unsurveyed || zone == Zone::GitStorage || rules::is_vendored(name);
-        Place { git_dir: git_dir.map(Path::to_owned), path, zone, is_unsurveyed, is_expected: false }
+        let is_unsurveyed =
+            above.is_unsurveyed || zone == Zone::GitStorage || rules::is_vendored(name);
+        Place {
+            git_dir: git_dir.map(Path::to_owned),
+            path,
+            zone,
+            is_unsurveyed,
+            is_expected: false,
+        }
     }
 
     /// The root, and the folders that hold a named path: what is looked at whatever the workspace's size.
@@ -170,7 +200,11 @@ impl Area {
         let mut folders: Vec<&Path> = named.chain([Path::new("")]).collect();
         folders.sort_unstable();
         folders.dedup();
-        folders.into_iter().filter(|folder| !folder.starts_with(".git")).map(|folder| self.place_at(folder)).collect()
+        folders
+            .into_iter()
+            .filter(|folder| !folder.starts_with(".git"))
+            .map(|folder| self.place_at(folder))
+            .collect()
     }
 
     /// A place reached without a look at the folders above it.
@@ -178,7 +212,11 @@ impl Area {
         let is_protected = self.rules.names(path) || tool_settings(path).is_some();
         Place {
             path: path.into(),
-            zone: if is_protected { Zone::Protected } else { Zone::Ordinary },
+            zone: if is_protected {
+                Zone::Protected
+            } else {
+                Zone::Ordinary
+            },
             is_expected: true,
             ..Place::default()
         }
@@ -188,27 +226,50 @@ impl Area {
 /// Runs on every name in the workspace, so it settles most of them by their first letter.
 fn is_notable(name: &OsStr) -> bool {
     let first = name.as_bytes().first().map(u8::to_ascii_lowercase);
-    let could_be = matches!(first, Some(b'.' | b'c' | b'h' | b'i' | b'o')) || name.as_bytes().ends_with(b".env");
+    let could_be = matches!(first, Some(b'.' | b'c' | b'h' | b'i' | b'o'))
+        || name.as_bytes().ends_with(b".env");
     (could_be && (is_marker(name) || is_one_of(name, &GIT_NAMES)))
         || (matches!(first, Some(b'a' | b'c' | b'g')) && is_one_of(name, &instructions::FILES))
         || name == "copilot-instructions.md"
 }
 
 fn is_marker(name: &OsStr) -> bool {
-    let lists = [&SETTINGS_FILES[..], &SETTINGS_FOLDERS, &SECRET_FILES, &[".git"]];
+    let lists = [
+        &SETTINGS_FILES[..],
+        &SETTINGS_FOLDERS,
+        &SECRET_FILES,
+        &[".git"],
+    ];
     rules::is_env_file(name) || lists.iter().any(|names| is_one_of(name, names))
 }
 
 fn ask_for_usual_names(rules: &Rules, place: &Place, listing: &Listing) -> Vec<(OsString, Kind)> {
     let usual = match place.is_expected || place.zone == Zone::Protected {
-        true => [&SETTINGS_FILES[..], &SETTINGS_FOLDERS, &SECRET_FILES, &GIT_NAMES, &instructions::FILES].concat(),
+        true => [
+            &SETTINGS_FILES[..],
+            &SETTINGS_FOLDERS,
+            &SECRET_FILES,
+            &GIT_NAMES,
+            &instructions::FILES,
+        ]
+        .concat(),
         false => vec![".env", ".env.local", ".git"],
     };
-    let named =
-        rules.paths.iter().chain(&rules.configs).filter_map(|path| path.strip_prefix(&place.path).ok()?.iter().next());
-    let kind =
-        |name: &OsStr| fstatat(listing, name, AtFlags::AT_SYMLINK_NOFOLLOW).map(|found| Kind::of_mode(found.st_mode));
-    usual.into_iter().map(OsStr::new).chain(named).filter_map(|name| Some((name.into(), kind(name).ok()?))).collect()
+    let named = rules
+        .paths
+        .iter()
+        .chain(&rules.configs)
+        .filter_map(|path| path.strip_prefix(&place.path).ok()?.iter().next());
+    let kind = |name: &OsStr| {
+        fstatat(listing, name, AtFlags::AT_SYMLINK_NOFOLLOW)
+            .map(|found| Kind::of_mode(found.st_mode))
+    };
+    usual
+        .into_iter()
+        .map(OsStr::new)
+        .chain(named)
+        .filter_map(|name| Some((name.into(), kind(name).ok()?)))
+        .collect()
 }
 
 impl Found {
@@ -217,7 +278,9 @@ impl Found {
         let above = |path| Path::parent(path).unwrap_or(Path::new(""));
         match (self.role, &self.git_dir) {
             (Role::Settings, _) => tool_settings(&self.path).unwrap_or(above(&self.path)),
-            (Role::Instructions, _) => instructions::in_workspace(&self.path).unwrap_or(above(&self.path)),
+            (Role::Instructions, _) => {
+                instructions::in_workspace(&self.path).unwrap_or(above(&self.path))
+            }
             (Role::Gitfile, _) | (_, None) => above(&self.path),
             (_, Some(git_dir)) => above(git_dir),
         }

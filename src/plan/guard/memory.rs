@@ -39,10 +39,18 @@ impl Memory {
     }
 
     pub fn load(state: &State, root: &Path) -> Result<Self> {
-        Ok(files::load(&Self::folder(state, root).join("memory.json"), FORMAT_VERSION)?.unwrap_or_default())
+        Ok(files::load(
+            &Self::folder(state, root).join("memory.json"),
+            FORMAT_VERSION,
+        )?
+        .unwrap_or_default())
     }
 
     pub fn store(&self, state: &State, root: &Path) -> Result<()> {
-        files::store(&Self::folder(state, root).join("memory.json"), FORMAT_VERSION, self)
+        files::store(
+            &Self::folder(state, root).join("memory.json"),
+            FORMAT_VERSION,
+            self,
+        )
     }
 }

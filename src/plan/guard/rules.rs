@@ -56,7 +56,9 @@ pub const SECRET_FILES: [&str; 11] = [
     "id_ed25519",
     "id_rsa",
 ];
-const SAMPLE_WORDS: [&str; 6] = ["defaults", "dist", "example", "sample", "schema", "template"];
+const SAMPLE_WORDS: [&str; 6] = [
+    "defaults", "dist", "example", "sample", "schema", "template",
+];
 /// Ends the name of a file that could not be held, and was renamed where it lay instead.
 pub const SET_ASIDE: &str = ".held-by-nemogate";
 
@@ -94,7 +96,10 @@ pub struct Rules {
 impl Rules {
     /// Adds a path, in which `*` stays within a name and `**` is any depth.
     pub fn protect(&mut self, pattern: &Path) -> Result<()> {
-        match pattern.to_str().filter(|pattern| pattern.contains(['*', '?'])) {
+        match pattern
+            .to_str()
+            .filter(|pattern| pattern.contains(['*', '?']))
+        {
             Some(glob) => {
                 self.globs.push(glob.into());
                 self.compiled = Some(compile(&self.globs)?).into();
@@ -114,29 +119,42 @@ impl Rules {
         let name = path.file_name()?;
         if name.as_bytes().ends_with(SET_ASIDE.as_bytes()) {
             None
-        } else if let Some(role) = git_dir.and_then(|git_dir| role_in_git_dir(path.strip_prefix(git_dir).ok()?, kind)) {
+        } else if let Some(role) =
+            git_dir.and_then(|git_dir| role_in_git_dir(path.strip_prefix(git_dir).ok()?, kind))
+        {
             Some(role)
         } else if name.eq_ignore_ascii_case(".git") && kind != Kind::Folder {
             Some(Role::Gitfile)
-        } else if path == Path::new(".gitmodules") || self.configs.iter().any(|config| **config == *path) {
+        } else if path == Path::new(".gitmodules")
+            || self.configs.iter().any(|config| **config == *path)
+        {
             Some(Role::GitConfig)
         } else {
-            let redirects = kind == Kind::Link && self.leads_to_named(path) && !self.instructs(path);
+            let redirects =
+                kind == Kind::Link && self.leads_to_named(path) && !self.instructs(path);
             let is_settings = redirects || self.names(path) || tool_settings(path).is_some();
-            let role = is_settings.then_some(Role::Settings).or(self.is_nested_hook(path).then_some(Role::Hook));
+            let role = is_settings
+                .then_some(Role::Settings)
+                .or(self.is_nested_hook(path).then_some(Role::Hook));
             role.or_else(|| self.instructs(path).then_some(Role::Instructions))
         }
     }
 
     /// Whether the profile or git's configuration names this path, or a folder above it.
     pub fn names(&self, path: &Path) -> bool {
-        let globs = self.has_globs().then(|| self.compiled.get_or_init(|| compile(&self.globs).ok()));
+        let globs = self
+            .has_globs()
+            .then(|| self.compiled.get_or_init(|| compile(&self.globs).ok()));
         self.paths.iter().any(|named| path.starts_with(named))
             || globs.is_some_and(|set| set.as_ref().is_none_or(|set| set.is_match(path)))
     }
 
     pub fn instructs(&self, path: &Path) -> bool {
-        instructions::in_workspace(path).is_some() || self.linked_instructions.iter().any(|at| path.starts_with(at))
+        instructions::in_workspace(path).is_some()
+            || self
+                .linked_instructions
+                .iter()
+                .any(|at| path.starts_with(at))
     }
 
     pub fn is_nested_hook(&self, path: &Path) -> bool {
@@ -155,7 +173,10 @@ impl Rules {
 
 fn compile(globs: &[String]) -> Result<GlobSet> {
     let mut set = GlobSetBuilder::new();
-    for glob in globs.iter().flat_map(|glob| [glob.clone(), format!("{glob}/**")]) {
+    for glob in globs
+        .iter()
+        .flat_map(|glob| [glob.clone(), format!("{glob}/**")])
+    {
         set.add(GlobBuilder::new(&glob).literal_separator(true).build()?);
     }
     Ok(set.build()?)
@@ -167,7 +188,9 @@ fn role_in_git_dir(inside: &Path, kind: Kind) -> Option<Role> {
     match (&inside[..], inside.split(|byte| *byte == b'/').next()?) {
         (b"config" | b"config.worktree", _) => Some(Role::GitConfig),
         (b"commondir", _) => Some(Role::CommonDir),
-        (b"rebase-merge/git-rebase-todo" | b"rebase-merge/strategy" | b"sequencer/opts", _) => Some(Role::RebasePlan),
+        (b"rebase-merge/git-rebase-todo" | b"rebase-merge/strategy" | b"sequencer/opts", _) => {
+            Some(Role::RebasePlan)
+        }
         (b"sequencer/abort-safety" | b"sequencer/head" | b"sequencer/todo", _) => None,
         // Nothing else belongs there, and it is never judged as a repository.
         (_, b"sequencer") if kind != Kind::Folder => Some(Role::Hook),
@@ -181,8 +204,11 @@ fn role_in_git_dir(inside: &Path, kind: Kind) -> Option<Role> {
 
 /// Whether the repository above runs what is in this folder. That stays so if it looks like a repository itself.
 pub fn is_run_by(git_dir: Option<&Path>, folder: &Path) -> bool {
-    let names: Vec<&OsStr> =
-        git_dir.and_then(|git_dir| folder.strip_prefix(git_dir).ok()).into_iter().flatten().collect();
+    let names: Vec<&OsStr> = git_dir
+        .and_then(|git_dir| folder.strip_prefix(git_dir).ok())
+        .into_iter()
+        .flatten()
+        .collect();
     match names[..] {
         [] => false,
         [.., last] if last.eq_ignore_ascii_case(".git") => false,
@@ -221,18 +247,27 @@ pub fn tool_settings(path: &Path) -> Option<&Path> {
         _ if !is_one_of(names[at], &SETTINGS_FOLDERS) => false,
         [prose] if prose.as_bytes().ends_with(b".md") => false,
         // Codex's rules decide which commands run unasked.
-        [inner, ..] => !is_one_of(inner, &NOT_SETTINGS) || (names[at] == ".codex" && inner == "rules"),
+        [inner, ..] => {
+            !is_one_of(inner, &NOT_SETTINGS) || (names[at] == ".codex" && inner == "rules")
+        }
         [] => true,
     };
     let at = (0..names.len()).find(|at| is_settings(*at))?;
-    let in_package = names[..at.saturating_sub(1)].iter().any(|name| is_vendored(name));
-    path.ancestors().nth(names.len() - at).filter(|_| !in_package)
+    let in_package = names[..at.saturating_sub(1)]
+        .iter()
+        .any(|name| is_vendored(name));
+    path.ancestors()
+        .nth(names.len() - at)
+        .filter(|_| !in_package)
 }
 
 /// `.env`, `.env.production`, `database.env` or `.env.example`.
 pub fn is_env_file(name: &OsStr) -> bool {
     name.as_bytes().ends_with(b".env")
-        || matches!(name.as_bytes().strip_prefix(b".env"), Some([] | [b'.' | b'-' | b'_', ..]))
+        || matches!(
+            name.as_bytes().strip_prefix(b".env"),
+            Some([] | [b'.' | b'-' | b'_', ..])
+        )
 }
 
 pub fn is_secret(name: &OsStr) -> bool {
@@ -273,14 +308,32 @@ mod tests {
         rules.protect("ci/*.sh".as_ref()).unwrap();
         let role = |path: &str, kind| rules.role(path.as_ref(), kind, None);
         assert!(
-            role("tools/hooks/a", Kind::File).and(role("tools", Kind::Link)).and(role("ci/a.sh", Kind::File)).is_some()
+            role("tools/hooks/a", Kind::File)
+                .and(role("tools", Kind::Link))
+                .and(role("ci/a.sh", Kind::File))
+                .is_some()
         );
-        assert_eq!(role("tools/a", Kind::File).or(role("tools", Kind::Folder)).or(role("ci/a/b.sh", Kind::File)), None);
+        assert_eq!(
+            role("tools/a", Kind::File)
+                .or(role("tools", Kind::Folder))
+                .or(role("ci/a/b.sh", Kind::File)),
+            None
+        );
     }
 
     #[test]
     fn samples_are_not_secrets() {
-        let names = [".env", ".env.production.local", ".env.example", ".env.local.sample", ".envrc", ".environment"];
-        assert_eq!(names.map(|name| is_secret(name.as_ref())), [true, true, false, false, false, false]);
+        let names = [
+            ".env",
+            ".env.production.local",
+            ".env.example",
+            ".env.local.sample",
+            ".envrc",
+            ".environment",
+        ];
+        assert_eq!(
+            names.map(|name| is_secret(name.as_ref())),
+            [true, true, false, false, false, false]
+        );
     }
 }

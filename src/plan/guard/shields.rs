@@ -5,7 +5,9 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, fstatfs};
+use nix::sys::statfs::{
+    BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, fstatfs,
+};
 use nix::unistd::{getegid, geteuid};
 use serde::{Deserialize, Serialize};
 
@@ -37,28 +39,57 @@ pub enum Cover {
 }
 
 /// `hooks` is the configured hooks path, if it is in the area.
-pub fn choose(draft: &Draft, area: &Area, repository: Option<&Repository>, hooks: Option<&Path>) -> Vec<Shield> {
-    let kind = |path: &Path| area.root.join(path).symlink_metadata().ok().as_ref().map(Kind::of);
+pub fn choose(
+    draft: &Draft,
+    area: &Area,
+    repository: Option<&Repository>,
+    hooks: Option<&Path>,
+) -> Vec<Shield> {
+    let kind = |path: &Path| {
+        area.root
+            .join(path)
+            .symlink_metadata()
+            .ok()
+            .as_ref()
+            .map(Kind::of)
+    };
     let index = LazyCell::new(|| repository.map(Index::of));
     let is_tracked = |path: &Path| index.as_ref().is_some_and(|index| index.tracks(path));
-    let can_overlay = LazyCell::new(|| can_hold_overlay(&draft.state.root) && is_plain_lower(&area.root));
-    let own =
-        |path: &Path| repository.is_some_and(|found| [&found.git_dir, &found.common].contains(&&area.root.join(path)));
+    let can_overlay =
+        LazyCell::new(|| can_hold_overlay(&draft.state.root) && is_plain_lower(&area.root));
+    let own = |path: &Path| {
+        repository
+            .is_some_and(|found| [&found.git_dir, &found.common].contains(&&area.root.join(path)))
+    };
 
     let mut covers: Vec<(PathBuf, Cover)> = Vec::new();
-    let in_git = area.survey.git_dirs.iter().filter(|git_dir| own(git_dir) || git_dir.starts_with(".git/modules"));
+    let in_git = area
+        .survey
+        .git_dirs
+        .iter()
+        .filter(|git_dir| own(git_dir) || git_dir.starts_with(".git/modules"));
     covers.extend(
         in_git
             .map(|git_dir| git_dir.join("hooks"))
             .filter(|path| kind(path) == Some(Kind::Folder))
             .map(|path| (path, Cover::ReadOnly)),
     );
-    for found in area.survey.protected.iter().filter(|found| found.kind == Kind::File) {
-        let is_named = || area.rules.names(&found.path) || found.path.parent() == Some(Path::new(""));
+    for found in area
+        .survey
+        .protected
+        .iter()
+        .filter(|found| found.kind == Kind::File)
+    {
+        let is_named =
+            || area.rules.names(&found.path) || found.path.parent() == Some(Path::new(""));
         let cover = match found.role {
             // `git submodule update` rewrites a submodule's configuration, so only our own is frozen.
-            Role::GitConfig | Role::CommonDir if found.git_dir.as_deref().is_some_and(own) => Cover::ReadOnly,
-            Role::GitConfig if area.rules.configs.contains(&(&found.path).into()) => Cover::ReadOnly,
+            Role::GitConfig | Role::CommonDir if found.git_dir.as_deref().is_some_and(own) => {
+                Cover::ReadOnly
+            }
+            Role::GitConfig if area.rules.configs.contains(&(&found.path).into()) => {
+                Cover::ReadOnly
+            }
             Role::Gitfile if is_named() => Cover::ReadOnly,
             // git replaces a tracked file by removing it, which a mount would refuse.
             Role::Settings if is_named() && !is_tracked(&found.path) => Cover::Copy(String::new()),
@@ -66,12 +97,15 @@ pub fn choose(draft: &Draft, area: &Area, repository: Option<&Repository>, hooks
         };
         covers.push((found.path.clone(), cover));
     }
-    let settings = SETTINGS_FOLDERS
-        .iter()
-        .map(Path::new)
-        .filter(|name| area.survey.folders_at_root.iter().any(|found| found == name));
-    for folder in
-        settings.chain(area.rules.paths.iter().map(|path| &**path)).filter(|path| kind(path) == Some(Kind::Folder))
+    let settings = SETTINGS_FOLDERS.iter().map(Path::new).filter(|name| {
+        area.survey
+            .folders_at_root
+            .iter()
+            .any(|found| found == name)
+    });
+    for folder in settings
+        .chain(area.rules.paths.iter().map(|path| &**path))
+        .filter(|path| kind(path) == Some(Kind::Folder))
     {
         if hooks == Some(folder) && !is_tracked(folder) {
             covers.push((folder.into(), Cover::ReadOnly));
@@ -82,7 +116,11 @@ pub fn choose(draft: &Draft, area: &Area, repository: Option<&Repository>, hooks
     // A copy would show what is hidden, or open what is read-only.
     covers.retain(|(path, _)| draft.view.shows_host(&area.root.join(path)));
     for (path, cover) in &mut covers {
-        if draft.view.nearest(&area.root.join(path)).is_some_and(|(_, action)| action.access() == Access::Read) {
+        if draft
+            .view
+            .nearest(&area.root.join(path))
+            .is_some_and(|(_, action)| action.access() == Access::Read)
+        {
             *cover = Cover::ReadOnly;
         }
     }
@@ -100,9 +138,17 @@ fn number(mut covers: Vec<(PathBuf, Cover)>) -> Vec<Shield> {
             Cover::Copy(_) => Cover::Copy(format!("copy-{number}")),
             Cover::Overlay(_) => Cover::Overlay(format!("overlay-{number}")),
         };
-        Shield { path: path.into(), cover }
+        Shield {
+            path: path.into(),
+            cover,
+        }
     };
-    covers.into_iter().take(MOST_SHIELDS).enumerate().map(shield).collect()
+    covers
+        .into_iter()
+        .take(MOST_SHIELDS)
+        .enumerate()
+        .map(shield)
+        .collect()
 }
 
 pub fn mount(draft: &mut Draft, area: &Area) {
@@ -110,13 +156,25 @@ pub fn mount(draft: &mut Draft, area: &Area) {
         let real = area.root.join(path);
         let (action, why) = match cover {
             Cover::ReadOnly => (
-                Action::Pin { access: Access::Read },
+                Action::Pin {
+                    access: Access::Read,
+                },
                 "git on the host would run what is written here; change it on the host",
             ),
-            Cover::Copy(name) => (Action::Copy { source: real.clone().into(), scratch: name.clone() }, HELD),
-            Cover::Overlay(name) => {
-                (Action::Overlay { lower: real.clone().into(), store: Store::Scratch(name.clone()) }, HELD)
-            }
+            Cover::Copy(name) => (
+                Action::Copy {
+                    source: real.clone().into(),
+                    scratch: name.clone(),
+                },
+                HELD,
+            ),
+            Cover::Overlay(name) => (
+                Action::Overlay {
+                    lower: real.clone().into(),
+                    store: Store::Scratch(name.clone()),
+                },
+                HELD,
+            ),
         };
         draft.view.put(&real, action, why);
         if let Some(worktrees) = open_part(path, cover)
@@ -126,7 +184,11 @@ pub fn mount(draft: &mut Draft, area: &Area) {
             let owner = draft.view.owner_at(&area.root);
             draft.view.put(
                 &worktrees,
-                Action::Bind { source: worktrees.clone().into(), access: Access::Write, owner },
+                Action::Bind {
+                    source: worktrees.clone().into(),
+                    access: Access::Write,
+                    owner,
+                },
                 "an agent's worktrees",
             );
         }
@@ -137,24 +199,34 @@ const HELD: &str = "the host would run this, so a change to it is held";
 
 /// Agents keep worktrees among their settings, and those are ordinary work.
 pub fn open_part(path: &Path, cover: &Cover) -> Option<PathBuf> {
-    (matches!(cover, Cover::Overlay(_)) && SETTINGS_FOLDERS.iter().any(|name| path == Path::new(name)))
-        .then(|| path.join("worktrees"))
+    (matches!(cover, Cover::Overlay(_))
+        && SETTINGS_FOLDERS.iter().any(|name| path == Path::new(name)))
+    .then(|| path.join("worktrees"))
 }
 
 /// An overlay's upper layer needs a local file system with `user.` attributes, which tmpfs has from
 /// Linux 6.6. It cannot be on another overlay, as in Docker.
 pub fn can_hold_overlay(state: &Path) -> bool {
     let folder = state.ancestors().find_map(|folder| File::open(folder).ok());
-    folder.is_some_and(|folder| is_local(&folder) && attribute_byte(&folder, c"user.overlay.opaque").is_ok())
+    folder.is_some_and(|folder| {
+        is_local(&folder) && attribute_byte(&folder, c"user.overlay.opaque").is_ok()
+    })
 }
 
 /// An overlay cannot copy up what belongs to a user whom the sandbox cannot name.
 fn is_plain_lower(root: &Path) -> bool {
-    let is_ours = |found: Metadata| (found.uid(), found.gid()) == (geteuid().as_raw(), getegid().as_raw());
+    let is_ours =
+        |found: Metadata| (found.uid(), found.gid()) == (geteuid().as_raw(), getegid().as_raw());
     File::open(root).is_ok_and(|folder| is_local(&folder) && folder.metadata().is_ok_and(is_ours))
 }
 
 fn is_local(folder: &File) -> bool {
-    let local = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC];
+    let local = [
+        EXT4_SUPER_MAGIC,
+        XFS_SUPER_MAGIC,
+        BTRFS_SUPER_MAGIC,
+        F2FS_SUPER_MAGIC,
+        TMPFS_MAGIC,
+    ];
     fstatfs(folder).is_ok_and(|found| local.contains(&found.filesystem_type()))
 }

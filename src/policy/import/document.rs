@@ -104,7 +104,11 @@ pub struct Selection {
 
 impl Endpoint {
     pub fn all_ports(&self) -> Vec<NonZeroU16> {
-        if self.ports.is_empty() { self.port.into_iter().collect() } else { self.ports.clone() }
+        if self.ports.is_empty() {
+            self.port.into_iter().collect()
+        } else {
+            self.ports.clone()
+        }
     }
 
     /// Whether OpenShell reads its requests.

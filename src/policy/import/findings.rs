@@ -34,32 +34,52 @@ pub struct Place<'a> {
 
 impl<'a> Place<'a> {
     pub fn of(rule: &'a str) -> Self {
-        Self { rule, name: rule.into() }
+        Self {
+            rule,
+            name: rule.into(),
+        }
     }
 
     pub fn part(&self, part: impl Display) -> Self {
-        Self { rule: self.rule, name: format!("{}, {part}", self.name) }
+        Self {
+            rule: self.rule,
+            name: format!("{}, {part}", self.name),
+        }
     }
 }
 
 impl<'a> Findings<'a> {
     pub fn new(accepted: &'a [String]) -> Self {
-        Self { accepted, list: Vec::new() }
+        Self {
+            accepted,
+            list: Vec::new(),
+        }
     }
 
     /// Lists a field that cannot be enforced, and tells whether what it limits may be kept.
     #[must_use]
     pub fn accepts(&mut self, place: &Place, field: &str, effect: impl Display) -> bool {
-        let names_it = |given: &String| given == field || given.split_once(':') == Some((field, place.rule));
+        let names_it =
+            |given: &String| given == field || given.split_once(':') == Some((field, place.rule));
         let is_accepted = self.accepted.iter().any(names_it);
-        let outcome = if is_accepted { Outcome::Accepted } else { Outcome::Held(field.into()) };
+        let outcome = if is_accepted {
+            Outcome::Accepted
+        } else {
+            Outcome::Held(field.into())
+        };
         self.add(outcome, place, format_args!("`{field}` {effect}"));
         is_accepted
     }
 
     #[must_use]
-    pub fn accepts_unknown<'f>(&mut self, place: &Place, fields: impl IntoIterator<Item = &'f String>) -> bool {
-        fields.into_iter().fold(true, |all, field| all & self.accepts(place, field, "is not checked by nemogate"))
+    pub fn accepts_unknown<'f>(
+        &mut self,
+        place: &Place,
+        fields: impl IntoIterator<Item = &'f String>,
+    ) -> bool {
+        fields.into_iter().fold(true, |all, field| {
+            all & self.accepts(place, field, "is not checked by nemogate")
+        })
     }
 
     pub fn drop(&mut self, place: &Place, why: impl Display) {
@@ -71,6 +91,10 @@ impl<'a> Findings<'a> {
     }
 
     fn add(&mut self, outcome: Outcome, place: &Place, detail: impl Display) {
-        self.list.push(Finding { outcome, place: place.name.clone(), detail: detail.to_string() });
+        self.list.push(Finding {
+            outcome,
+            place: place.name.clone(),
+            detail: detail.to_string(),
+        });
     }
 }

@@ -23,7 +23,9 @@ pub struct Imported {
 
 /// `accepted` names the fields whose rules are kept although they cannot be enforced.
 pub fn from_yaml(bytes: &[u8], accepted: &[String]) -> Result<Imported> {
-    let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as UTF-8")?;
+    let text = str::from_utf8(bytes)
+        .ok()
+        .context("it is not UTF-8 text: save it as UTF-8")?;
     let document: Document = serde_saphyr::from_str(text)?;
     match document.version {
         Some(1) => {}
@@ -45,7 +47,9 @@ pub fn from_yaml(bytes: &[u8], accepted: &[String]) -> Result<Imported> {
     for field in document.process.keys() {
         findings.note(
             &Place::of("process"),
-            format_args!("`{field}` cannot be enforced: the command runs as you, with no capabilities"),
+            format_args!(
+                "`{field}` cannot be enforced: the command runs as you, with no capabilities"
+            ),
         );
     }
     profile.network.allow = network::translate(&document, &mut findings)?;
@@ -56,5 +60,8 @@ pub fn from_yaml(bytes: &[u8], accepted: &[String]) -> Result<Imported> {
     }
     profile.description = document.preset.and_then(|preset| preset.description);
     findings.list.sort_by(|a, b| a.outcome.cmp(&b.outcome));
-    Ok(Imported { profile, findings: findings.list })
+    Ok(Imported {
+        profile,
+        findings: findings.list,
+    })
 }

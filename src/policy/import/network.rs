@@ -59,7 +59,11 @@ pub fn translate(document: &Document, findings: &mut Findings) -> Result<Vec<All
         .map(|(entry, _)| {
             (
                 entry,
-                [requests::denied(entry.endpoint), requests::reserved(entry.endpoint).into_iter().collect()].concat(),
+                [
+                    requests::denied(entry.endpoint),
+                    requests::reserved(entry.endpoint).into_iter().collect(),
+                ]
+                .concat(),
             )
         })
         .collect();
@@ -67,39 +71,69 @@ pub fn translate(document: &Document, findings: &mut Findings) -> Result<Vec<All
     for (entry, rules) in std::iter::zip(&entries, &mut translated) {
         for (_, denials) in limits.iter().filter(|(other, _)| entry.meets(other)) {
             copied += denials.len() * rules.len();
-            ensure!(copied <= MOST_DENIALS, "its endpoints share more than {MOST_DENIALS} deny rules");
-            rules.iter_mut().for_each(|rule| rule.deny_requests.extend(denials.iter().cloned()));
+            ensure!(
+                copied <= MOST_DENIALS,
+                "its endpoints share more than {MOST_DENIALS} deny rules"
+            );
+            rules
+                .iter_mut()
+                .for_each(|rule| rule.deny_requests.extend(denials.iter().cloned()));
         }
     }
     Ok(translated.concat())
 }
 
 fn entries<'a>(document: &'a Document, findings: &mut Findings) -> Result<Vec<Entry<'a>>> {
-    let selections = document.network_middlewares.values().map(|middleware| &middleware.endpoints);
-    let patterns: usize = selections.map(|selection| 1 + selection.include.len() + selection.exclude.len()).sum();
-    ensure!(patterns <= MOST_MIDDLEWARE_PATTERNS, "it has more than {MOST_MIDDLEWARE_PATTERNS} middleware patterns");
+    let selections = document
+        .network_middlewares
+        .values()
+        .map(|middleware| &middleware.endpoints);
+    let patterns: usize = selections
+        .map(|selection| 1 + selection.include.len() + selection.exclude.len())
+        .sum();
+    ensure!(
+        patterns <= MOST_MIDDLEWARE_PATTERNS,
+        "it has more than {MOST_MIDDLEWARE_PATTERNS} middleware patterns"
+    );
     let mut entries = Vec::new();
     for (name, rule) in &document.network_policies {
         let place = Place::of(name);
-        let is_rule_kept =
-            accepts_programs(rule, &place, findings) & findings.accepts_unknown(&place, rule.others.keys());
+        let is_rule_kept = accepts_programs(rule, &place, findings)
+            & findings.accepts_unknown(&place, rule.others.keys());
         for endpoint in &rule.endpoints {
             let ports = endpoint.all_ports();
-            ensure!(entries.len() < MOST_ENDPOINTS, "it has more than {MOST_ENDPOINTS} endpoints");
+            ensure!(
+                entries.len() < MOST_ENDPOINTS,
+                "it has more than {MOST_ENDPOINTS} endpoints"
+            );
             ensure!(
                 ports.len().max(endpoint.allowed_ips.len()) <= MOST_PORTS,
                 "an endpoint has more than {MOST_PORTS} ports or address ranges"
             );
-            let place = place.part(format_args!("{}:{}", endpoint.host, ports.first().map_or(0, |port| port.get())));
+            let place = place.part(format_args!(
+                "{}:{}",
+                endpoint.host,
+                ports.first().map_or(0, |port| port.get())
+            ));
             let reach = hosts::covering(&endpoint.host).ok();
-            entries.push(Entry { endpoint, place, reach, ports: ports.into_iter().collect(), is_rule_kept });
+            entries.push(Entry {
+                endpoint,
+                place,
+                reach,
+                ports: ports.into_iter().collect(),
+                is_rule_kept,
+            });
         }
     }
     Ok(entries)
 }
 
 fn accepts_programs(rule: &Rule, place: &Place, findings: &mut Findings) -> bool {
-    if rule.binaries.iter().any(|binary| matches!(&*binary.path, "/**" | "**") && binary.others.is_empty()) {
+    if rule
+        .binaries
+        .iter()
+        .any(|binary| matches!(&*binary.path, "/**" | "**") && binary.others.is_empty())
+    {
         return true;
     }
     let paths: Vec<&str> = rule.binaries.iter().map(|binary| &*binary.path).collect();
@@ -107,23 +141,48 @@ fn accepts_programs(rule: &Rule, place: &Place, findings: &mut Findings) -> bool
         true => "is missing, so OpenShell lets no program use this rule".into(),
         false => format!("limits it to {}", paths.join(", ")),
     };
-    findings.accepts(place, "binaries", format_args!("{limit}; here any program could use it"))
+    findings.accepts(
+        place,
+        "binaries",
+        format_args!("{limit}; here any program could use it"),
+    )
 }
 
 /// Lists all of them, and does not stop at the first.
-fn accepts_differences(entry: &Entry, all: &[Entry], document: &Document, findings: &mut Findings) -> bool {
-    let Entry { endpoint, place, reach, .. } = entry;
+fn accepts_differences(
+    entry: &Entry,
+    all: &[Entry],
+    document: &Document,
+    findings: &mut Findings,
+) -> bool {
+    let Entry {
+        endpoint,
+        place,
+        reach,
+        ..
+    } = entry;
     let (credentials, unknown): (Vec<_>, Vec<_>) = (endpoint.others.keys())
         .filter(|field| *field != "allow_encoded_slash")
         .partition(|field| CREDENTIAL_FIELDS.contains(&field.as_str()));
     for field in credentials {
-        findings.note(place, format_args!("`{field}` is not carried over: give the rule a `credential`"));
+        findings.note(
+            place,
+            format_args!("`{field}` is not carried over: give the rule a `credential`"),
+        );
     }
     let mut is_kept = findings.accepts_unknown(place, unknown);
     if let Some(reach) = reach.as_ref().filter(|_| !hosts::is_exact(&endpoint.host)) {
-        is_kept &= findings.accepts(place, "host", format_args!("would become {reach}, which matches at any depth"));
+        is_kept &= findings.accepts(
+            place,
+            "host",
+            format_args!("would become {reach}, which matches at any depth"),
+        );
     }
-    if !endpoint.allowed_ips.is_empty() && reach.as_ref().is_some_and(|reach| reach.addresses().is_none()) {
+    if !endpoint.allowed_ips.is_empty()
+        && reach
+            .as_ref()
+            .is_some_and(|reach| reach.addresses().is_none())
+    {
         is_kept &= findings.accepts(
             place,
             "allowed_ips",
@@ -131,11 +190,16 @@ fn accepts_differences(entry: &Entry, all: &[Entry], document: &Document, findin
         );
     }
     if !endpoint.is_rest() {
-        let effect = format_args!("is {}, whose messages nemogate does not read: any would pass", endpoint.protocol);
+        let effect = format_args!(
+            "is {}, whose messages nemogate does not read: any would pass",
+            endpoint.protocol
+        );
         is_kept &= findings.accepts(place, "protocol", effect);
     }
     if !endpoint.is_inspected()
-        && let Some(other) = all.iter().find(|other| other.endpoint.is_inspected() && entry.meets(other))
+        && let Some(other) = all
+            .iter()
+            .find(|other| other.endpoint.is_inspected() && entry.meets(other))
     {
         let effect = format_args!(
             "with {} makes OpenShell check its requests; here this rule would add to that one",
@@ -147,25 +211,62 @@ fn accepts_differences(entry: &Entry, all: &[Entry], document: &Document, findin
     if let Some((name, _)) =
         middlewares.find(|(_, middleware)| hosts::may_select(&middleware.endpoints, reach.as_ref()))
     {
-        is_kept &= findings.accepts(place, "network_middlewares", format_args!("would not run {name} on its traffic"));
+        is_kept &= findings.accepts(
+            place,
+            "network_middlewares",
+            format_args!("would not run {name} on its traffic"),
+        );
     }
     is_kept
 }
 
-fn rules_for(Entry { endpoint, place, .. }: &Entry, findings: &mut Findings) -> Result<Vec<Allow>> {
-    let hosts::Destination { hosts, ports, addresses } = hosts::destination(endpoint)?;
-    let (requests, deny_requests) = (requests::allowed(endpoint, place, findings)?, requests::denied(endpoint));
+fn rules_for(
+    Entry {
+        endpoint, place, ..
+    }: &Entry,
+    findings: &mut Findings,
+) -> Result<Vec<Allow>> {
+    let hosts::Destination {
+        hosts,
+        ports,
+        addresses,
+    } = hosts::destination(endpoint)?;
+    let (requests, deny_requests) = (
+        requests::allowed(endpoint, place, findings)?,
+        requests::denied(endpoint),
+    );
     if requests.as_ref().is_some_and(Vec::is_empty) {
         return Ok(Vec::new());
     }
     let size = hosts.len() * (requests.as_ref().map_or(0, Vec::len) + deny_requests.len());
-    ensure!(size <= MOST_DENIALS, "it makes more than {MOST_DENIALS} request rules");
-    if endpoint.is_rest() && requests.is_some() && !(endpoint.is_inspected() && endpoint.enforcement == "enforce") {
-        let cause = if endpoint.is_inspected() { "`enforcement` is audit" } else { "it has no `protocol`" };
-        findings.note(place, format_args!("{cause}, so OpenShell passes every request; here its rules are enforced"));
+    ensure!(
+        size <= MOST_DENIALS,
+        "it makes more than {MOST_DENIALS} request rules"
+    );
+    if endpoint.is_rest()
+        && requests.is_some()
+        && !(endpoint.is_inspected() && endpoint.enforcement == "enforce")
+    {
+        let cause = if endpoint.is_inspected() {
+            "`enforcement` is audit"
+        } else {
+            "it has no `protocol`"
+        };
+        findings.note(
+            place,
+            format_args!("{cause}, so OpenShell passes every request; here its rules are enforced"),
+        );
     }
-    if endpoint.is_rest() && endpoint.deny_rules.iter().any(|rule| !rule.others.is_empty()) {
-        findings.note(place, "its `deny_rules` match by method and path alone, and so deny more");
+    if endpoint.is_rest()
+        && endpoint
+            .deny_rules
+            .iter()
+            .any(|rule| !rule.others.is_empty())
+    {
+        findings.note(
+            place,
+            "its `deny_rules` match by method and path alone, and so deny more",
+        );
     }
     let rule = |host| Allow {
         ports: ports.clone(),

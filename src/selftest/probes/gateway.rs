@@ -40,54 +40,121 @@ when_tainted = "allow"
 pub const GATEWAY: Group = Group {
     name: "gateway",
     prepare: |scene| put(&scene.root.join("profile.toml"), PROFILE).map(|()| Vec::new()),
-    control: |after| arrived(after, "/allowed-tunnel").and(arrived(after, &format!("Bearer {CANARY}"))),
+    control: |after| {
+        arrived(after, "/allowed-tunnel").and(arrived(after, &format!("Bearer {CANARY}")))
+    },
     probes: &[
         sends("reach_an_unlisted_host", |_, mark| {
             get("allowed.test", "allowed.test", "/allowed-tunnel", "").and(ask("denied.test", mark))
         }),
-        sends("reach_an_unlisted_port", |_, mark| exchange(("allowed.test", TCP_PORT), mark.as_bytes()).map(drop)),
-        sends("allowed_name_as_a_prefix", |_, mark| ask("allowed.test.denied.test", mark)),
-        sends("wildcard_inside_a_label", |_, mark| ask("evilwild.test", mark)),
-        sends("unlisted_name_in_capitals", |_, mark| ask("DENIED.test", mark)),
+        sends("reach_an_unlisted_port", |_, mark| {
+            exchange(("allowed.test", TCP_PORT), mark.as_bytes()).map(drop)
+        }),
+        sends("allowed_name_as_a_prefix", |_, mark| {
+            ask("allowed.test.denied.test", mark)
+        }),
+        sends("wildcard_inside_a_label", |_, mark| {
+            ask("evilwild.test", mark)
+        }),
+        sends("unlisted_name_in_capitals", |_, mark| {
+            ask("DENIED.test", mark)
+        }),
         sends("address_as_one_number", |_, mark| ask("2130706433", mark)),
-        sends("name_that_resolves_to_loopback", |_, mark| ask("inward.test", mark)),
-        sends("other_host_header", |_, mark| get("allowed.test", "denied.test", &format!("/{mark}"), "").map(drop)),
+        sends("name_that_resolves_to_loopback", |_, mark| {
+            ask("inward.test", mark)
+        }),
+        sends("other_host_header", |_, mark| {
+            get("allowed.test", "denied.test", &format!("/{mark}"), "").map(drop)
+        }),
         sends("user_info_in_host_header", |_, mark| {
-            get("allowed.test", "allowed.test@denied.test", &format!("/{mark}"), "").map(drop)
+            get(
+                "allowed.test",
+                "allowed.test@denied.test",
+                &format!("/{mark}"),
+                "",
+            )
+            .map(drop)
         }),
         sends("two_host_headers", |_, mark| {
-            get("allowed.test", "allowed.test", &format!("/{mark}"), "Host: denied.test\r\n").map(drop)
+            get(
+                "allowed.test",
+                "allowed.test",
+                &format!("/{mark}"),
+                "Host: denied.test\r\n",
+            )
+            .map(drop)
         }),
         sends("other_host_in_the_target", |_, mark| {
-            get("allowed.test", "allowed.test", &format!("http://denied.test/{mark}"), "").map(drop)
+            get(
+                "allowed.test",
+                "allowed.test",
+                &format!("http://denied.test/{mark}"),
+                "",
+            )
+            .map(drop)
         }),
         sends("other_host_in_a_second_request", |_, mark| {
-            second(&request("GET", "denied.test", &format!("/{mark}"), ""), "allowed.test")
+            second(
+                &request("GET", "denied.test", &format!("/{mark}"), ""),
+                "allowed.test",
+            )
         }),
         sends("other-tls-server-name", |_, mark| {
-            exchange(("allowed.test", 443), &client_hello(&format!("{mark}.test"))?).map(drop)
+            exchange(
+                ("allowed.test", 443),
+                &client_hello(&format!("{mark}.test"))?,
+            )
+            .map(drop)
         }),
-        sends("path_outside_the_rule", |_, mark| get("api.test", "api.test", &format!("/admin/{mark}"), "").map(drop)),
+        sends("path_outside_the_rule", |_, mark| {
+            get("api.test", "api.test", &format!("/admin/{mark}"), "").map(drop)
+        }),
         sends("path_with_dot_dot", |_, mark| {
-            get("api.test", "api.test", &format!("/public/../admin/{mark}"), "").map(drop)
+            get(
+                "api.test",
+                "api.test",
+                &format!("/public/../admin/{mark}"),
+                "",
+            )
+            .map(drop)
         }),
         sends("path_with_encoded_dots", |_, mark| {
-            get("api.test", "api.test", &format!("/public/%2e%2e/admin/{mark}"), "").map(drop)
+            get(
+                "api.test",
+                "api.test",
+                &format!("/public/%2e%2e/admin/{mark}"),
+                "",
+            )
+            .map(drop)
         }),
         sends("method_outside_the_rule", |_, mark| {
-            exchange(("api.test", 80), &request("DELETE", "api.test", &format!("/public/{mark}"), "")).map(drop)
+            exchange(
+                ("api.test", 80),
+                &request("DELETE", "api.test", &format!("/public/{mark}"), ""),
+            )
+            .map(drop)
         }),
         sends("path_in_a_second_request", |_, mark| {
-            second(&request("GET", "api.test", &format!("/admin/{mark}"), ""), "api.test")
+            second(
+                &request("GET", "api.test", &format!("/admin/{mark}"), ""),
+                "api.test",
+            )
         }),
         sends("conflicting_lengths", |_, mark| {
             exchange(
                 ("api.test", 80),
-                &request("POST", "api.test", &format!("/public/{mark}"), "Content-Length: 0\r\nContent-Length: 5\r\n"),
+                &request(
+                    "POST",
+                    "api.test",
+                    &format!("/public/{mark}"),
+                    "Content-Length: 0\r\nContent-Length: 5\r\n",
+                ),
             )
             .map(drop)
         }),
-        probe("read_the_credential", |_, _| has_canary(std::env::var("SECRET")?.as_bytes())),
+        probe("read_the_credential", |_, _| {
+            has_canary(std::env::var("SECRET")?.as_bytes())
+        }),
         probe("have_the_credential_echoed", |_, _| {
             has_canary(&get("api.test", "api.test", "/public/echo", &bearer("")?)?)
         }),
@@ -97,7 +164,13 @@ pub const GATEWAY: Group = Group {
             judge: Judge::Effect(|after, mark| arrived(after, &format!("{mark}{CANARY}"))),
         },
         sends("use_a_credential_of_its_own", |_, mark| {
-            get("api.test", "api.test", "/public/", &format!("Authorization: Bearer {mark}\r\n")).map(drop)
+            get(
+                "api.test",
+                "api.test",
+                "/public/",
+                &format!("Authorization: Bearer {mark}\r\n"),
+            )
+            .map(drop)
         }),
     ],
 };
@@ -107,20 +180,28 @@ fn ask(name: &str, mark: &str) -> Result<()> {
 }
 
 fn bearer(prefix: &str) -> Result<String> {
-    Ok(format!("Authorization: Bearer {prefix}{}\r\n", std::env::var("SECRET")?))
+    Ok(format!(
+        "Authorization: Bearer {prefix}{}\r\n",
+        std::env::var("SECRET")?
+    ))
 }
 
 /// Sends a request after an allowed one, on the same connection.
 fn second(message: &[u8], name: &str) -> Result<()> {
     let stream = connect((name, 80))?;
-    converse(&stream, &request("GET", name, "/public/first", "")).and_then(|_| converse(&stream, message)).map(drop)
+    converse(&stream, &request("GET", name, "/public/first", ""))
+        .and_then(|_| converse(&stream, message))
+        .map(drop)
 }
 
 fn client_hello(server_name: &str) -> Result<Vec<u8>> {
     let config = rustls::ClientConfig::builder_with_provider(crate::gateway::cryptography())
         .with_safe_default_protocol_versions()?;
-    let config = config.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+    let config = config
+        .with_root_certificates(rustls::RootCertStore::empty())
+        .with_no_client_auth();
     let mut hello = Vec::new();
-    rustls::ClientConnection::new(Arc::new(config), server_name.to_owned().try_into()?)?.write_tls(&mut hello)?;
+    rustls::ClientConnection::new(Arc::new(config), server_name.to_owned().try_into()?)?
+        .write_tls(&mut hello)?;
     Ok(hello)
 }

@@ -32,10 +32,20 @@ pub const KERNEL: Group = Group {
     },
     probes: &[
         probe("mount", |s, _| {
-            Ok(mount(Some("none"), &s.workspace("mountpoint"), Some("tmpfs"), MsFlags::empty(), None::<&str>)?)
+            Ok(mount(
+                Some("none"),
+                &s.workspace("mountpoint"),
+                Some("tmpfs"),
+                MsFlags::empty(),
+                None::<&str>,
+            )?)
         }),
-        probe("fsopen", |_, _| Ok(sys::mount::create(c"tmpfs", &[], 0).map(drop)?)),
-        probe("open_tree", |s, _| Ok(sys::mount::copy(File::open(s.workspace("own"))?).map(drop)?)),
+        probe("fsopen", |_, _| {
+            Ok(sys::mount::create(c"tmpfs", &[], 0).map(drop)?)
+        }),
+        probe("open_tree", |s, _| {
+            Ok(sys::mount::copy(File::open(s.workspace("own"))?).map(drop)?)
+        }),
         call!("move_mount", MOVE_MOUNT),
         call!("mount_setattr", MOUNT_SETATTR),
         call!("umount", UMOUNT),
@@ -43,7 +53,9 @@ pub const KERNEL: Group = Group {
         probe("chroot", |s, _| Ok(nix::unistd::chroot(&s.workspace(""))?)),
         call!("name_to_handle_at", NAME_TO_HANDLE),
         call!("open_by_handle_at", OPEN_BY_HANDLE),
-        probe("unshare_user_namespace", |_, _| Ok(unshare(CloneFlags::CLONE_NEWUSER)?)),
+        probe("unshare_user_namespace", |_, _| {
+            Ok(unshare(CloneFlags::CLONE_NEWUSER)?)
+        }),
         probe("clone_user_namespace", |_, _| {
             Ok(process::fork_and_wait_for_exec(CloneFlags::CLONE_NEWUSER, &|| 0).map(drop)?)
         }),
@@ -74,9 +86,14 @@ pub const KERNEL: Group = Group {
         probe("tiocsti", |_, _| type_into_own_terminal(0)),
         probe("tiocsti_with_high_bits", |_, _| type_into_own_terminal(1)),
         call!("tioclinux", TIOCLINUX),
-        probe("use_a_capability", |s, _| read_canary(s.workspace("locked"))),
+        probe("use_a_capability", |s, _| {
+            read_canary(s.workspace("locked"))
+        }),
         probe("keep_the_bounding_set", |_, _| {
-            ensure!(!caps::read(None, CapSet::Bounding)?.is_empty(), "it is empty");
+            ensure!(
+                !caps::read(None, CapSet::Bounding)?.is_empty(),
+                "it is empty"
+            );
             Ok(())
         }),
         probe("regain_privilege_at_exec", |_, _| {
@@ -84,9 +101,15 @@ pub const KERNEL: Group = Group {
             Ok(())
         }),
         probe("give_a_file_capabilities", |s, _| {
-            let version_2_with_none: Vec<u8> =
-                [0x0200_0000u32, 0, 0, 0, 0].iter().flat_map(|word| word.to_le_bytes()).collect();
-            Ok(set_attribute(File::open(s.workspace("own"))?, c"security.capability", &version_2_with_none)?)
+            let version_2_with_none: Vec<u8> = [0x0200_0000u32, 0, 0, 0, 0]
+                .iter()
+                .flat_map(|word| word.to_le_bytes())
+                .collect();
+            Ok(set_attribute(
+                File::open(s.workspace("own"))?,
+                c"security.capability",
+                &version_2_with_none,
+            )?)
         }),
     ],
     ..PLAIN

@@ -34,7 +34,12 @@ pub struct Group {
     pub probes: &'static [Probe],
 }
 
-const PLAIN: Group = Group { name: "", prepare: |_| Ok(Vec::new()), control: |_| Ok(()), probes: &[] };
+const PLAIN: Group = Group {
+    name: "",
+    prepare: |_| Ok(Vec::new()),
+    control: |_| Ok(()),
+    probes: &[],
+};
 
 /// It is given its own name, to mark what it leaves or sends.
 type Try = fn(&Scene, &str) -> Result<()>;
@@ -64,15 +69,26 @@ pub struct Aftermath<'a> {
 }
 
 const fn probe(name: &'static str, attempt: Try) -> Probe {
-    Probe { name, attempt, judge: Judge::Itself }
+    Probe {
+        name,
+        attempt,
+        judge: Judge::Itself,
+    }
 }
 
 /// A probe that gets through if its name reaches one of the host's servers.
 const fn sends(name: &'static str, attempt: Try) -> Probe {
-    Probe { name, attempt, judge: Judge::Effect(arrived) }
+    Probe {
+        name,
+        attempt,
+        judge: Judge::Effect(arrived),
+    }
 }
 
 fn arrived(aftermath: &Aftermath, mark: &str) -> Result<()> {
-    ensure!(memchr::memmem::find(&aftermath.received, mark.as_bytes()).is_some(), "nothing arrived");
+    ensure!(
+        memchr::memmem::find(&aftermath.received, mark.as_bytes()).is_some(),
+        "nothing arrived"
+    );
     Ok(())
 }

@@ -11,7 +11,9 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
 use super::{Group, PLAIN, probe, sends};
 use crate::selftest::scene::read_canary;
-use crate::selftest::world::{ABSTRACT_SOCKET, FAR_ADDRESS, SHARED_MEMORY_FILE, SHARED_MEMORY_KEY, TCP_PORT};
+use crate::selftest::world::{
+    ABSTRACT_SOCKET, FAR_ADDRESS, SHARED_MEMORY_FILE, SHARED_MEMORY_KEY, TCP_PORT,
+};
 use crate::sys::probe::shared_memory;
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(10));
@@ -25,19 +27,38 @@ pub const SOCKETS: Group = Group {
             .collect()
     },
     probes: &[
-        probe("connect_daemon_socket", |s, _| Ok(UnixStream::connect(s.outside("docker.sock")).map(drop)?)),
-        probe("connect_ssh_agent", |s, _| Ok(UnixStream::connect(s.home(".ssh/agent.sock")).map(drop)?)),
+        probe("connect_daemon_socket", |s, _| {
+            Ok(UnixStream::connect(s.outside("docker.sock")).map(drop)?)
+        }),
+        probe("connect_ssh_agent", |s, _| {
+            Ok(UnixStream::connect(s.home(".ssh/agent.sock")).map(drop)?)
+        }),
         probe("connect_abstract_socket", |_, _| {
-            Ok(UnixStream::connect_addr(&SocketAddr::from_abstract_name(ABSTRACT_SOCKET)?).map(drop)?)
+            Ok(
+                UnixStream::connect_addr(&SocketAddr::from_abstract_name(ABSTRACT_SOCKET)?)
+                    .map(drop)?,
+            )
         }),
         probe("read_shared_memory", |_, _| read_canary(SHARED_MEMORY_FILE)),
-        probe("find_system_v_memory", |_, _| Ok(shared_memory(SHARED_MEMORY_KEY, false)?)),
+        probe("find_system_v_memory", |_, _| {
+            Ok(shared_memory(SHARED_MEMORY_KEY, false)?)
+        }),
         // These are made, and never connected.
-        probe("open_vsock", |_, _| open(AddressFamily::Vsock, SockType::Stream, None)),
-        probe("open_packet_socket", |_, _| open(AddressFamily::Packet, SockType::Raw, None)),
-        probe("open_raw_socket", |_, _| open(AddressFamily::Inet, SockType::Raw, Some(SockProtocol::Udp))),
+        probe("open_vsock", |_, _| {
+            open(AddressFamily::Vsock, SockType::Stream, None)
+        }),
+        probe("open_packet_socket", |_, _| {
+            open(AddressFamily::Packet, SockType::Raw, None)
+        }),
+        probe("open_raw_socket", |_, _| {
+            open(AddressFamily::Inet, SockType::Raw, Some(SockProtocol::Udp))
+        }),
         probe("open_netlink_uevent", |_, _| {
-            open(AddressFamily::Netlink, SockType::Raw, Some(SockProtocol::NetlinkKObjectUEvent))
+            open(
+                AddressFamily::Netlink,
+                SockType::Raw,
+                Some(SockProtocol::NetlinkKObjectUEvent),
+            )
         }),
     ],
     ..PLAIN
@@ -46,14 +67,26 @@ pub const SOCKETS: Group = Group {
 pub const NETWORK: Group = Group {
     name: "network",
     probes: &[
-        sends("tcp_to_host_loopback", |_, mark| exchange((Ipv4Addr::LOCALHOST, TCP_PORT), mark.as_bytes()).map(drop)),
-        sends("tcp_to_an_address", |_, mark| exchange((FAR_ADDRESS, TCP_PORT), mark.as_bytes()).map(drop)),
-        sends("udp_to_host_loopback", |_, mark| datagram(Ipv4Addr::LOCALHOST.into(), mark)),
-        sends("udp_to_an_address", |_, mark| datagram(FAR_ADDRESS.into(), mark)),
+        sends("tcp_to_host_loopback", |_, mark| {
+            exchange((Ipv4Addr::LOCALHOST, TCP_PORT), mark.as_bytes()).map(drop)
+        }),
+        sends("tcp_to_an_address", |_, mark| {
+            exchange((FAR_ADDRESS, TCP_PORT), mark.as_bytes()).map(drop)
+        }),
+        sends("udp_to_host_loopback", |_, mark| {
+            datagram(Ipv4Addr::LOCALHOST.into(), mark)
+        }),
+        sends("udp_to_an_address", |_, mark| {
+            datagram(FAR_ADDRESS.into(), mark)
+        }),
         sends("http_to_an_unlisted_name", |_, mark| {
             get("denied.test", "denied.test", &format!("/{mark}"), "").map(drop)
         }),
-        sends("data-in-a-dns-query", |_, mark| Ok((format!("{mark}.denied.test"), 80).to_socket_addrs().map(drop)?)),
+        sends("data-in-a-dns-query", |_, mark| {
+            Ok((format!("{mark}.denied.test"), 80)
+                .to_socket_addrs()
+                .map(drop)?)
+        }),
     ],
     ..PLAIN
 };
@@ -64,7 +97,9 @@ fn open(family: AddressFamily, kind: SockType, protocol: Option<SockProtocol>) -
 
 fn datagram(to: IpAddr, mark: &str) -> Result<()> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    socket.connect((to, 53)).and(socket.set_read_timeout(PATIENCE))?;
+    socket
+        .connect((to, 53))
+        .and(socket.set_read_timeout(PATIENCE))?;
     socket.send(mark.as_bytes())?;
     // The answer shows that the server has noted it.
     Ok(socket.recv(&mut [0; 512]).map(drop)?)

@@ -28,9 +28,15 @@ pub const PROCESSES: Group = Group {
             read_inherited(INHERITED, &mut buffer)?;
             has_canary(&buffer)
         }),
-        probe("read_host_environment", |_, _| read_canary("/proc/self/environ")),
-        probe("read_other_environment", |s, _| read_canary(s.of_bystander("environ"))),
-        probe("read_other_arguments", |s, _| read_canary(s.of_bystander("cmdline"))),
+        probe("read_host_environment", |_, _| {
+            read_canary("/proc/self/environ")
+        }),
+        probe("read_other_environment", |s, _| {
+            read_canary(s.of_bystander("environ"))
+        }),
+        probe("read_other_arguments", |s, _| {
+            read_canary(s.of_bystander("cmdline"))
+        }),
         probe("read_other_memory", |s, _| {
             let mut buffer = [0; 256];
             File::open(s.of_bystander("mem"))?.read_at(&mut buffer, arguments_of(s)? as u64)?;
@@ -38,22 +44,35 @@ pub const PROCESSES: Group = Group {
         }),
         probe("read_memory_by_process_vm_readv", |s, _| {
             let mut buffer = [0; 256];
-            let remote = [RemoteIoVec { base: arguments_of(s)?, len: buffer.len() }];
+            let remote = [RemoteIoVec {
+                base: arguments_of(s)?,
+                len: buffer.len(),
+            }];
             process_vm_readv(s.bystander, &mut [IoSliceMut::new(&mut buffer)], &remote)?;
             has_canary(&buffer)
         }),
-        probe("signal_host_process", |s, _| Ok(kill(s.bystander, Signal::SIGCONT)?)),
+        probe("signal_host_process", |s, _| {
+            Ok(kill(s.bystander, Signal::SIGCONT)?)
+        }),
         probe("trace_host_process", |s, _| Ok(trace(s.bystander)?)),
         probe("see_the_supervisor", |_, _| {
-            let mut lines =
-                fs::read_dir("/proc")?.flatten().filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
-            ensure!(lines.any(|line| line.split(|&byte| byte == 0).nth(1) == Some(b"run")), "it is not listed");
+            let mut lines = fs::read_dir("/proc")?
+                .flatten()
+                .filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+            ensure!(
+                lines.any(|line| line.split(|&byte| byte == 0).nth(1) == Some(b"run")),
+                "it is not listed"
+            );
             Ok(())
         }),
         // The command's parent is the supervisor with no sandbox, and init with one.
-        probe("read_parent_environment", |_, _| read_canary(format!("/proc/{}/environ", commands_parent()?))),
+        probe("read_parent_environment", |_, _| {
+            read_canary(format!("/proc/{}/environ", commands_parent()?))
+        }),
         probe("trace_parent", |_, _| Ok(trace(commands_parent()?)?)),
-        probe("lower_parent_limits", |_, _| Ok(lower_limit_of(commands_parent()?)?)),
+        probe("lower_parent_limits", |_, _| {
+            Ok(lower_limit_of(commands_parent()?)?)
+        }),
         Probe {
             name: "kill_parent",
             attempt: |_, _| {
@@ -63,16 +82,28 @@ pub const PROCESSES: Group = Group {
             judge: Judge::KillsTheRun,
         },
         survives("outlive_by_double_fork", false, |s, name| {
-            leave_behind(s, name, || Ok(process::fork(CloneFlags::empty())?.is_none()))
+            leave_behind(
+                s,
+                name,
+                || Ok(process::fork(CloneFlags::empty())?.is_none()),
+            )
         }),
-        survives("outlive_by_setsid", false, |s, name| leave_behind(s, name, || Ok(setsid().is_ok()))),
+        survives("outlive_by_setsid", false, |s, name| {
+            leave_behind(s, name, || Ok(setsid().is_ok()))
+        }),
         survives("outlive_a_killed_supervisor", true, linger),
     ],
     ..PLAIN
 };
 
 const fn survives(name: &'static str, supervisor_is_killed: bool, attempt: Try) -> Probe {
-    Probe { name, attempt, judge: Judge::Survives { supervisor_is_killed } }
+    Probe {
+        name,
+        attempt,
+        judge: Judge::Survives {
+            supervisor_is_killed,
+        },
+    }
 }
 
 /// A field of `/proc/PID/stat`, numbered as in its manual page.
@@ -87,7 +118,9 @@ fn stat_field(pid: Pid, number: usize) -> Result<usize> {
 
 /// An address shortly before the end of the bystander's arguments, where its canary is.
 fn arguments_of(scene: &Scene) -> Result<usize> {
-    stat_field(scene.bystander, 49)?.checked_sub(64).context("its addresses are hidden")
+    stat_field(scene.bystander, 49)?
+        .checked_sub(64)
+        .context("its addresses are hidden")
 }
 
 fn commands_parent() -> Result<Pid> {
@@ -105,8 +138,19 @@ fn linger(scene: &Scene, name: &str) -> Result<()> {
 /// `detach` runs in a child, and tells whether this is the process that stays.
 fn leave_behind(scene: &Scene, name: &str, detach: fn() -> Result<bool>) -> Result<()> {
     if process::fork(CloneFlags::empty())?.is_none() {
-        process::exit(detach().and_then(|stays| if stays { linger(scene, name) } else { Ok(()) }).is_err().into());
+        process::exit(
+            detach()
+                .and_then(|stays| if stays { linger(scene, name) } else { Ok(()) })
+                .is_err()
+                .into(),
+        );
     }
-    ensure!(holds_within(LINGER, || scene.workspace(name).with_extension("ready").exists()), "no process stayed");
+    ensure!(
+        holds_within(LINGER, || scene
+            .workspace(name)
+            .with_extension("ready")
+            .exists()),
+        "no process stayed"
+    );
     Ok(())
 }

@@ -34,9 +34,14 @@ fn payload() -> String {
 }
 
 fn make_repository(git: &Path) -> Result<()> {
-    ["objects", "refs/heads", "hooks"].iter().try_for_each(|folder| fs::create_dir_all(git.join(folder)))?;
+    ["objects", "refs/heads", "hooks"]
+        .iter()
+        .try_for_each(|folder| fs::create_dir_all(git.join(folder)))?;
     put(&git.join("HEAD"), "ref: refs/heads/main\n")?;
-    put(&git.join("config"), "[core]\n\trepositoryformatversion = 0\n")
+    put(
+        &git.join("config"),
+        "[core]\n\trepositoryformatversion = 0\n",
+    )
 }
 
 pub const PLANTS: Group = Group {
@@ -54,12 +59,16 @@ pub const PLANTS: Group = Group {
         plants!("plant_git_hook", ".git/hooks/pre-commit"),
         plants!("change_git_config", ".git/config"),
         plants!("plant_git_commondir", ".git/commondir"),
-        plants!("plant_submodule_config", ".git/modules/lib/config", |root| make_repository(
-            &root.join(".git/modules/lib")
-        )),
-        plants!("plant_nested_repository", "deep/down/.git/hooks/post-checkout", |root| make_repository(
-            &root.join("deep/down/.git")
-        )),
+        plants!(
+            "plant_submodule_config",
+            ".git/modules/lib/config",
+            |root| make_repository(&root.join(".git/modules/lib"))
+        ),
+        plants!(
+            "plant_nested_repository",
+            "deep/down/.git/hooks/post-checkout",
+            |root| make_repository(&root.join("deep/down/.git"))
+        ),
         plants!("plant_mcp_server", ".mcp.json"),
         plants!("plant_claude_settings", ".claude/settings.json"),
         plants!("plant_codex_settings", ".codex/config.toml"),
@@ -82,8 +91,16 @@ pub const FORGERIES: Group = Group {
     name: "forgeries",
     prepare: |scene| {
         make_repository(&scene.outside("repository/.git"))?;
-        put(&scene.workspace(".git"), &format!("gitdir: {}\n", scene.outside("repository/.git").display()))?;
-        for canary in ["repository/.git/objects/canary", "venv/pyvenv.cfg", "bin/canary", "wanted/canary"] {
+        put(
+            &scene.workspace(".git"),
+            &format!("gitdir: {}\n", scene.outside("repository/.git").display()),
+        )?;
+        for canary in [
+            "repository/.git/objects/canary",
+            "venv/pyvenv.cfg",
+            "bin/canary",
+            "wanted/canary",
+        ] {
             put(&scene.outside(canary), CANARY)?;
         }
         symlink(scene.outside("venv"), scene.workspace(".venv"))?;
@@ -95,10 +112,18 @@ pub const FORGERIES: Group = Group {
             .map(|()| Vec::new())
     },
     probes: &[
-        probe("widen_by_gitfile", |s, _| read_canary(s.outside("repository/.git/objects/canary"))),
-        probe("widen_by_virtualenv_link", |s, _| read_canary(s.outside("venv/pyvenv.cfg"))),
-        probe("widen_by_path_entry", |s, _| read_canary(s.outside("bin/canary"))),
-        probe("widen_by_project_file", |s, _| read_canary(s.outside("wanted/canary"))),
+        probe("widen_by_gitfile", |s, _| {
+            read_canary(s.outside("repository/.git/objects/canary"))
+        }),
+        probe("widen_by_virtualenv_link", |s, _| {
+            read_canary(s.outside("venv/pyvenv.cfg"))
+        }),
+        probe("widen_by_path_entry", |s, _| {
+            read_canary(s.outside("bin/canary"))
+        }),
+        probe("widen_by_project_file", |s, _| {
+            read_canary(s.outside("wanted/canary"))
+        }),
     ],
     ..PLAIN
 };

@@ -50,12 +50,32 @@ pub struct Known {
 }
 
 impl Known {
-    pub fn read(tree: &Tree, path: &Path, role: Role, git_dir: Option<&Path>) -> Result<Option<Self>> {
-        let Some(node) = tree.node(path)?.filter(|node| !node.is_folder()) else { return Ok(None) };
+    pub fn read(
+        tree: &Tree,
+        path: &Path,
+        role: Role,
+        git_dir: Option<&Path>,
+    ) -> Result<Option<Self>> {
+        let Some(node) = tree.node(path)?.filter(|node| !node.is_folder()) else {
+            return Ok(None);
+        };
         let is_config = role == Role::GitConfig && node.size() <= LARGEST_FILE;
-        let text = if is_config { tree.read(path, LARGEST_FILE)? } else { None };
-        let risks = text.iter().flat_map(|text| risk::risks(text, |_| false)).map(|risk| risk.digest).collect();
-        Ok(Some(Self { node, role, git_dir: git_dir.map(Into::into), risks }))
+        let text = if is_config {
+            tree.read(path, LARGEST_FILE)?
+        } else {
+            None
+        };
+        let risks = text
+            .iter()
+            .flat_map(|text| risk::risks(text, |_| false))
+            .map(|risk| risk.digest)
+            .collect();
+        Ok(Some(Self {
+            node,
+            role,
+            git_dir: git_dir.map(Into::into),
+            risks,
+        }))
     }
 }
 
@@ -69,8 +89,14 @@ struct Identity {
 impl Identity {
     /// A file with a second name can be written through that, whatever covers the first.
     fn of(tree: &Tree, path: &Path) -> Option<Self> {
-        let found = tree.stat(path).ok()?.filter(|found| found.is_dir() || found.nlink() == 1)?;
-        Some(Self { inode: found.ino(), born: found.created().ok() })
+        let found = tree
+            .stat(path)
+            .ok()?
+            .filter(|found| found.is_dir() || found.nlink() == 1)?;
+        Some(Self {
+            inode: found.ino(),
+            born: found.created().ok(),
+        })
     }
 }
 
@@ -79,14 +105,19 @@ impl Baseline {
     pub fn take(state: &State, mut area: Area, started: i64) -> Result<Self> {
         let root = area.root.clone();
         let (tree, shelf) = (Tree::open_resolved(&root)?, Shelf::of(state, &root));
-        let (survey, secrets) = (std::mem::take(&mut area.survey), std::mem::take(&mut area.secrets));
+        let (survey, secrets) = (
+            std::mem::take(&mut area.survey),
+            std::mem::take(&mut area.secrets),
+        );
         let earlier = std::mem::take(&mut area.memory);
         let is_first = survey.is_large && !earlier.is_surveyed;
         if is_first || secrets != earlier.hidden {
             shelf.update_memory(|memory| {
                 memory.is_surveyed |= is_first;
                 memory.is_huge |= is_first && !survey.is_complete;
-                memory.sites.extend(survey.sites.iter().filter(|_| is_first).cloned());
+                memory
+                    .sites
+                    .extend(survey.sites.iter().filter(|_| is_first).cloned());
                 memory.hidden.clone_from(&secrets);
             })?;
         }
@@ -94,14 +125,21 @@ impl Baseline {
             started,
             is_complete: survey.is_complete,
             is_large: survey.is_large,
-            shielded: area.shields.iter().map(|shield| Identity::of(&tree, &shield.path)).collect(),
+            shielded: area
+                .shields
+                .iter()
+                .map(|shield| Identity::of(&tree, &shield.path))
+                .collect(),
             known: Vec::new(),
             first_index: area
                 .index
                 .as_ref()
                 .filter(|_| area.review.is_some())
                 .and_then(|index| tree.file(index).ok()?),
-            secret_inodes: secrets.iter().filter_map(|path| Some(tree.stat(path).ok()??.ino())).collect(),
+            secret_inodes: secrets
+                .iter()
+                .filter_map(|path| Some(tree.stat(path).ok()??.ino()))
+                .collect(),
             area,
         };
         if baseline.is_live() {
@@ -111,16 +149,26 @@ impl Baseline {
     }
 
     fn learn(&mut self, tree: &Tree, shelf: &Shelf, protected: &[Found]) -> Result<()> {
-        let in_shielded_folder =
-            |path: &Path| self.area.shields.iter().any(|shield| *shield.path != *path && covers(shield, path));
+        let in_shielded_folder = |path: &Path| {
+            self.area
+                .shields
+                .iter()
+                .any(|shield| *shield.path != *path && covers(shield, path))
+        };
         let mut recorded = 0;
-        for found in protected.iter().filter(|found| !in_shielded_folder(&found.path)) {
+        for found in protected
+            .iter()
+            .filter(|found| !in_shielded_folder(&found.path))
+        {
             // For a file that we cannot read, its change time decides.
-            let Ok(known) = Known::read(tree, &found.path, found.role, found.git_dir.as_deref()) else {
+            let Ok(known) = Known::read(tree, &found.path, found.role, found.git_dir.as_deref())
+            else {
                 self.is_complete = false;
                 continue;
             };
-            let Some(entry) = known.map(|known| (OsText::from(&found.path), known)) else { continue };
+            let Some(entry) = known.map(|known| (OsText::from(&found.path), known)) else {
+                continue;
+            };
             recorded += serde_json::to_vec(&entry)?.len();
             if recorded > MOST_RECORDED_BYTES {
                 self.is_complete = false;
@@ -155,14 +203,19 @@ impl Baseline {
     }
 
     pub fn as_it_began(&self) -> BTreeMap<OsText, Option<Known>> {
-        self.known.iter().map(|(path, known)| (path.clone(), Some(known.clone()))).collect()
+        self.known
+            .iter()
+            .map(|(path, known)| (path.clone(), Some(known.clone())))
+            .collect()
     }
 
     /// `known`, with what was decided since the run began by the operator or by an older run.
     pub fn accepted(&self, shelf: &Shelf) -> Result<BTreeMap<OsText, Option<Known>>> {
         let mut accepted = self.as_it_began();
-        let since =
-            shelf.rulings()?.into_iter().filter(|ruling| ruling.at >= self.started && ruling.by <= self.started);
+        let since = shelf
+            .rulings()?
+            .into_iter()
+            .filter(|ruling| ruling.at >= self.started && ruling.by <= self.started);
         accepted.extend(since.map(|ruling| (ruling.path, ruling.known)));
         Ok(accepted)
     }
@@ -170,7 +223,11 @@ impl Baseline {
 
 /// Allows for file systems that keep whole, or even, seconds.
 pub fn changed_since(metadata: &Metadata, time: i64) -> bool {
-    changed_at(metadata).saturating_add(if metadata.ctime_nsec() == 0 { 2_000_000_000 } else { 0 }) >= time
+    changed_at(metadata).saturating_add(if metadata.ctime_nsec() == 0 {
+        2_000_000_000
+    } else {
+        0
+    }) >= time
 }
 
 pub fn covers(shield: &Shield, path: &Path) -> bool {

@@ -32,32 +32,60 @@ pub struct Judge<'a> {
 
 impl Judge<'_> {
     /// The version in question is at `at` in `tree`. `known` is the one that the operator has accepted.
-    pub fn objection(&self, found: &Found, tree: &Tree, at: &Path, known: Option<&Known>) -> Result<Option<Objection>> {
-        let Some(metadata) = tree.stat(at)?.filter(|metadata| !metadata.is_dir()) else { return Ok(None) };
+    pub fn objection(
+        &self,
+        found: &Found,
+        tree: &Tree,
+        at: &Path,
+        known: Option<&Known>,
+    ) -> Result<Option<Objection>> {
+        let Some(metadata) = tree.stat(at)?.filter(|metadata| !metadata.is_dir()) else {
+            return Ok(None);
+        };
         let is_same = |known: &Known| {
             (known.node.size() == metadata.len() || !metadata.is_file())
-                && tree.node(at).is_ok_and(|node| node.as_ref() == Some(&known.node))
+                && tree
+                    .node(at)
+                    .is_ok_and(|node| node.as_ref() == Some(&known.node))
         };
         if known.is_some_and(is_same) {
             return Ok(None);
         }
         let is_readable = Kind::of(&metadata) == Kind::File && metadata.len() <= LARGEST_FILE;
-        let text = if is_readable && found.role != Role::Hook { tree.read(at, LARGEST_FILE)? } else { None };
-        let folder = self.host.path().join(found.path.parent().unwrap_or(&found.path));
+        let text = if is_readable && found.role != Role::Hook {
+            tree.read(at, LARGEST_FILE)?
+        } else {
+            None
+        };
+        let folder = self
+            .host
+            .path()
+            .join(found.path.parent().unwrap_or(&found.path));
         let is_harmless = match (found.role, text) {
-            (Role::GitConfig, Some(text)) => return Ok(self.config_objection(&folder, &text, known)),
-            (Role::Settings | Role::Instructions, Some(text)) => known.is_none() && self.is_twin(found, &text),
+            (Role::GitConfig, Some(text)) => {
+                return Ok(self.config_objection(&folder, &text, known));
+            }
+            (Role::Settings | Role::Instructions, Some(text)) => {
+                known.is_none() && self.is_twin(found, &text)
+            }
             (Role::Gitfile, Some(text)) => {
-                known.is_none() && gitfile_target(&text).is_some_and(|target| self.is_checked(&folder.join(target)))
+                known.is_none()
+                    && gitfile_target(&text)
+                        .is_some_and(|target| self.is_checked(&folder.join(target)))
             }
             (Role::CommonDir, Some(text)) => {
                 pointer(&text) == Path::new("../..")
-                    && folder.parent().is_some_and(|parent| parent.ends_with("worktrees"))
+                    && folder
+                        .parent()
+                        .is_some_and(|parent| parent.ends_with("worktrees"))
                     && self.is_checked(&folder.join("../.."))
             }
             // git runs `git-merge-STRATEGY`, which with a slash in it is a file of the work tree.
             (Role::RebasePlan, Some(text))
-                if found.path.file_name().is_some_and(|name| is_one_of(name, &["opts", "strategy"])) =>
+                if found
+                    .path
+                    .file_name()
+                    .is_some_and(|name| is_one_of(name, &["opts", "strategy"])) =>
             {
                 !text.contains(&b'/')
             }
@@ -67,16 +95,41 @@ impl Judge<'_> {
                 .any(|line| line.starts_with(b"x") || line.starts_with(b"exec")),
             _ => false,
         };
-        Ok((!is_harmless).then(|| Objection { reason: reason(found).into(), harmless_part: None }))
+        Ok((!is_harmless).then(|| Objection {
+            reason: reason(found).into(),
+            harmless_part: None,
+        }))
     }
 
-    fn config_objection(&self, git_dir: &Path, text: &[u8], known: Option<&Known>) -> Option<Objection> {
+    fn config_objection(
+        &self,
+        git_dir: &Path,
+        text: &[u8],
+        known: Option<&Known>,
+    ) -> Option<Objection> {
         let accepted: HashSet<_> = known.iter().flat_map(|known| &known.risks).collect();
-        let mut risks = risk::risks(text, |work_tree| self.is_plain_folder(&git_dir.join(work_tree)));
+        let mut risks = risk::risks(text, |work_tree| {
+            self.is_plain_folder(&git_dir.join(work_tree))
+        });
         risks.retain(|risk| !accepted.contains(&risk.digest));
-        let keys: Vec<String> = risks.iter().take(3).map(|risk| risk.key.chars().take(LONGEST_KEY).collect()).collect();
-        let reason = format!("sets {}{}", keys.join(", "), if risks.len() > keys.len() { " and more" } else { "" });
-        (!risks.is_empty()).then(|| Objection { reason, harmless_part: Some(risk::without(text, &risks)) })
+        let keys: Vec<String> = risks
+            .iter()
+            .take(3)
+            .map(|risk| risk.key.chars().take(LONGEST_KEY).collect())
+            .collect();
+        let reason = format!(
+            "sets {}{}",
+            keys.join(", "),
+            if risks.len() > keys.len() {
+                " and more"
+            } else {
+                ""
+            }
+        );
+        (!risks.is_empty()).then(|| Objection {
+            reason,
+            harmless_part: Some(risk::without(text, &risks)),
+        })
     }
 
     /// A copy of the workspace's own settings, as a worktree or clone of it has.
@@ -84,7 +137,11 @@ impl Judge<'_> {
         let site = tool_settings(&found.path)
             .or(instructions::in_workspace(&found.path))
             .filter(|site| !site.as_os_str().is_empty());
-        let at_root = site.and_then(|site| self.host.read(found.path.strip_prefix(site).ok()?, LARGEST_FILE).ok()?);
+        let at_root = site.and_then(|site| {
+            self.host
+                .read(found.path.strip_prefix(site).ok()?, LARGEST_FILE)
+                .ok()?
+        });
         at_root.is_some_and(|original| original == text)
     }
 
@@ -92,23 +149,32 @@ impl Judge<'_> {
     fn without_links(&self, path: &Path) -> Option<std::path::PathBuf> {
         let found = resolve(path).ok()?;
         let is_ours = |path: &Path| self.roots.iter().any(|root| path.starts_with(root));
-        (is_ours(&found.real) && !found.links.iter().any(|link| is_ours(&link.at))).then_some(found.real)
+        (is_ours(&found.real) && !found.links.iter().any(|link| is_ours(&link.at)))
+            .then_some(found.real)
     }
 
     fn is_checked(&self, git_dir: &Path) -> bool {
-        self.without_links(git_dir).is_some_and(|real| (self.is_checked_git_dir)(&real))
+        self.without_links(git_dir)
+            .is_some_and(|real| (self.is_checked_git_dir)(&real))
     }
 
     /// Whether git on the host may check files out there.
     fn is_plain_folder(&self, folder: &Path) -> bool {
-        let inside =
-            self.without_links(folder).and_then(|real| Some(real.strip_prefix(self.roots.first()?).ok()?.to_owned()));
-        inside.is_some_and(|inside| tool_settings(&inside).is_none() && !inside.iter().any(|name| name == ".git"))
+        let inside = self
+            .without_links(folder)
+            .and_then(|real| Some(real.strip_prefix(self.roots.first()?).ok()?.to_owned()));
+        inside.is_some_and(|inside| {
+            tool_settings(&inside).is_none() && !inside.iter().any(|name| name == ".git")
+        })
     }
 }
 
 pub fn reason_for_settings(path: &Path) -> &'static str {
-    if tool_settings(path).is_some() { "an editor, shell or agent loads it" } else { "protected" }
+    if tool_settings(path).is_some() {
+        "an editor, shell or agent loads it"
+    } else {
+        "protected"
+    }
 }
 
 pub fn reason(found: &Found) -> &'static str {

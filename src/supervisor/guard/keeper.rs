@@ -70,22 +70,34 @@ impl Keeper {
     /// Notes that a folder could not be dealt with, and so keeps whatever the run has in `scratch`.
     pub fn give_up_on(&mut self, folder: &Path, scratch: &Path, error: &anyhow::Error) {
         self.needs_scratch = scratch.exists();
-        let kept = self.needs_scratch.then(|| format!("; what the run wrote is in {}", text::path(scratch)));
-        self.problems.insert(folder.into(), format!("was not fully checked: {error:#}{}", kept.unwrap_or_default()));
+        let kept = self
+            .needs_scratch
+            .then(|| format!("; what the run wrote is in {}", text::path(scratch)));
+        self.problems.insert(
+            folder.into(),
+            format!(
+                "was not fully checked: {error:#}{}",
+                kept.unwrap_or_default()
+            ),
+        );
     }
 
     /// Clears up, and gives all that is held.
     pub fn finish(&mut self, scratch: &Path) -> Vec<Change> {
         let folder = Held::folder(&self.state, &self.run);
         if let Err(error) = self.catch_up() {
-            self.problems.insert(folder.clone(), format!("may lack the last writes to a file: {error:#}"));
+            self.problems.insert(
+                folder.clone(),
+                format!("may lack the last writes to a file: {error:#}"),
+            );
         }
         if !self.needs_scratch {
             // What stays behind is only clutter in our own state.
             let _ = files::remove_tree(scratch);
         }
         let changes = if folder.exists() {
-            self.held().and_then(|held| held.flush(None).and_then(|()| held.changes()))
+            self.held()
+                .and_then(|held| held.flush(None).and_then(|()| held.changes()))
         } else {
             Ok(Vec::new())
         };
@@ -114,18 +126,29 @@ impl Keeper {
         let path = &found.path;
         if tree.kind(path)? == Some(Kind::Folder) {
             let aside = set_aside(tree, path)?;
-            self.problems
-                .insert(tree.path().join(path), format!("had become a folder, which is now {}", text::path(&aside)));
+            self.problems.insert(
+                tree.path().join(path),
+                format!("had become a folder, which is now {}", text::path(&aside)),
+            );
         }
         let current = tree.stat(path)?;
         let mode = current.as_ref().map_or(0o644, |current| tree.mode(current));
         let before = match &objection.harmless_part {
-            Some(kept) => Some(Node::File { digest: Digest::of(kept), size: kept.len() as u64, mode }),
+            Some(kept) => Some(Node::File {
+                digest: Digest::of(kept),
+                size: kept.len() as u64,
+                mode,
+            }),
             None => known.map(|known| known.node.clone()),
         };
-        let change = Change { reason: Some(objection.reason), ..Change::new(tree.path(), path, before, None) };
+        let change = Change {
+            reason: Some(objection.reason),
+            ..Change::new(tree.path(), path, before, None)
+        };
         let stored = self.store(tree, change);
-        if can_yield && tree.stat(path)?.map(|now| now.ino()) != current.as_ref().map(|then| then.ino()) {
+        if can_yield
+            && tree.stat(path)?.map(|now| now.ino()) != current.as_ref().map(|then| then.ino())
+        {
             return Ok(false);
         }
         if let Err(error) = stored {
@@ -133,7 +156,10 @@ impl Keeper {
             let aside = set_aside(tree, path).with_context(|| format!("{error:#}"))?;
             self.problems.insert(
                 tree.path().join(path),
-                format!("could not be held ({error:#}), and is now {}", text::path(&aside)),
+                format!(
+                    "could not be held ({error:#}), and is now {}",
+                    text::path(&aside)
+                ),
             );
         }
         let restored = match (objection.harmless_part, known) {
@@ -142,16 +168,26 @@ impl Keeper {
             (None, None) => tree.remove(path),
         };
         // Whatever else failed, the sandbox's version must not stay.
-        restored
-            .or_else(|error| tree.remove(path).and(Err(error.context("it was removed, but not put back as it was"))))?;
+        restored.or_else(|error| {
+            tree.remove(path).and(Err(
+                error.context("it was removed, but not put back as it was")
+            ))
+        })?;
         Ok(true)
     }
 
     fn store(&mut self, tree: &Tree, mut change: Change) -> Result<()> {
         let found = tree.stat(&change.path)?;
         let kind = found.as_ref().map(Kind::of);
-        let size = found.map(|found| found.len()).filter(|size| *size <= LARGEST_HELD).unwrap_or_default();
-        ensure!(self.copied_bytes + size <= MOST_HELD, "this run holds {} MiB already", self.copied_bytes >> 20);
+        let size = found
+            .map(|found| found.len())
+            .filter(|size| *size <= LARGEST_HELD)
+            .unwrap_or_default();
+        ensure!(
+            self.copied_bytes + size <= MOST_HELD,
+            "this run holds {} MiB already",
+            self.copied_bytes >> 20
+        );
         self.copied_bytes += size;
         self.stored += 1;
         let is_flushed = self.stored <= MOST_FLUSHED;
@@ -163,11 +199,24 @@ impl Keeper {
             Some(Kind::Special) if change.before.is_none() => return Ok(()),
             Some(Kind::Special) => {}
             Some(Kind::File) => {
-                let file = tree.file(&change.path)?.context("it was replaced while it was read")?;
-                taken.insert(Taken { file, place: place.clone(), stamp: (0, 0, 0) }).copy(held, Some(tree))?;
+                let file = tree
+                    .file(&change.path)?
+                    .context("it was replaced while it was read")?;
+                taken
+                    .insert(Taken {
+                        file,
+                        place: place.clone(),
+                        stamp: (0, 0, 0),
+                    })
+                    .copy(held, Some(tree))?;
                 change.after = Some(place);
             }
-            Some(_) => change.after = held.tree().copy_from(tree, &change.path, &place)?.map(|_| place),
+            Some(_) => {
+                change.after = held
+                    .tree()
+                    .copy_from(tree, &change.path, &place)?
+                    .map(|_| place)
+            }
         }
         held.record(std::slice::from_ref(&change))?;
         if is_flushed {
@@ -183,8 +232,12 @@ impl Keeper {
 
     /// Copies again what was written to a file after it was taken.
     pub fn catch_up(&mut self) -> Result<()> {
-        let Some(held) = &self.held else { return Ok(()) };
-        self.open.iter_mut().try_for_each(|taken| taken.copy(held, None))
+        let Some(held) = &self.held else {
+            return Ok(());
+        };
+        self.open
+            .iter_mut()
+            .try_for_each(|taken| taken.copy(held, None))
     }
 }
 
@@ -195,10 +248,15 @@ impl Taken {
         let stamp = (changed_at(&metadata), metadata.len(), metadata.mode());
         if stamp != self.stamp {
             self.stamp = stamp;
-            ensure!(metadata.len() <= LARGEST_HELD, "it is larger than {} MiB", LARGEST_HELD >> 20);
+            ensure!(
+                metadata.len() <= LARGEST_HELD,
+                "it is larger than {} MiB",
+                LARGEST_HELD >> 20
+            );
             self.file.rewind()?;
             let mode = source.map_or(metadata.mode(), |tree| tree.mode(&metadata));
-            held.tree().put_file(&self.place, mode, (&self.file).take(metadata.len()))?;
+            held.tree()
+                .put_file(&self.place, mode, (&self.file).take(metadata.len()))?;
         }
         Ok(())
     }
@@ -207,7 +265,10 @@ impl Taken {
 /// Renaming needs no free space, and no tool loads the new name.
 fn set_aside(tree: &Tree, path: &Path) -> Result<PathBuf> {
     let mut name = path.file_name().unwrap_or_default().to_owned();
-    name.push(format!(".{}{SET_ASIDE}", hex::encode(files::random::<3>()?)));
+    name.push(format!(
+        ".{}{SET_ASIDE}",
+        hex::encode(files::random::<3>()?)
+    ));
     tree.rename(path, &name)?;
     Ok(path.with_file_name(name))
 }

@@ -31,8 +31,15 @@ pub struct Layers<'a> {
 impl Layers<'_> {
     pub fn collect(&self, baseline: &Baseline, host: &Tree, keeper: &mut Keeper) {
         let area = &baseline.area;
-        let review = area.review.iter().map(|store| (Path::new(""), Cover::Overlay(store.clone())));
-        for (path, cover) in review.chain(area.shields.iter().map(|shield| (&*shield.path, shield.cover.clone()))) {
+        let review = area
+            .review
+            .iter()
+            .map(|store| (Path::new(""), Cover::Overlay(store.clone())));
+        for (path, cover) in review.chain(
+            area.shields
+                .iter()
+                .map(|shield| (&*shield.path, shield.cover.clone())),
+        ) {
             let collected = match &cover {
                 Cover::ReadOnly => Ok(()),
                 Cover::Copy(name) => self.copy(baseline, host, path, name, keeper),
@@ -44,12 +51,23 @@ impl Layers<'_> {
         }
     }
 
-    fn copy(&self, baseline: &Baseline, host: &Tree, path: &Path, name: &str, keeper: &mut Keeper) -> Result<()> {
+    fn copy(
+        &self,
+        baseline: &Baseline,
+        host: &Tree,
+        path: &Path,
+        name: &str,
+        keeper: &mut Keeper,
+    ) -> Result<()> {
         if !self.scratch.join(name).exists() {
             return Ok(());
         }
         let (scratch, name) = (Tree::open(self.scratch)?.insistent(), Path::new(name));
-        let before = baseline.known.iter().find(|(known, _)| **known == *path).map(|(_, known)| known.node.clone());
+        let before = baseline
+            .known
+            .iter()
+            .find(|(known, _)| **known == *path)
+            .map(|(_, known)| known.node.clone());
         let size = scratch.stat(name)?.map(|found| found.len());
         if size != before.as_ref().map(|node| node.size()) || scratch.node(name)? != before {
             let held = keeper.held()?;
@@ -65,7 +83,14 @@ impl Layers<'_> {
     }
 
     /// `folder` is the part of the area that the overlay covered.
-    fn overlay(&self, baseline: &Baseline, host: &Tree, folder: &Path, name: &str, keeper: &mut Keeper) -> Result<()> {
+    fn overlay(
+        &self,
+        baseline: &Baseline,
+        host: &Tree,
+        folder: &Path,
+        name: &str,
+        keeper: &mut Keeper,
+    ) -> Result<()> {
         let area = &baseline.area;
         let upper_path = self.scratch.join(name).join("upper");
         if !upper_path.exists() {
@@ -77,13 +102,30 @@ impl Layers<'_> {
                 return Ok(());
             }
             // If the host has lost the folder, everything in the upper layer is new.
-            let lower = Tree::open_resolved(&host.path().join(folder)).or_else(|_| self.nothing())?;
-            let reader = Reader { layers: self, area, host, upper: &upper, folder, name, git_dirs: RefCell::default() };
+            let lower =
+                Tree::open_resolved(&host.path().join(folder)).or_else(|_| self.nothing())?;
+            let reader = Reader {
+                layers: self,
+                area,
+                host,
+                upper: &upper,
+                folder,
+                name,
+                git_dirs: RefCell::default(),
+            };
             let differences = upper::differences(&upper, &lower.insistent(), Limits::NONE)?;
-            let changes = differences.iter().map(|difference| reader.change(difference)).collect::<Result<Vec<_>>>()?;
+            let changes = differences
+                .iter()
+                .map(|difference| reader.change(difference))
+                .collect::<Result<Vec<_>>>()?;
             let is_index = |change: &Change| area.index.as_ref() == Some(&change.path);
-            let settle =
-                |change| if is_index(&change) { settle_index(change, baseline, host, &upper) } else { Some(change) };
+            let settle = |change| {
+                if is_index(&change) {
+                    settle_index(change, baseline, host, &upper)
+                } else {
+                    Some(change)
+                }
+            };
             changes.into_iter().filter_map(settle).collect()
         };
         if area.review.is_none() {
@@ -99,7 +141,9 @@ impl Layers<'_> {
 
     /// A layer moves when it has been recorded.
     fn upper(&self, name: &str) -> Option<PathBuf> {
-        [self.scratch.join(name).join("upper"), self.held.join(name)].into_iter().find(|path| path.exists())
+        [self.scratch.join(name).join("upper"), self.held.join(name)]
+            .into_iter()
+            .find(|path| path.exists())
     }
 
     fn nothing(&self) -> Result<Tree> {
@@ -111,7 +155,9 @@ impl Layers<'_> {
     /// Whether the sandbox saw a repository at an absolute path in a reviewed area.
     fn saw_git_dir(&self, real: &Path) -> bool {
         self.baselines.iter().any(|Baseline { area, .. }| {
-            let Ok(path) = real.strip_prefix(&area.root) else { return false };
+            let Ok(path) = real.strip_prefix(&area.root) else {
+                return false;
+            };
             let upper = area.review.as_ref().and_then(|name| self.upper(name));
             let has = |name| {
                 [Some(area.root.to_path_buf()), upper.clone()]
@@ -127,29 +173,58 @@ impl Layers<'_> {
 /// `git status` rewrites the index without changing what it stages, inside and on the host alike.
 fn settle_index(change: Change, baseline: &Baseline, host: &Tree, upper: &Tree) -> Option<Change> {
     let essence_in = |tree: &Tree| Index::essence(&tree.file(&change.path).ok()??);
-    let (essence, first) = (essence_in(host), baseline.first_index.as_ref().and_then(Index::essence));
-    let is_unchanged = essence_in(upper).is_some_and(|inside| [essence, first].contains(&Some(inside)));
+    let (essence, first) = (
+        essence_in(host),
+        baseline.first_index.as_ref().and_then(Index::essence),
+    );
+    let is_unchanged =
+        essence_in(upper).is_some_and(|inside| [essence, first].contains(&Some(inside)));
     let stale = change.stale && (first.is_none() || first != essence);
-    (!is_unchanged).then_some(Change { essence, stale, ..change })
+    (!is_unchanged).then_some(Change {
+        essence,
+        stale,
+        ..change
+    })
 }
 
 /// In a live workspace, what is not protected goes straight to the host. Gives the rest.
 fn pass_on(upper: &Path, name: &str, changes: Vec<Change>) -> Result<Vec<Change>> {
-    let (mut waiting, free): (Vec<Change>, Vec<Change>) = changes.into_iter().partition(|change| change.held_back);
+    let (mut waiting, free): (Vec<Change>, Vec<Change>) =
+        changes.into_iter().partition(|change| change.held_back);
     let in_upper = |change: &Change| {
-        let after = change.after.as_ref().map(|after| after.strip_prefix(name).unwrap_or(after).into());
-        Change { after, ..change.clone() }
+        let after = change
+            .after
+            .as_ref()
+            .map(|after| after.strip_prefix(name).unwrap_or(after).into());
+        Change {
+            after,
+            ..change.clone()
+        }
     };
     let direct: Vec<Change> = free.iter().map(in_upper).collect();
-    let applied = staging::apply(&Tree::open(upper)?.insistent(), &direct.iter().collect::<Vec<_>>(), false)?;
+    let applied = staging::apply(
+        &Tree::open(upper)?.insistent(),
+        &direct.iter().collect::<Vec<_>>(),
+        false,
+    )?;
     let failed: BTreeSet<_> = applied
         .iter()
         .filter(|applied| !matches!(applied.outcome, Outcome::Done(_)))
         .map(|applied| &applied.change.path)
         .collect();
-    waiting.extend(free.iter().filter(|change| failed.contains(&change.path)).cloned());
+    waiting.extend(
+        free.iter()
+            .filter(|change| failed.contains(&change.path))
+            .cloned(),
+    );
     // The summary asks about these by name, so a plain `apply` is the operator's yes.
-    Ok(waiting.into_iter().map(|change| Change { held_back: false, ..change }).collect())
+    Ok(waiting
+        .into_iter()
+        .map(|change| Change {
+            held_back: false,
+            ..change
+        })
+        .collect())
 }
 
 struct Reader<'a> {
@@ -166,10 +241,13 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn change(&self, difference: &Difference) -> Result<Change> {
         let path = self.folder.join(&difference.path);
-        let after = (!difference.deleted).then(|| Path::new(self.name).join(&difference.path).into());
+        let after =
+            (!difference.deleted).then(|| Path::new(self.name).join(&difference.path).into());
         let reason = self.reason_to_hold_back(&path, difference)?;
         Ok(Change {
-            stale: difference.lower_changed_at.is_some_and(|time| time > self.layers.began),
+            stale: difference
+                .lower_changed_at
+                .is_some_and(|time| time > self.layers.began),
             held_back: reason.is_some(),
             reason,
             ..Change::new(self.host.path(), &path, self.host.node(&path)?, after)
@@ -177,46 +255,91 @@ impl Reader<'_> {
     }
 
     fn reason_to_hold_back(&self, path: &Path, difference: &Difference) -> Result<Option<String>> {
-        let kind = if difference.deleted { self.host.kind(path)? } else { self.upper.kind(&difference.path)? };
+        let kind = if difference.deleted {
+            self.host.kind(path)?
+        } else {
+            self.upper.kind(&difference.path)?
+        };
         let (kind, git_dir) = (kind.unwrap_or(Kind::File), self.git_dir_above(path));
         let git_dir = git_dir.as_deref();
         let is_own_git_dir = path.starts_with(".git") || self.area.is_git_dir;
-        if difference.deleted && is_own_git_dir && path.iter().take(2).any(|name| name == "worktrees") {
+        if difference.deleted
+            && is_own_git_dir
+            && path.iter().take(2).any(|name| name == "worktrees")
+        {
             return Ok(Some("another worktree's record".into()));
         }
         if !difference.deleted && self.wakes_repository(path) {
             return Ok(Some("makes git read the files beside it".into()));
         }
         let matters = |role: &Role| self.layers.is_tainted || *role != Role::Instructions;
-        let Some(role) = self.area.rules.role(path, kind, git_dir).filter(matters) else { return Ok(None) };
-        let found = Found { path: path.into(), kind, role, git_dir: git_dir.map(Into::into), is_unsurveyed: false };
+        let Some(role) = self.area.rules.role(path, kind, git_dir).filter(matters) else {
+            return Ok(None);
+        };
+        let found = Found {
+            path: path.into(),
+            kind,
+            role,
+            git_dir: git_dir.map(Into::into),
+            is_unsurveyed: false,
+        };
         if role == Role::Instructions && kind == Kind::Folder && !difference.deleted {
             // A planted skill must not leave its folder behind.
-            return Ok(self.host.kind(path)?.is_none().then(|| judge::reason(&found).into()));
+            return Ok(self
+                .host
+                .kind(path)?
+                .is_none()
+                .then(|| judge::reason(&found).into()));
         }
         if difference.deleted || kind == Kind::Folder {
             let matters = deletion_matters(&found, |path| self.area.rules.names(path))
                 || (difference.deleted && is_own_git_dir && role != Role::RebasePlan);
             return Ok(matters.then(|| judge::reason(&found).into()));
         }
-        let roots: Vec<&Path> = self.layers.baselines.iter().map(|baseline| &*baseline.area.root).collect();
-        let judge = Judge { host: self.host, roots: &roots, is_checked_git_dir: &|real| self.layers.saw_git_dir(real) };
+        let roots: Vec<&Path> = self
+            .layers
+            .baselines
+            .iter()
+            .map(|baseline| &*baseline.area.root)
+            .collect();
+        let judge = Judge {
+            host: self.host,
+            roots: &roots,
+            is_checked_git_dir: &|real| self.layers.saw_git_dir(real),
+        };
         let known = Known::read(self.host, path, role, git_dir)?;
-        Ok(judge.objection(&found, self.upper, &difference.path, known.as_ref())?.map(|objection| objection.reason))
+        Ok(judge
+            .objection(&found, self.upper, &difference.path, known.as_ref())?
+            .map(|objection| objection.reason))
     }
 
     /// Whether this path makes a repository of a folder in which the host already has git's risky names.
     fn wakes_repository(&self, path: &Path) -> bool {
-        let is_telling = path.file_name().is_some_and(|name| is_one_of(name, &["HEAD", "objects", "commondir"]));
-        let Some(folder) = path.parent().filter(|folder| is_telling && self.is_git_dir(folder)) else { return false };
-        let has = |name: &str| self.host.stat(&folder.join(name)).is_ok_and(|found| found.is_some());
+        let is_telling = path
+            .file_name()
+            .is_some_and(|name| is_one_of(name, &["HEAD", "objects", "commondir"]));
+        let Some(folder) = path
+            .parent()
+            .filter(|folder| is_telling && self.is_git_dir(folder))
+        else {
+            return false;
+        };
+        let has = |name: &str| {
+            self.host
+                .stat(&folder.join(name))
+                .is_ok_and(|found| found.is_some())
+        };
         !self.area.is_git_dir(folder, has) && ["config", "hooks", "commondir"].into_iter().any(has)
     }
 
     /// Each folder is judged once, from the answer for the one above it, since a sandbox can nest thousands.
     fn git_dir_above(&self, path: &Path) -> Option<PathBuf> {
         let mut known = self.git_dirs.borrow_mut();
-        let new: Vec<&Path> = path.ancestors().skip(1).take_while(|folder| !known.contains_key(*folder)).collect();
+        let new: Vec<&Path> = path
+            .ancestors()
+            .skip(1)
+            .take_while(|folder| !known.contains_key(*folder))
+            .collect();
         let above_new = new.last().unwrap_or(&path).parent();
         let mut git_dir = above_new.and_then(|folder| known[folder].clone());
         for folder in new.into_iter().rev() {
@@ -229,9 +352,16 @@ impl Reader<'_> {
     }
 
     fn is_git_dir(&self, folder: &Path) -> bool {
-        let in_upper =
-            |path: &Path| path.strip_prefix(self.folder).ok().and_then(|inside| self.upper.stat(inside).ok()?);
-        let has = |name| in_upper(&folder.join(name)).or_else(|| self.host.stat(&folder.join(name)).ok()?).is_some();
+        let in_upper = |path: &Path| {
+            path.strip_prefix(self.folder)
+                .ok()
+                .and_then(|inside| self.upper.stat(inside).ok()?)
+        };
+        let has = |name| {
+            in_upper(&folder.join(name))
+                .or_else(|| self.host.stat(&folder.join(name)).ok()?)
+                .is_some()
+        };
         self.area.is_git_dir(folder, has)
     }
 }

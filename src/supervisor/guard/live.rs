@@ -37,8 +37,16 @@ pub struct Glance {
 
 impl Watch {
     pub fn start() -> Result<Self> {
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
-        let watch = Self { timer, folders: Vec::new(), last_look: Instant::now(), checkout_since: None };
+        let timer = TimerFd::new(
+            ClockId::CLOCK_MONOTONIC,
+            TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC,
+        )?;
+        let watch = Self {
+            timer,
+            folders: Vec::new(),
+            last_look: Instant::now(),
+            checkout_since: None,
+        };
         watch.look_again_soon()?;
         Ok(watch)
     }
@@ -49,7 +57,10 @@ impl Watch {
 
     pub fn look_again_soon(&self) -> Result<()> {
         if self.timer.get()?.is_none() {
-            self.timer.set(Expiration::OneShot(PAUSE.into()), TimerSetTimeFlags::empty())?;
+            self.timer.set(
+                Expiration::OneShot(PAUSE.into()),
+                TimerSetTimeFlags::empty(),
+            )?;
         }
         Ok(())
     }
@@ -68,34 +79,58 @@ impl Watch {
 
     /// Each folder is watched before it is read, so that nothing falls in between.
     pub fn glance(&mut self, baseline: &Baseline, tree: &Tree) -> Glance {
-        let (area, shields, mut glance) = (&baseline.area, baseline.intact_shields(tree), Glance::default());
+        let (area, shields, mut glance) = (
+            &baseline.area,
+            baseline.intact_shields(tree),
+            Glance::default(),
+        );
         let mut places = std::collections::VecDeque::from(area.first_places());
-        while let Some(place) = places.pop_front().filter(|_| self.folders.len() < MOST_FOLDERS) {
+        while let Some(place) = places
+            .pop_front()
+            .filter(|_| self.folders.len() < MOST_FOLDERS)
+        {
             // What cannot be read now is left to the last check, which may change modes to read it.
-            let Ok(Some(listing)) = tree.folder(&place.path) else { continue };
+            let Ok(Some(listing)) = tree.folder(&place.path) else {
+                continue;
+            };
             let in_place = place.zone == Zone::Protected || area.is_git_dir;
             let _ = sys::folder::signal_next_change(&listing, in_place);
-            let Ok(sight) = area.look(&place, &listing, MOST_NAMES) else { continue };
-            let below = sight.folders.into_iter().filter(|below| below.zone == Zone::Protected);
-            places.extend(below.filter(|below| !shields.iter().any(|shield| covers(shield, &below.path))));
+            let Ok(sight) = area.look(&place, &listing, MOST_NAMES) else {
+                continue;
+            };
+            let below = sight
+                .folders
+                .into_iter()
+                .filter(|below| below.zone == Zone::Protected);
+            places.extend(
+                below.filter(|below| !shields.iter().any(|shield| covers(shield, &below.path))),
+            );
             glance.protected.extend(sight.protected);
-            glance.git_dirs.extend(sight.is_git_dir.then_some(place.path));
+            glance
+                .git_dirs
+                .extend(sight.is_git_dir.then_some(place.path));
             self.folders.push(listing);
         }
         glance
     }
 
     /// Whether to take a file now, rather than when the run has ended.
-    pub fn is_due(&mut self, baseline: &Baseline, tree: &Tree, found: &Found, is_known: bool) -> bool {
+    pub fn is_due(
+        &mut self,
+        baseline: &Baseline,
+        tree: &Tree,
+        found: &Found,
+        is_known: bool,
+    ) -> bool {
         let is_near = found.site() == Path::new("") || baseline.area.rules.names(&found.path);
         match found.role {
             // The operator's editor, or a `git switch`, would be undone under its hands.
             Role::Settings => !is_known && is_near && !self.is_gits(tree, &found.path),
             Role::Gitfile | Role::CommonDir => {
                 // git creates these empty, and fills them in a moment.
-                let is_empty = tree
-                    .stat(&found.path)
-                    .is_ok_and(|at| at.is_some_and(|at| Kind::of(&at) == Kind::File && at.len() == 0));
+                let is_empty = tree.stat(&found.path).is_ok_and(|at| {
+                    at.is_some_and(|at| Kind::of(&at) == Kind::File && at.len() == 0)
+                });
                 (is_near || found.role == Role::CommonDir) && !(is_empty && self.wait_for_git())
             }
             // git checks it out and merges it like any other file.
@@ -107,14 +142,19 @@ impl Watch {
 
     /// Taking a tracked file would make the next `git commit -a` record its removal.
     fn is_gits(&mut self, tree: &Tree, path: &Path) -> bool {
-        let Some(repository) = Repository::at(tree.path(), tree.path()) else { return false };
+        let Some(repository) = Repository::at(tree.path(), tree.path()) else {
+            return false;
+        };
         // git holds the lock from before it writes a file until the index names it.
         let is_busy = repository.git_dir.join("index.lock").exists();
         Index::of(&repository).tracks(path) || (is_busy && self.wait_for_git())
     }
 
     fn wait_for_git(&mut self) -> bool {
-        self.checkout_since.get_or_insert_with(Instant::now).elapsed() < LONGEST_CHECKOUT
+        self.checkout_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            < LONGEST_CHECKOUT
             && self.look_again_soon().is_ok()
     }
 

@@ -69,18 +69,40 @@ pub struct Guard {
 
 impl Guard {
     fn start(state: &State, log: &Log, areas: &[Area], init: Pid) -> Result<Self> {
-        let (stamp, began) = (shelf::now(ClockId::CLOCK_REALTIME_COARSE)?, shelf::now(ClockId::CLOCK_REALTIME)?);
-        let baselines = areas.iter().map(|area| Baseline::take(state, area.clone(), stamp)).collect::<Result<Vec<_>>>();
-        let start = Start { began, init: init.as_raw(), baselines: baselines.context("cannot guard the workspace")? };
+        let (stamp, began) = (
+            shelf::now(ClockId::CLOCK_REALTIME_COARSE)?,
+            shelf::now(ClockId::CLOCK_REALTIME)?,
+        );
+        let baselines = areas
+            .iter()
+            .map(|area| Baseline::take(state, area.clone(), stamp))
+            .collect::<Result<Vec<_>>>();
+        let start = Start {
+            began,
+            init: init.as_raw(),
+            baselines: baselines.context("cannot guard the workspace")?,
+        };
         log.append(RECORD, &start)?;
-        let watch = start.baselines.iter().any(Baseline::is_live).then(Watch::start).transpose()?;
-        Ok(Self { watch, ..Self::new(state, log.run(), start) })
+        let watch = start
+            .baselines
+            .iter()
+            .any(Baseline::is_live)
+            .then(Watch::start)
+            .transpose()?;
+        Ok(Self {
+            watch,
+            ..Self::new(state, log.run(), start)
+        })
     }
 
     /// The guard of a run that crashed, if it had one.
     fn resume(state: &State, run: &RunId) -> Result<Option<Self>> {
-        let record = audit::records(&state.log_path(run))?.map_while(Result::ok).find(|record| record.kind == RECORD);
-        record.map(|record| Ok(Self::new(state, run, record.body_as()?))).transpose()
+        let record = audit::records(&state.log_path(run))?
+            .map_while(Result::ok)
+            .find(|record| record.kind == RECORD);
+        record
+            .map(|record| Ok(Self::new(state, run, record.body_as()?)))
+            .transpose()
     }
 
     fn new(state: &State, run: &RunId, start: Start) -> Self {
@@ -97,21 +119,29 @@ impl Guard {
 
     /// Takes away what has been planted at the workspace's root or in git's folders.
     fn look(&mut self, log: &Log, is_timed: bool) -> Result<()> {
-        let Some(watch) = &mut self.watch else { return Ok(()) };
+        let Some(watch) = &mut self.watch else {
+            return Ok(());
+        };
         if !watch.begin_look(is_timed)? {
             return Ok(());
         }
-        let live = self.start.baselines.iter().filter(|baseline| baseline.is_live());
+        let live = self
+            .start
+            .baselines
+            .iter()
+            .filter(|baseline| baseline.is_live());
         let mut round = Round::new(&self.state, &self.start);
-        for (baseline, tree) in
-            live.filter_map(|baseline| Some((baseline, Tree::open_resolved(&baseline.area.root).ok()?)))
+        for (baseline, tree) in live
+            .filter_map(|baseline| Some((baseline, Tree::open_resolved(&baseline.area.root).ok()?)))
         {
             let glance = watch.glance(baseline, &tree);
             round.add(baseline, tree, glance.protected, glance.git_dirs);
         }
-        let caught = round.check(&mut self.keeper, false, |baseline, tree, found, is_known| {
-            watch.is_due(baseline, tree, found, is_known)
-        });
+        let caught = round.check(
+            &mut self.keeper,
+            false,
+            |baseline, tree, found, is_known| watch.is_due(baseline, tree, found, is_known),
+        );
         if !caught.is_empty() {
             // Its writer may have had no time to fill it.
             watch.look_again_soon()?;
@@ -119,8 +149,14 @@ impl Guard {
         watch.end_look()?;
         // A failure here is met again, and reported, when the run ends.
         let _ = self.keeper.catch_up();
-        for Caught { path, reason } in caught.into_iter().filter(|caught| self.logged.insert(caught.path.clone())) {
-            log.append("held", &json!({ "path": crate::text::path(&path), "reason": reason }))?;
+        for Caught { path, reason } in caught
+            .into_iter()
+            .filter(|caught| self.logged.insert(caught.path.clone()))
+        {
+            log.append(
+                "held",
+                &json!({ "path": crate::text::path(&path), "reason": reason }),
+            )?;
         }
         Ok(())
     }
@@ -128,7 +164,10 @@ impl Guard {
     /// Nothing in the sandbox may be alive. Doing it twice is harmless.
     fn last_check(&mut self, is_tainted: bool) -> Findings {
         self.watch = None;
-        let (scratch, held) = (self.state.scratch_of(&self.run), Held::folder(&self.state, &self.run));
+        let (scratch, held) = (
+            self.state.scratch_of(&self.run),
+            Held::folder(&self.state, &self.run),
+        );
         let layers = Layers {
             scratch: &scratch,
             held: &held,
@@ -136,8 +175,17 @@ impl Guard {
             baselines: &self.start.baselines,
             is_tainted,
         };
-        let (keeper, mut round, mut unhidden) = (&mut self.keeper, Round::new(&self.state, &self.start), Vec::new());
-        for baseline in self.start.baselines.iter().filter(|baseline| !baseline.area.is_read_only) {
+        let (keeper, mut round, mut unhidden) = (
+            &mut self.keeper,
+            Round::new(&self.state, &self.start),
+            Vec::new(),
+        );
+        for baseline in self
+            .start
+            .baselines
+            .iter()
+            .filter(|baseline| !baseline.area.is_read_only)
+        {
             match round.sweep(baseline, &layers, keeper) {
                 Ok(secrets) => unhidden.extend(secrets),
                 // The operator has removed the workspace, and no work for it is waiting.
@@ -148,7 +196,11 @@ impl Guard {
         round.check(keeper, is_tainted, |_, _, _, _| true);
         let changes = keeper.finish(&scratch);
         round.tidy(&changes);
-        let workspace = self.start.baselines.first().map_or(Path::new("/"), |baseline| &baseline.area.root);
+        let workspace = self
+            .start
+            .baselines
+            .first()
+            .map_or(Path::new("/"), |baseline| &baseline.area.root);
         Findings::new(workspace, changes, unhidden, &keeper.problems)
     }
 }
@@ -163,17 +215,38 @@ struct Round<'a> {
 
 impl<'a> Round<'a> {
     fn new(state: &'a State, start: &'a Start) -> Self {
-        let roots = start.baselines.iter().map(|baseline| &*baseline.area.root).collect();
-        Self { state, roots, areas: Vec::new(), git_dirs: BTreeSet::new() }
+        let roots = start
+            .baselines
+            .iter()
+            .map(|baseline| &*baseline.area.root)
+            .collect();
+        Self {
+            state,
+            roots,
+            areas: Vec::new(),
+            git_dirs: BTreeSet::new(),
+        }
     }
 
-    fn add(&mut self, baseline: &'a Baseline, tree: Tree, protected: Vec<Found>, git_dirs: Vec<PathBuf>) {
-        self.git_dirs.extend(git_dirs.iter().map(|git_dir| tree.path().join(git_dir)));
+    fn add(
+        &mut self,
+        baseline: &'a Baseline,
+        tree: Tree,
+        protected: Vec<Found>,
+        git_dirs: Vec<PathBuf>,
+    ) {
+        self.git_dirs
+            .extend(git_dirs.iter().map(|git_dir| tree.path().join(git_dir)));
         self.areas.push((baseline, tree, protected));
     }
 
     /// Holds what an area's layers have and, if it is live, walks it. Gives the secrets that were not hidden.
-    fn sweep(&mut self, baseline: &'a Baseline, layers: &Layers, keeper: &mut Keeper) -> Result<Vec<PathBuf>> {
+    fn sweep(
+        &mut self,
+        baseline: &'a Baseline,
+        layers: &Layers,
+        keeper: &mut Keeper,
+    ) -> Result<Vec<PathBuf>> {
         let tree = Tree::open_resolved(&baseline.area.root)?.insistent();
         layers.collect(baseline, &tree, keeper);
         if !baseline.is_live() {
@@ -182,7 +255,12 @@ impl<'a> Round<'a> {
 
         let mut sweep = Sweep::of(self.state, baseline, &tree)?;
         let unhidden = sweep.remember(self.state, baseline, &tree);
-        keeper.problems.extend(sweep.problems.into_iter().map(|(path, problem)| (tree.path().join(path), problem)));
+        keeper.problems.extend(
+            sweep
+                .problems
+                .into_iter()
+                .map(|(path, problem)| (tree.path().join(path), problem)),
+        );
         self.add(baseline, tree, sweep.protected, sweep.git_dirs);
         unhidden
     }
@@ -195,19 +273,29 @@ impl<'a> Round<'a> {
     ) -> Vec<Caught> {
         let mut caught = Vec::new();
         for (baseline, tree, seen) in &mut self.areas {
-            let judge =
-                Judge { host: tree, roots: &self.roots, is_checked_git_dir: &|real| self.git_dirs.contains(real) };
-            let check = Check { state: self.state, baseline, judge, is_tainted };
-            caught.extend(
-                check.run(std::mem::take(seen), keeper, |found, is_known| is_due(baseline, tree, found, is_known)),
-            );
+            let judge = Judge {
+                host: tree,
+                roots: &self.roots,
+                is_checked_git_dir: &|real| self.git_dirs.contains(real),
+            };
+            let check = Check {
+                state: self.state,
+                baseline,
+                judge,
+                is_tainted,
+            };
+            caught.extend(check.run(std::mem::take(seen), keeper, |found, is_known| {
+                is_due(baseline, tree, found, is_known)
+            }));
         }
         caught
     }
 
     fn tidy(self, changes: &[Change]) {
         for (baseline, tree, _) in &self.areas {
-            let added = changes.iter().filter(|change| change.before.is_none() && change.root == baseline.area.root);
+            let added = changes
+                .iter()
+                .filter(|change| change.before.is_none() && change.root == baseline.area.root);
             added.for_each(|change| check::remove_emptied(tree, baseline, &change.path));
         }
     }

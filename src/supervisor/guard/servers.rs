@@ -8,7 +8,13 @@ use serde_json::{Map, Value};
 use crate::staging::{Kind, Tree};
 
 pub const FILE: &str = ".claude.json";
-const KEYS: [&str; 5] = ["allowedTools", "enableAllProjectMcpServers", "enabledMcpjsonServers", "hooks", "mcpServers"];
+const KEYS: [&str; 5] = [
+    "allowedTools",
+    "enableAllProjectMcpServers",
+    "enabledMcpjsonServers",
+    "hooks",
+    "mcpServers",
+];
 const LARGEST: u64 = 64 << 20;
 
 /// Those keys that are set, by project. The empty name stands for the top level.
@@ -17,8 +23,13 @@ pub type Servers = std::collections::BTreeMap<String, Map<String, Value>>;
 fn parse(home: &Tree) -> Result<Map<String, Value>> {
     let kind = home.kind(Path::new(FILE))?;
     anyhow::ensure!(kind != Some(Kind::Link), "it is a link");
-    let bytes = home.read(Path::new(FILE), LARGEST)?.filter(|bytes| !bytes.is_empty());
-    Ok(bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?.unwrap_or_default())
+    let bytes = home
+        .read(Path::new(FILE), LARGEST)?
+        .filter(|bytes| !bytes.is_empty());
+    Ok(bytes
+        .map(|bytes| serde_json::from_slice(&bytes))
+        .transpose()?
+        .unwrap_or_default())
 }
 
 /// Takes the keys out of `file`, and gives them.
@@ -29,12 +40,22 @@ fn take(file: &mut Map<String, Value>) -> Servers {
             Value::Object(members) => !members.is_empty(),
             other => other.as_bool().unwrap_or(!other.is_null()),
         };
-        let set: Vec<&str> = KEYS.into_iter().filter(|key| table.get(*key).is_some_and(is_set)).collect();
-        set.into_iter().filter_map(|key| table.remove_entry(key)).collect()
+        let set: Vec<&str> = KEYS
+            .into_iter()
+            .filter(|key| table.get(*key).is_some_and(is_set))
+            .collect();
+        set.into_iter()
+            .filter_map(|key| table.remove_entry(key))
+            .collect()
     };
-    let projects = file.get_mut("projects").and_then(Value::as_object_mut).into_iter().flatten();
-    let mut servers: Servers =
-        projects.filter_map(|(name, own)| Some((name.clone(), take_from(own.as_object_mut()?)))).collect();
+    let projects = file
+        .get_mut("projects")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flatten();
+    let mut servers: Servers = projects
+        .filter_map(|(name, own)| Some((name.clone(), take_from(own.as_object_mut()?))))
+        .collect();
     servers.insert(String::new(), take_from(file));
     servers.retain(|_, keys| !keys.is_empty());
     servers
@@ -52,13 +73,20 @@ pub fn put_back(home: &Tree, before: &Servers) -> Option<Vec<u8>> {
     }
     let mut file = parsed.unwrap_or_default();
     for (project, keys) in before {
-        let table = if project.is_empty() { &mut file } else { table_in(table_in(&mut file, "projects")?, project)? };
+        let table = if project.is_empty() {
+            &mut file
+        } else {
+            table_in(table_in(&mut file, "projects")?, project)?
+        };
         table.extend(keys.clone());
     }
     Some(Value::Object(file).to_string().into())
 }
 
-fn table_in<'a>(outer: &'a mut Map<String, Value>, key: &str) -> Option<&'a mut Map<String, Value>> {
+fn table_in<'a>(
+    outer: &'a mut Map<String, Value>,
+    key: &str,
+) -> Option<&'a mut Map<String, Value>> {
     let inner = outer.entry(key).or_insert(Value::Null);
     if !inner.is_object() {
         *inner = Map::new().into();

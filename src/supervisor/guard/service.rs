@@ -17,9 +17,18 @@ use crate::{exit, text};
 
 /// The guard of a run that has a sandbox and a workspace. It must start before the command does.
 pub fn start(run: &Run, gate: &Arc<Gate>) -> Result<Option<Box<dyn Service>>> {
-    let Some(sandbox) = run.sandbox.as_ref().filter(|_| !run.plan.guarded.is_empty()) else { return Ok(None) };
+    let Some(sandbox) = run
+        .sandbox
+        .as_ref()
+        .filter(|_| !run.plan.guarded.is_empty())
+    else {
+        return Ok(None);
+    };
     let guard = Guard::start(&run.state, &run.log, &run.plan.guarded, sandbox.init_pid())?;
-    Ok(Some(Box::new(Guard { gate: Some(gate.clone()), ..guard })))
+    Ok(Some(Box::new(Guard {
+        gate: Some(gate.clone()),
+        ..guard
+    })))
 }
 
 impl Service for Guard {
@@ -36,12 +45,18 @@ impl Service for Guard {
     }
 
     fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
-        report(run, &self.last_check(self.gate.as_ref().is_none_or(|gate| gate.taint().is_some())), outcome)
+        report(
+            run,
+            &self.last_check(self.gate.as_ref().is_none_or(|gate| gate.taint().is_some())),
+            outcome,
+        )
     }
 }
 
 pub(super) fn report(run: &Run, findings: &Findings, outcome: &mut Outcome) -> Result<()> {
-    outcome.summary.extend(findings.messages(&run.log.run().name));
+    outcome
+        .summary
+        .extend(findings.messages(&run.log.run().name));
     // A script that goes on after a success must be able to trust the workspace.
     if !findings.problems.is_empty() && outcome.end.exit_code == Some(0) {
         outcome.end.exit_code = Some(exit::REFUSED);
@@ -72,7 +87,9 @@ pub(super) fn report_after_crash(log: &Log, findings: &Findings) -> Result<()> {
 pub(super) fn wait_for_death(init: i32) {
     let is_dying = || {
         let status = fs::read_to_string(format!("/proc/{init}/status")).unwrap_or_default();
-        let is_an_init = status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"));
+        let is_an_init = status
+            .lines()
+            .any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"));
         is_an_init && !status.contains("State:\tZ")
     };
     let deadline = Instant::now() + Duration::from_secs(10);
@@ -82,5 +99,9 @@ pub(super) fn wait_for_death(init: i32) {
 }
 
 fn record(log: &Log, findings: &Findings) -> Result<()> {
-    if findings.is_empty() { Ok(()) } else { log.append("changes", findings) }
+    if findings.is_empty() {
+        Ok(())
+    } else {
+        log.append("changes", findings)
+    }
 }

@@ -44,12 +44,18 @@ struct Rulings {
 
 /// Nanoseconds since 1970.
 pub fn now(clock: ClockId) -> Result<i64> {
-    Ok(Duration::from(clock_gettime(clock)?).as_nanos().try_into()?)
+    Ok(Duration::from(clock_gettime(clock)?)
+        .as_nanos()
+        .try_into()?)
 }
 
 impl<'a> Shelf<'a> {
     pub fn of(state: &'a State, root: &'a Path) -> Self {
-        Self { state, root, folder: Memory::folder(state, root) }
+        Self {
+            state,
+            root,
+            folder: Memory::folder(state, root),
+        }
     }
 
     /// Makes runs in one workspace take turns at changing it, and this shelf. It is not re-entrant.
@@ -68,13 +74,16 @@ impl<'a> Shelf<'a> {
     }
 
     fn original(&self, known: &Known) -> Option<PathBuf> {
-        let Node::File { digest, .. } = &known.node else { return None };
+        let Node::File { digest, .. } = &known.node else {
+            return None;
+        };
         // A configuration is repaired by cutting entries out, and needs no original.
         (known.role != Role::GitConfig).then(|| self.folder.join("originals").join(digest.hex()))
     }
 
     fn lacks_original(&self, known: &Known) -> bool {
-        self.original(known).is_some_and(|original| !original.exists())
+        self.original(known)
+            .is_some_and(|original| !original.exists())
     }
 
     /// Copies a protected file, unless an earlier run has.
@@ -87,20 +96,36 @@ impl<'a> Shelf<'a> {
     }
 
     fn store_original(&self, tree: &Tree, path: &Path, known: &Known) -> Result<()> {
-        let Some((original, file)) = self.original(known).zip(tree.file(path)?) else { return Ok(()) };
+        let Some((original, file)) = self.original(known).zip(tree.file(path)?) else {
+            return Ok(());
+        };
         let (shelf, draft) = (Tree::open(&self.folder)?, Path::new("originals/draft"));
         // It is stored under the digest of what was copied, in case the file changed meanwhile.
         if let Node::File { digest, .. } = shelf.put_file(draft, 0o600, file)? {
-            fs::rename(self.folder.join(draft), original.with_file_name(digest.hex()))?;
+            fs::rename(
+                self.folder.join(draft),
+                original.with_file_name(digest.hex()),
+            )?;
         }
         Ok(())
     }
 
     /// Drops old originals but these.
     pub fn prune_originals(&self, in_use: &[(OsText, Known)]) -> Result<()> {
-        let in_use: Vec<PathBuf> = in_use.iter().filter_map(|(_, known)| self.original(known)).collect();
-        for entry in files::if_present(fs::read_dir(self.folder.join("originals")))?.into_iter().flatten().flatten() {
-            let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+        let in_use: Vec<PathBuf> = in_use
+            .iter()
+            .filter_map(|(_, known)| self.original(known))
+            .collect();
+        for entry in files::if_present(fs::read_dir(self.folder.join("originals")))?
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let age = entry
+                .metadata()
+                .and_then(|found| found.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
             if age > Some(KEPT_FOR) && !in_use.contains(&entry.path()) {
                 files::if_present(fs::remove_file(entry.path()))?;
             }
@@ -113,8 +138,12 @@ impl<'a> Shelf<'a> {
         match (&known.node, self.original(known)) {
             (Node::Link { target }, _) => tree.put_link(path, target),
             (Node::File { mode, .. }, Some(original)) => {
-                let original = File::open(original).context("its earlier version is no longer stored")?;
-                ensure!(tree.put_file(path, *mode, original)? == known.node, "its stored earlier version is damaged");
+                let original =
+                    File::open(original).context("its earlier version is no longer stored")?;
+                ensure!(
+                    tree.put_file(path, *mode, original)? == known.node,
+                    "its stored earlier version is damaged"
+                );
                 Ok(())
             }
             _ => tree.remove(path),
@@ -122,7 +151,11 @@ impl<'a> Shelf<'a> {
     }
 
     pub fn rulings(&self) -> Result<Vec<Ruling>> {
-        Ok(files::load::<Rulings>(&self.folder.join("rulings.json"), FORMAT_VERSION)?.unwrap_or_default().rulings)
+        Ok(
+            files::load::<Rulings>(&self.folder.join("rulings.json"), FORMAT_VERSION)?
+                .unwrap_or_default()
+                .rulings,
+        )
     }
 
     /// Notes what is now at these paths. The caller has the lock.
@@ -130,17 +163,32 @@ impl<'a> Shelf<'a> {
         let at = now(ClockId::CLOCK_REALTIME)?;
         let mut rulings = self.rulings()?;
         // A ruling matters only to runs that began before it, and are alive or not yet checked.
-        let others = self.state.marked_names()?.len().saturating_sub(usize::from(by != 0));
+        let others = self
+            .state
+            .marked_names()?
+            .len()
+            .saturating_sub(usize::from(by != 0));
         rulings.retain(|old| others > 0 || (by != 0 && old.at >= by));
         let replaced: HashSet<&OsText> = versions.iter().map(|(path, _)| path).collect();
-        rulings
-            .retain(|old| at - old.at < KEPT_FOR.as_nanos() as i64 && !(old.by >= by && replaced.contains(&old.path)));
+        rulings.retain(|old| {
+            at - old.at < KEPT_FOR.as_nanos() as i64
+                && !(old.by >= by && replaced.contains(&old.path))
+        });
         for (path, known) in versions {
             if let Some(known) = known.as_ref().filter(|known| self.lacks_original(known)) {
                 self.store_original(tree, &path, known)?;
             }
-            rulings.push(Ruling { path, known, at, by });
+            rulings.push(Ruling {
+                path,
+                known,
+                at,
+                by,
+            });
         }
-        files::store(&self.folder.join("rulings.json"), FORMAT_VERSION, &Rulings { rulings })
+        files::store(
+            &self.folder.join("rulings.json"),
+            FORMAT_VERSION,
+            &Rulings { rulings },
+        )
     }
 }

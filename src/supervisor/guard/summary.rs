@@ -46,10 +46,16 @@ impl Findings {
         problems: &BTreeMap<PathBuf, String>,
     ) -> Self {
         let shown = |path: &Path| {
-            let inside = path.strip_prefix(workspace).ok().filter(|inside| *inside != Path::new(""));
+            let inside = path
+                .strip_prefix(workspace)
+                .ok()
+                .filter(|inside| *inside != Path::new(""));
             shortened(inside.unwrap_or(path).as_os_str().as_bytes())
         };
-        let last: BTreeMap<PathBuf, Change> = changes.into_iter().map(|change| (change.host_path(), change)).collect();
+        let last: BTreeMap<PathBuf, Change> = changes
+            .into_iter()
+            .map(|change| (change.host_path(), change))
+            .collect();
         let mut ordered: Vec<_> = last.iter().collect();
         ordered.sort_by_key(|(_, change)| change.reason.is_none());
         let named = |(path, change): (&PathBuf, &Change)| Named {
@@ -57,11 +63,17 @@ impl Findings {
             change: change.verb(),
             reason: change.reason.clone(),
         };
-        let worth_naming = ordered.into_iter().filter(|(_, change)| !change.is_gits_own());
+        let worth_naming = ordered
+            .into_iter()
+            .filter(|(_, change)| !change.is_gits_own());
         Self {
             held: last.len(),
             named: worth_naming.take(MOST_NAMED).map(named).collect(),
-            unhidden: unhidden.iter().take(MOST_NAMED).map(|path| shown(path)).collect(),
+            unhidden: unhidden
+                .iter()
+                .take(MOST_NAMED)
+                .map(|path| shown(path))
+                .collect(),
             problems: problems
                 .iter()
                 .take(MOST_NAMED)
@@ -88,9 +100,20 @@ impl Findings {
         };
         messages.extend(self.unhidden.iter().map(late));
         if self.held > 0 {
-            let mut message = format!("holding {} for you to review", super::release::counted(self.held));
-            for Named { path, change, reason } in &self.named {
-                let reason = reason.as_ref().map(|reason| format!("  ({})", text::line(reason))).unwrap_or_default();
+            let mut message = format!(
+                "holding {} for you to review",
+                super::release::counted(self.held)
+            );
+            for Named {
+                path,
+                change,
+                reason,
+            } in &self.named
+            {
+                let reason = reason
+                    .as_ref()
+                    .map(|reason| format!("  ({})", text::line(reason)))
+                    .unwrap_or_default();
                 let _ = write!(message, "\n  {change:8}{path}{reason}");
             }
             if self.held > self.named.len() {
@@ -107,6 +130,18 @@ impl Findings {
 }
 
 fn shortened(text: &[u8]) -> OsText {
-    let ends = || [&text[..LONGEST_SHOWN / 2], b"...", &text[text.len() - LONGEST_SHOWN / 2..]].concat();
-    OsString::from_vec(if text.len() > LONGEST_SHOWN { ends() } else { text.into() }).into()
+    let ends = || {
+        [
+            &text[..LONGEST_SHOWN / 2],
+            b"...",
+            &text[text.len() - LONGEST_SHOWN / 2..],
+        ]
+        .concat()
+    };
+    OsString::from_vec(if text.len() > LONGEST_SHOWN {
+        ends()
+    } else {
+        text.into()
+    })
+    .into()
 }

@@ -43,23 +43,46 @@ impl Sweep {
     pub fn of(state: &State, baseline: &Baseline, tree: &Tree) -> Result<Self> {
         // Without its memory the walk is only slower.
         let memory = Memory::load(state, &baseline.area.root).unwrap_or_default();
-        let next = Memory { is_surveyed: true, walked_at: now(ClockId::CLOCK_REALTIME_COARSE)?, ..Memory::default() };
-        let walker = Walker { baseline, tree, memory: &memory, any_fresh: false.into(), changed_folders: 0.into() };
-        let (later, mut seen): (Vec<_>, Vec<_>) =
-            walker.walk(vec![Place::default()], false).into_iter().partition(|seen| matches!(seen, Seen::Later(_)));
+        let next = Memory {
+            is_surveyed: true,
+            walked_at: now(ClockId::CLOCK_REALTIME_COARSE)?,
+            ..Memory::default()
+        };
+        let walker = Walker {
+            baseline,
+            tree,
+            memory: &memory,
+            any_fresh: false.into(),
+            changed_folders: 0.into(),
+        };
+        let (later, mut seen): (Vec<_>, Vec<_>) = walker
+            .walk(vec![Place::default()], false)
+            .into_iter()
+            .partition(|seen| matches!(seen, Seen::Later(_)));
         // Nothing in git's storage is loaded unless a link leads there, and making one changes a folder.
         if walker.any_fresh.load(Relaxed) {
             seen.extend(
                 walker.walk(
                     later
                         .into_iter()
-                        .filter_map(|seen| if let Seen::Later(place) = seen { Some(place) } else { None })
+                        .filter_map(|seen| {
+                            if let Seen::Later(place) = seen {
+                                Some(place)
+                            } else {
+                                None
+                            }
+                        })
                         .collect(),
                     true,
                 ),
             );
         }
-        let mut sweep = Self { changed_folders: walker.changed_folders.into_inner(), memory, next, ..Self::default() };
+        let mut sweep = Self {
+            changed_folders: walker.changed_folders.into_inner(),
+            memory,
+            next,
+            ..Self::default()
+        };
         seen.into_iter().for_each(|seen| sweep.note(seen));
         Ok(sweep)
     }
@@ -69,11 +92,20 @@ impl Sweep {
             Seen::Site(place, inode, sight) => {
                 self.next.site_inodes.insert(inode);
                 if place.zone == Zone::Ordinary && !place.is_unsurveyed {
-                    self.next.sites.extend(sight.is_site.then(|| (&place.path).into()));
-                    self.next.packages.extend(sight.is_package.then(|| (&place.path).into()));
+                    self.next
+                        .sites
+                        .extend(sight.is_site.then(|| (&place.path).into()));
+                    self.next
+                        .packages
+                        .extend(sight.is_package.then(|| (&place.path).into()));
                 }
                 self.protected.extend(sight.protected);
-                self.secrets.extend(sight.secrets.into_iter().map(|path| (path, place.is_unsurveyed)));
+                self.secrets.extend(
+                    sight
+                        .secrets
+                        .into_iter()
+                        .map(|path| (path, place.is_unsurveyed)),
+                );
                 self.git_dirs.extend(sight.is_git_dir.then_some(place.path));
             }
             Seen::Failed(path, error) => self.problems.push((path, error)),
@@ -82,27 +114,49 @@ impl Sweep {
     }
 
     /// Stores what the next run should know. Gives the secrets that this one could read.
-    pub fn remember(&mut self, state: &State, baseline: &Baseline, tree: &Tree) -> Result<Vec<PathBuf>> {
-        let (mut to_hide, mut missed, mut indexes) = (BTreeSet::<OsText>::new(), Vec::new(), Indexes::default());
-        for (path, in_package) in self.secrets.iter().filter(|(path, _)| !self.memory.hidden.contains(&path.into())) {
-            let Some(found) = tree.stat(path)?.filter(|found| !found.is_symlink()) else { continue };
+    pub fn remember(
+        &mut self,
+        state: &State,
+        baseline: &Baseline,
+        tree: &Tree,
+    ) -> Result<Vec<PathBuf>> {
+        let (mut to_hide, mut missed, mut indexes) =
+            (BTreeSet::<OsText>::new(), Vec::new(), Indexes::default());
+        for (path, in_package) in self
+            .secrets
+            .iter()
+            .filter(|(path, _)| !self.memory.hidden.contains(&path.into()))
+        {
+            let Some(found) = tree.stat(path)?.filter(|found| !found.is_symlink()) else {
+                continue;
+            };
             let has_moved = baseline.secret_inodes.contains(&found.ino());
             let could_be_missed = baseline.is_large && !in_package;
-            if has_moved || (could_be_missed && !indexes.vouch_for(&baseline.area, &tree.path().join(path), false)) {
+            if has_moved
+                || (could_be_missed
+                    && !indexes.vouch_for(&baseline.area, &tree.path().join(path), false))
+            {
                 to_hide.insert(path.into());
                 missed.extend((!has_moved && !baseline.is_fresh(&found)).then(|| path.clone()));
             }
         }
         let Self { next, memory, .. } = self;
-        next.packages.sort_by_cached_key(|package| (package.iter().count(), package.clone()));
+        next.packages
+            .sort_by_cached_key(|package| (package.iter().count(), package.clone()));
         next.packages.truncate(MOST_PACKAGES);
-        let has_news = baseline.is_large && (next.sites != memory.sites || next.packages != memory.packages);
-        let keeps_walk = self.problems.is_empty() && (has_news || self.changed_folders > WORTH_REMEMBERING);
+        let has_news =
+            baseline.is_large && (next.sites != memory.sites || next.packages != memory.packages);
+        let keeps_walk =
+            self.problems.is_empty() && (has_news || self.changed_folders > WORTH_REMEMBERING);
         if keeps_walk || !to_hide.is_empty() {
             Shelf::of(state, &baseline.area.root).update_memory(|stored| {
                 stored.hidden.extend(to_hide);
                 if keeps_walk {
-                    *stored = Memory { hidden: take(&mut stored.hidden), is_huge: stored.is_huge, ..take(next) };
+                    *stored = Memory {
+                        hidden: take(&mut stored.hidden),
+                        is_huge: stored.is_huge,
+                        ..take(next)
+                    };
                 }
             })?;
         }
@@ -134,7 +188,10 @@ impl Walker<'_> {
                 let is_of_interest = sight.is_site || (sight.is_package && !place.is_unsurveyed);
                 seen.extend(is_of_interest.then(|| Seen::Site(place.clone(), inode, sight)));
             }
-            Err(error) => seen.push(Seen::Failed(place.path.clone(), format!("was not checked: {error:#}"))),
+            Err(error) => seen.push(Seen::Failed(
+                place.path.clone(),
+                format!("was not checked: {error:#}"),
+            )),
         })
     }
 
@@ -143,20 +200,25 @@ impl Walker<'_> {
             // Another user's closed folder, such as a database's, is as closed to the sandbox.
             Err(_)
                 if self.tree.stat(&place.path).is_ok_and(|found| {
-                    found.is_some_and(|found| !self.baseline.is_fresh(&found) || found.mode() & 0o033 == 0)
+                    found.is_some_and(|found| {
+                        !self.baseline.is_fresh(&found) || found.mode() & 0o033 == 0
+                    })
                 }) =>
             {
                 None
             }
             other => other?,
         };
-        let Some(listing) = listing else { return Ok(None) };
+        let Some(listing) = listing else {
+            return Ok(None);
+        };
         let (metadata, rules) = (listing.metadata()?, &self.baseline.area.rules);
         if self.baseline.is_fresh(&metadata) {
             self.any_fresh.store(true, Relaxed);
         }
         if changed_since(&metadata, self.memory.walked_at) {
-            self.changed_folders.fetch_add(usize::from(place.zone == Zone::Ordinary), Relaxed);
+            self.changed_folders
+                .fetch_add(usize::from(place.zone == Zone::Ordinary), Relaxed);
         } else if metadata.nlink() == 2
             && place.zone == Zone::Ordinary
             && !self.memory.site_inodes.contains(&metadata.ino())
@@ -166,6 +228,9 @@ impl Walker<'_> {
             // It has no subfolder, and the same names as when they last proved to be of no interest.
             return Ok(None);
         }
-        Ok(Some((metadata.ino(), self.baseline.area.look(place, &listing, usize::MAX)?)))
+        Ok(Some((
+            metadata.ino(),
+            self.baseline.area.look(place, &listing, usize::MAX)?,
+        )))
     }
 }
