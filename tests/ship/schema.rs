@@ -2,26 +2,23 @@
 
 use crate::common::{self, Fixture};
 
-const VALIDATE: &str = "import json, sys, tomllib, jsonschema
-schema = json.load(open('schema.json'))
-jsonschema.Draft7Validator.check_schema(schema)
-for file in sys.argv[1:]:
-    print(jsonschema.Draft7Validator(schema).is_valid(tomllib.load(open(file, 'rb'))))";
-
 /// Whether the schema accepts each file.
 fn accepted(fixture: &Fixture, files: &[String]) -> Vec<bool> {
-    common::write(
-        fixture.workspace.join("schema.json"),
-        fixture.nemogate(&["profile", "schema"]).ok(),
-    );
-    let verdicts = common::run(
-        fixture
-            .program("/usr/bin/python3")
-            .args(["-c", VALIDATE])
-            .args(files),
-    )
-    .ok();
-    verdicts.lines().map(|verdict| verdict == "True").collect()
+    let mut compiler = boon::Compiler::new();
+    let schema = fixture.nemogate(&["profile", "schema"]).json();
+    compiler
+        .add_resource("file:///schema.json", schema)
+        .unwrap();
+    let mut schemas = boon::Schemas::new();
+    // This also checks the schema against its draft's own.
+    let schema = compiler
+        .compile("file:///schema.json", &mut schemas)
+        .unwrap();
+    let is_valid = |file: &String| {
+        let profile = toml::from_str(&common::read(file)).unwrap();
+        schemas.validate(&profile, schema).is_ok()
+    };
+    files.iter().map(is_valid).collect()
 }
 
 #[test]
