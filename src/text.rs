@@ -1,6 +1,6 @@
 //! Text from users and agents, made safe to store and to show.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::io::Write;
@@ -99,6 +99,12 @@ impl Deref for OsText {
     }
 }
 
+impl Borrow<OsStr> for OsText {
+    fn borrow(&self) -> &OsStr {
+        &self.0
+    }
+}
+
 impl AsRef<Path> for OsText {
     fn as_ref(&self) -> &Path {
         self
@@ -119,6 +125,7 @@ pub fn path(path: &Path) -> OsText {
 impl Serialize for OsText {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.0.to_str() {
+            _ if !serializer.is_human_readable() => serializer.serialize_bytes(self.0.as_bytes()),
             Some(text) => serializer.serialize_str(text),
             None => serializer.collect_seq(self.0.as_bytes()),
         }
@@ -127,6 +134,9 @@ impl Serialize for OsText {
 
 impl<'de> Deserialize<'de> for OsText {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if !deserializer.is_human_readable() {
+            return <&[u8]>::deserialize(deserializer).map(|bytes| OsStr::from_bytes(bytes).into());
+        }
         #[derive(Deserialize)]
         #[serde(untagged, expecting = "expected a string")]
         enum Stored {

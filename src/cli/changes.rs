@@ -7,11 +7,11 @@ use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use super::output::{print, print_json, print_table};
-use crate::staging::diff::{Version, render};
-use crate::staging::{Change, Held, Tree};
 use crate::state::State;
-use crate::supervisor::guard::release::{self, Choice, Fate};
-use crate::text;
+use crate::text::{self, counted};
+use crate::workspace::past::Selection;
+use crate::workspace::release::{Choice, EARLIER, Pending};
+use crate::workspace::summary::listed;
 
 /// More than this many of a kind are counted, not named.
 const MOST_NAMED: usize = 50;
@@ -33,7 +33,7 @@ pub struct Changes {
     /// Also apply the protected files of a review
     #[arg(long)]
     protected: bool,
-    /// Overwrite files that have changed on this machine meanwhile
+    /// Where both sides have changed the same lines, take the sandbox's file
     #[arg(long)]
     force: bool,
     /// List as JSON
@@ -50,63 +50,90 @@ enum Verb {
 
 impl Changes {
     pub fn run(self, state: &State) -> Result<u8> {
-        let mut runs = Held::all(state)?;
         let Some(name) = &self.name else {
-            return list_runs(&runs, self.json).map(|()| 0);
+            return list_runs(state, self.json).map(|()| 0);
         };
-        runs.retain(|held| held.run.name.as_str() == name || held.run.to_string() == *name);
-        if runs.is_empty() && !self.json {
+        let pending = Pending::named(state, name)?;
+        if pending.is_empty() {
             state.find_run(name)?;
-            text::say(format_args!("{name} has no held changes"));
+            if self.json {
+                print_json(&[(); 0])?;
+            } else {
+                text::say(format_args!("{name} has no held changes"));
+            }
             return Ok(0);
         }
-        let choice = Choice {
-            paths: self.paths,
-            protected: self.protected,
-            force: self.force,
-        };
-        let changes = runs
-            .iter()
-            .map(Held::changes)
-            .collect::<Result<Vec<_>>>()?
-            .concat();
-        for path in &choice.paths {
-            let is_held = changes.iter().any(|change| change.is_under(path));
-            ensure!(
-                is_held,
-                "{name} holds no change to {}; `nemogate changes {name}` lists them",
-                text::path(path)
-            );
-        }
+        let selection = select(&pending, name, &self.paths)?;
         match self.verb {
-            None if self.json => list_json(state, name, &runs)?,
-            None => runs.iter().try_for_each(list)?,
-            Some(Verb::Diff) => runs.iter().try_for_each(|held| diff(held, &choice))?,
-            Some(Verb::Apply) => return apply(state, name, runs, &choice),
+            None if self.json => list_json(&pending)?,
+            None => list(&pending)?,
+            Some(Verb::Diff) => pending.diff(&selection, &mut print)?,
+            Some(Verb::Apply) => {
+                return apply(
+                    pending,
+                    name,
+                    &Choice {
+                        selection,
+                        protected: self.protected,
+                        force: self.force,
+                    },
+                );
+            }
             Some(Verb::Discard) => {
-                let dropped = runs
-                    .into_iter()
-                    .map(|held| release::discard(state, held, &choice))
-                    .sum::<Result<usize>>()?;
-                print(format_args!("discarded {}", release::counted(dropped)))?;
+                let (count, modified) = pending.discard(&selection)?;
+                print(format_args!("discarded {}", counted(count, "change")))?;
+                if !modified.is_empty() {
+                    let modified: Vec<_> = modified.iter().map(Into::into).collect();
+                    text::say(format_args!(
+                        "git has another version of {} than you, and now shows that as your change",
+                        listed(&modified)
+                    ));
+                }
             }
         }
         Ok(0)
     }
 }
 
-fn list_runs(runs: &[Held], as_json: bool) -> Result<()> {
-    let counts = runs
-        .iter()
-        .map(|held| Ok((&held.run, release::versions(held)?.len())))
-        .collect::<Result<Vec<_>>>()?;
+/// A relative path is as the list has it, in whichever folder.
+fn select(pending: &Pending, name: &str, paths: &[PathBuf]) -> Result<Selection> {
+    let listing = if paths.is_empty() {
+        Vec::new()
+    } else {
+        pending.listing()?
+    };
+    let mut selected = Vec::new();
+    for path in paths {
+        let count = selected.len();
+        for (_, listed) in &listing {
+            let named: PathBuf = listed.root.join(path).components().collect();
+            let held = listed.root.join(&listed.path);
+            if held.starts_with(&named) || named.starts_with(&held) {
+                selected.push(named);
+            }
+        }
+        ensure!(
+            selected.len() > count,
+            "{name} holds no change to {}; `nemogate changes {name}` lists them",
+            text::path(path)
+        );
+    }
+    selected.dedup();
+    Ok(Selection(selected))
+}
+
+fn list_runs(state: &State, as_json: bool) -> Result<()> {
+    let mut counts = Vec::new();
+    for run in Pending::runs(state)? {
+        // One whose workspace has gone is still listed, so that it can be discarded.
+        let listing = Pending::of_runs(state, |other| *other == run)?.listing();
+        counts.push((run, listing.map_or(0, |listing| listing.len())));
+    }
     if as_json {
-        print_json(
-            &counts
-                .iter()
-                .map(|(run, count)| json!({ "name": run.name, "run": run, "changes": count }))
-                .collect::<Vec<_>>(),
-        )
+        let listed = counts
+            .iter()
+            .map(|(run, count)| json!({ "name": run.name, "run": run, "changes": count }));
+        print_json(&listed.collect::<Vec<_>>())
     } else if counts.is_empty() {
         Ok(())
     } else {
@@ -121,144 +148,77 @@ fn list_runs(runs: &[Held], as_json: bool) -> Result<()> {
     }
 }
 
-fn list_json(state: &State, name: &str, runs: &[Held]) -> Result<()> {
-    if runs.is_empty() {
-        state.find_run(name)?;
-    }
-    let mut listed = Vec::new();
-    for held in runs {
-        listed.extend(release::versions(held)?.into_iter().map(|(change, is_last)| {
-            json!({
-                "run": held.run, "root": change.root, "path": change.path, "change": change.verb(),
-                "protected": change.reason, "latest": is_last,
-            })
-        }));
-    }
-    print_json(&listed)
+fn list_json(pending: &Pending) -> Result<()> {
+    let rows = pending.listing()?.into_iter().map(|(run, listed)| {
+        json!({
+            "run": run, "root": listed.root, "path": listed.path, "change": listed.change,
+            "protected": listed.reason, "latest": listed.note.as_deref() != Some(EARLIER),
+        })
+    });
+    print_json(&rows.collect::<Vec<_>>())
 }
 
-fn list(held: &Held) -> Result<()> {
-    let versions = release::versions(held)?;
-    for group in versions.chunk_by(|(one, _), (next, _)| one.root == next.root) {
-        print(format_args!("{} in {}", held.run, group[0].0.root))?;
-        let (gits, shown): (Vec<_>, Vec<_>) =
-            group.iter().partition(|(change, _)| change.is_gits_own());
-        let row = |(change, is_last): &&(Change, bool)| {
-            let note = if *is_last {
-                change.reason.clone()
-            } else {
-                Some("an earlier version".into())
-            };
+fn list(pending: &Pending) -> Result<()> {
+    let mut listing = pending.listing()?;
+    listing
+        .sort_by(|(run, one), (other_run, other)| (run, &one.root).cmp(&(other_run, &other.root)));
+    for group in
+        listing.chunk_by(|(run, one), (next_run, next)| run == next_run && one.root == next.root)
+    {
+        print(format_args!("{} in {}", group[0].0, group[0].1.root))?;
+        print_table(group.iter().map(|(_, listed)| {
             [
-                format!("  {}", change.verb()),
-                change.path.to_string(),
-                note.map(|note| format!("({note})")).unwrap_or_default(),
+                format!("  {}", listed.change),
+                listed.path.to_string(),
+                listed.remark(),
             ]
-        };
-        let of_git = (!gits.is_empty()).then(|| {
-            [
-                "  and".into(),
-                format!(
-                    "{} to git's commits, branches and index",
-                    release::counted(gits.len())
-                ),
-                String::new(),
-            ]
-        });
-        print_table(shown.iter().map(row).chain(of_git))?;
+        }))?;
     }
     Ok(())
 }
 
-fn diff(held: &Held, choice: &Choice) -> Result<()> {
-    let versions = release::versions(held)?;
-    for group in versions.chunk_by(|(one, _), (next, _)| one.root == next.root) {
-        let host = Tree::open_resolved(&group[0].0.root).ok();
-        let is_shown = |change: &Change| {
-            choice.includes(change) && !(choice.paths.is_empty() && change.is_gits_own())
+fn apply(pending: Pending, name: &str, choice: &Choice) -> Result<u8> {
+    let roots = pending.roots()?;
+    let applied = pending.apply(choice)?;
+    let tell = |paths: &[PathBuf], what: &str, cure: &str| {
+        let shown = |path: &PathBuf| {
+            text::path(
+                roots
+                    .first()
+                    .and_then(|root| path.strip_prefix(root).ok())
+                    .unwrap_or(path),
+            )
         };
-        for (change, is_last) in group.iter().filter(|(change, _)| is_shown(change)) {
-            let old = host
-                .as_ref()
-                .map(|host| Version::read(host, &change.path))
-                .transpose()?
-                .unwrap_or_default();
-            let new = change
-                .after
-                .as_ref()
-                .map(|after| Version::read(held.tree(), after))
-                .transpose()?
-                .unwrap_or_default();
-            if let Some(stored) = change.after.as_ref().filter(|_| !is_last) {
-                print(format_args!(
-                    "# an earlier version of {}, kept in {}",
-                    change.path,
-                    text::path(&held.tree().path().join(stored))
-                ))?;
-            } else if change.stale || old.node != change.before {
-                print(format_args!(
-                    "# {} has changed on this machine meanwhile",
-                    change.path
-                ))?;
-            }
-            print(render(&change.path, &old, &new))?;
-        }
-    }
-    Ok(())
-}
-
-/// The newest run goes first, so that it wins a path which several have changed.
-fn apply(state: &State, name: &str, runs: Vec<Held>, choice: &Choice) -> Result<u8> {
-    let mut fates = Vec::new();
-    for held in runs.into_iter().rev() {
-        fates.extend(release::apply(state, held, choice)?);
-    }
-    let tell = |wanted: fn(&Fate) -> bool, what: &str, cure: &str| {
-        let chosen: Vec<_> = fates.iter().filter(|(_, fate)| wanted(fate)).collect();
-        let lines = chosen
+        let lines: String = paths
             .iter()
             .take(MOST_NAMED)
-            .map(|(change, fate)| match fate {
-                Fate::Failed(error) => format!("\n  {}", text::line(error)),
-                _ => format!("\n  {}", change.path),
-            });
-        if !chosen.is_empty() {
-            let (count, lines) = (release::counted(chosen.len()), lines.collect::<String>());
+            .map(|path| format!("\n  {}", shown(path)))
+            .collect();
+        if !paths.is_empty() {
             text::say(format_args!(
-                "still holding {count} {what}:{lines}\n{}",
-                cure.replace("NAME", name)
+                "{} {what}:{lines}\n{cure}",
+                counted(paths.len(), "change")
             ));
         }
-        chosen.len()
     };
-    print(format_args!(
-        "applied {}",
-        release::counted(
-            fates
-                .iter()
-                .filter(|(_, fate)| matches!(fate, Fate::Applied))
-                .count()
-        )
-    ))?;
+    print(format_args!("applied {}", counted(applied.count, "change")))?;
+    applied.messages.iter().try_for_each(print)?;
     tell(
-        |fate| matches!(fate, Fate::HeldBack),
-        "to protected files",
-        "read them, then: nemogate changes NAME apply --protected",
+        &applied.held_back,
+        "to protected files still held",
+        &format!("read them, then: nemogate changes {name} apply --protected"),
     );
     tell(
-        |fate| matches!(fate, Fate::Earlier),
-        "that a later one replaced",
-        "`nemogate changes NAME diff` shows them",
+        &applied.earlier,
+        "that a later one replaced still held",
+        &format!("`nemogate changes {name} diff` shows them"),
     );
-    let conflicts = tell(
-        |fate| matches!(fate, Fate::Conflict),
-        "to files that changed on this machine meanwhile",
-        "to overwrite one: nemogate changes NAME apply --force PATH",
+    tell(
+        &applied.conflicts,
+        "cannot be merged with what has changed on this machine, so the rest is still held too",
+        &format!(
+            "to keep yours:         nemogate changes {name} discard PATH\nto take the sandbox's: nemogate changes {name} apply --force"
+        ),
     );
-    let failures = tell(
-        |fate| matches!(fate, Fate::Failed(_)),
-        "that could not be applied",
-        "remove the cause, and apply again",
-    );
-    Ok(u8::from(conflicts + failures > 0))
+    Ok(u8::from(!applied.conflicts.is_empty()))
 }

@@ -79,7 +79,7 @@ fn reached(state: &State, run: &RunId) -> Result<Hosts> {
             .and_then(|port| port.as_u64()?.try_into().ok());
         match (record.text("rule"), record.text("host"), port) {
             (Some("network.learn"), Some(host), Some(port)) => {
-                drop(hosts.entry(host.into()).or_default().insert(port))
+                hosts.entry(host.into()).or_default().insert(port);
             }
             (Some("network.address"), Some(host), _) => drop(refused.insert(host.to_owned())),
             _ => {}

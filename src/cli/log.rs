@@ -10,8 +10,8 @@ use super::output::print;
 use crate::actions::receipt::{BEGUN, RECEIPT, Receipt};
 use crate::audit::{self, Condition, Key, Lines, Record};
 use crate::state::{RunId, State};
-use crate::supervisor::guard;
 use crate::supervisor::record::{End, START};
+use crate::supervisor::workspace;
 use crate::text;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -127,7 +127,7 @@ fn describe(record: &Record) -> String {
             START,
             format!("{} as {}", field("program"), record.run.name),
         ),
-        guard::RECORD => (guard::RECORD, "noted how the protected files stand".into()),
+        workspace::RECORD => (workspace::RECORD, "guarded".into()),
         audit::END => (
             audit::END,
             record

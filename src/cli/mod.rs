@@ -26,6 +26,7 @@ mod skills;
 mod snapshot;
 mod status;
 mod taint;
+mod undo;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -91,6 +92,10 @@ enum Command {
     Taint(taint::Taint),
     /// List, add, approve and revoke the skills that agents keep for later runs
     Skills(skills::Skills),
+    /// Show all that a run changed
+    Diff(undo::Diff),
+    /// Put back what a run changed
+    Undo(undo::Undo),
     /// List, show, apply or discard what a run wrote that is being held
     Changes(changes::Changes),
     /// Store, restore, export and import a sandbox's home
@@ -181,7 +186,11 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         other => other,
     };
     let state = State::locate()?;
-    match (recovery::finish_crashed_runs(&state), &command) {
+    let recovered = crate::workspace::transaction::finish_interrupted(&state);
+    match (
+        recovery::finish_crashed_runs(&state).and(recovered),
+        &command,
+    ) {
         // These are how the operator finds the cause, such as a full disk, and removes it.
         (
             Err(error),
@@ -190,6 +199,8 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
             | Command::Doctor(_)
             | Command::Stop(_)
             | Command::Rm(_)
+            | Command::Diff(_)
+            | Command::Undo(_)
             | Command::Changes(_),
         ) => crate::text::say(format_args!("{error:#}")),
         (finished, _) => finished?,
@@ -209,6 +220,8 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         Command::Skills(skills) => skills.run(&state),
         Command::Taint(taint) => taint.run(&state),
         Command::Changes(changes) => return changes.run(&state),
+        Command::Diff(diff) => diff.run(&state),
+        Command::Undo(undo) => undo.run(&state),
         Command::Snapshot(snapshot) => snapshot.run(&state),
         Command::Plan(plan) => plan.run(&state),
         Command::Status(status) => status.run(&state),

@@ -47,7 +47,7 @@ pub struct Options {
     /// Pass a variable in, or set it
     #[arg(long, value_name = "KEY[=VALUE]")]
     pub env: Vec<OsString>,
-    /// Show a file that would appear empty, such as .env
+    /// Show a file whose secrets would be hidden, such as .env
     #[arg(long, value_name = "PATH")]
     pub reveal: Vec<PathBuf>,
     /// Allow a host, a wildcard, an address or a CIDR [default ports: 80 and 443]
@@ -74,9 +74,12 @@ pub struct Options {
     /// Limit processes and threads [default: 4096]
     #[arg(long, value_name = "N")]
     pub max_processes: Option<NonZeroU32>,
-    /// Make the workspace copy-on-write; `changes` shows and applies what was written
+    /// Work in a copy of the workspace; `changes` shows and merges what was written
     #[arg(long)]
     pub review: bool,
+    /// Take no checkpoint, so that nothing can be undone; for a checkout that you can spare
+    #[arg(long)]
+    pub no_checkpoint: bool,
     /// Run in the background, and print the sandbox's name
     #[arg(long)]
     pub detach: bool,
@@ -117,6 +120,7 @@ impl Options {
         flags.filesystem.reveal = absolute(self.reveal);
         flags.filesystem.devices = absolute(self.device);
         flags.filesystem.workspace = self.review.then_some(WorkspaceMode::Review);
+        flags.filesystem.checkpoint = self.no_checkpoint.then_some(false);
         flags.process.timeout = self.timeout;
         flags.process.memory = self.memory;
         flags.process.max_processes = self.max_processes;

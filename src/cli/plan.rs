@@ -16,6 +16,8 @@ use crate::plan::step::Access;
 use crate::plan::why;
 use crate::policy::{Decision, Verdict};
 use crate::state::{State, files};
+use crate::sync::lock;
+use crate::workspace::{self, Rulebook};
 use crate::{plan, text};
 
 #[derive(Args)]
@@ -47,7 +49,9 @@ pub struct Plan {
 impl Plan {
     pub fn run(self, state: &State) -> Result<()> {
         let request = self.options.into_request(self.command)?;
-        let (plan, _) = asking_for_trust(state, || request.plan(state))?;
+        let (plan, blueprint) = asking_for_trust(state, || request.plan(state))?;
+        *lock(&plan.covered) =
+            workspace::preview(state, &plan.guarded, &Rulebook::of(blueprint.into())?)?;
         plan.notices.iter().for_each(text::say);
         if let Some(subject) = self.why {
             return match subject

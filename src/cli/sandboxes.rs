@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::state::{Name, State};
-use crate::supervisor::{attach, control, guard, removal};
+use crate::supervisor::{attach, control, removal};
 
 #[derive(Args)]
 pub struct Exec {
@@ -36,7 +36,7 @@ impl Stop {
         for name in &self.names {
             stop(state, name)?;
             // A detached run's own summary went to its output file.
-            if let Some(held) = guard::release::reminder(state, name)? {
+            if let Some(held) = crate::workspace::release::reminder(state, name)? {
                 crate::text::say(format_args!("{name} is holding {held}"));
             }
         }

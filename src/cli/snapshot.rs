@@ -8,11 +8,11 @@ use serde_json::json;
 
 use super::output::{print, print_json, print_table};
 use crate::digest::Digest;
-use crate::rails::{Rules, Secrets};
 use crate::snapshot::{self, Home};
 use crate::state::{Name, State};
 use crate::supervisor::removal;
-use crate::{blueprint, text};
+use crate::text;
+use crate::workspace::Rulebook;
 
 #[derive(Subcommand)]
 pub enum Snapshot {
@@ -132,9 +132,7 @@ fn claim<'a>(state: &'a State, name: &'a Name) -> Result<Home<'a>> {
 }
 
 fn migrate(state: &State, name: &Name, folder: &Path, replace: bool) -> Result<()> {
-    let built_in = blueprint::resolve(state, None, Path::new("/"))?.verify(&[])?;
-    let shapes = Secrets::new(&Rules::parse(built_in.files_under("rails/"), &[])?, &[])?;
-    let done = claim(state, name)?.migrate(folder, replace, &shapes)?;
+    let done = claim(state, name)?.migrate(folder, replace, &Rulebook::built_in()?)?;
     for (paths, what) in [
         (
             &done.left_out,

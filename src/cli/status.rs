@@ -159,7 +159,7 @@ fn show(state: &State, status: &status::Status) -> Result<()> {
     add("output", status.output.as_ref().map(ToString::to_string));
     add(
         "holding",
-        crate::supervisor::guard::release::reminder(state, &status.name)?,
+        crate::workspace::release::reminder(state, &status.name)?,
     );
     add("blueprint", Some(start.blueprint.to_string()));
     add(

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -139,6 +139,8 @@ pub struct Taint {
     /// The lasting folders that the run sees, each with whether it can write there.
     folders: Vec<(PathBuf, bool)>,
     cause: Mutex<Option<Cause>>,
+    /// Must succeed before the label rises.
+    pub(super) on_rise: OnceLock<Box<dyn Fn() -> Result<()> + Send + Sync>>,
 }
 
 impl Taint {
@@ -148,6 +150,7 @@ impl Taint {
             workspace,
             folders,
             cause: Mutex::default(),
+            on_rise: OnceLock::new(),
         }
     }
 
@@ -161,6 +164,7 @@ impl Taint {
         if label.is_none() {
             let cause = cause()?;
             self.mark_folders(&cause)?;
+            self.on_rise.get().map_or(Ok(()), |prepare| prepare())?;
             *label = Some(cause);
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::Plan;
 use super::step::{Access, Action, Owner};
+use crate::sync::lock;
 use crate::text;
 
 impl fmt::Display for Plan {
@@ -45,6 +46,15 @@ impl fmt::Display for Plan {
                 label(&step.action),
                 step.path,
                 text::line(&step.why)
+            )?;
+        }
+        for (path, covered) in lock(&self.covered).iter() {
+            writeln!(
+                f,
+                "  {:<13} {:<width$}  {}",
+                covered.label(),
+                text::path(path),
+                covered.why()
             )?;
         }
         writeln!(
@@ -106,8 +116,9 @@ fn label(action: &Action) -> &'static str {
         } => "read",
         Action::Bind { .. } => "write",
         Action::Pin { .. } => "write, pinned",
-        Action::Overlay { .. } | Action::Cache { .. } | Action::Copy { .. } => "copy-on-write",
-        Action::Home { .. } => "persistent",
+        Action::Overlay { .. } | Action::Cache { .. } => "copy-on-write",
+        Action::Review { .. } => "copy",
+        Action::Home { .. } | Action::Layer { .. } => "persistent",
         Action::Private | Action::Processes | Action::Terminals => "private",
         Action::Scaffold => "empty",
         Action::Empty => "hidden",

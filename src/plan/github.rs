@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::Draft;
-use super::git::{self, Repository};
+use crate::git::{self, Repository};
 use crate::policy::host::{Host, Target};
 use crate::policy::network::Network;
 
@@ -39,13 +39,13 @@ pub fn name_repository(network: &mut Network, project: &Path) -> Result<()> {
     })
 }
 
-/// From the repository's own file, which is read-only inside, and from no file that it includes.
+/// From the repository's own file, in which a sandbox cannot change it, and from no file that it includes.
 fn origin(project: &Path) -> Option<String> {
     let config = git::read(&Repository::at(project, project)?.common.join("config"))?;
     let mut remotes = git::config::parse(&config)
         .entries
         .into_iter()
-        .filter(|entry| entry.key() == "remote.origin.url");
+        .filter(|entry| entry.key.to_string() == "remote.origin.url");
     String::from_utf8(remotes.next()?.value).ok()
 }
 

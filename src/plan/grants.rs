@@ -5,14 +5,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::guard::instructions::{self, InHome};
 use super::profiles::Source;
-use super::resolve::{Link, Resolved, resolve};
 use super::step::{Access, Action, Owner, Store};
 use super::{Draft, system, workspace};
+use crate::policy::home::{InHome, in_home};
 use crate::policy::locked::{HomeMode, WorkspaceMode};
+use crate::resolve::{Link, Resolved, resolve};
 use crate::state::{Name, key_for};
 use crate::text::{self, OsText};
+
+/// Where people keep tokens at the top of a folder of tools.
+const BESIDE_TOOLS: [&str; 3] = [".env", ".netrc", ".npmrc"];
 
 /// The name of the run's persistent home: the sandbox's own, or one for its profiles and repository.
 pub fn persistent_home(draft: &Draft, profiles: &[Source], project: &Path) -> Result<Option<Name>> {
@@ -88,7 +91,7 @@ fn past_agents_folder(draft: &Draft, path: &Path, mut found: Resolved) -> Resolv
         let Ok(inside) = link.at.strip_prefix(&draft.host.home.real) else {
             return false;
         };
-        instructions::in_home(inside) == InHome::OnTheWay
+        in_home(inside) == InHome::OnTheWay
     };
     if found.links.first().is_some_and(is_agents)
         && let Some(at) = draft.host.expand(path, draft.base())
@@ -152,6 +155,13 @@ pub fn add_toolchain(draft: &mut Draft, found: &Resolved, why: &str) {
         draft.view.add_links(found, why);
     } else {
         draft.view.bind(found, Access::Read, why);
+        for secret in BESIDE_TOOLS.map(|name| found.real.join(name)) {
+            if secret.symlink_metadata().is_ok_and(|found| found.is_file())
+                && !super::hidden::revealed(draft).contains(&secret)
+            {
+                draft.view.hide(&secret, "a secret beside a toolchain");
+            }
+        }
     }
 }
 
@@ -159,19 +169,14 @@ fn add_workspace(draft: &mut Draft) -> Result<()> {
     let Some(workspace) = draft.workspace else {
         return Ok(());
     };
-    let action = workspace_action(draft, &workspace.path, workspace.mode, "review");
+    let action = workspace_action(draft, &workspace.path, workspace.mode);
     let action = action.with_context(|| format!("{} cannot be the workspace", workspace.path))?;
     draft.view.put(&*workspace.path, action, "the workspace");
     Ok(())
 }
 
-/// How a folder is shown in a workspace's mode. `store` names its overlay's store under review.
-pub fn workspace_action(
-    draft: &Draft,
-    folder: &Path,
-    mode: WorkspaceMode,
-    store: &str,
-) -> Result<Action> {
+/// How a folder is shown in a workspace's mode.
+pub fn workspace_action(draft: &Draft, folder: &Path, mode: WorkspaceMode) -> Result<Action> {
     let access = if mode == WorkspaceMode::Read {
         Access::Read
     } else {
@@ -179,9 +184,8 @@ pub fn workspace_action(
     };
     refuse_kernel_paths(folder, access)?;
     Ok(match mode {
-        WorkspaceMode::Review => Action::Overlay {
-            lower: folder.into(),
-            store: Store::Scratch(store.into()),
+        WorkspaceMode::Review => Action::Review {
+            origin: folder.into(),
         },
         _ => Action::Bind {
             source: folder.into(),
@@ -233,8 +237,8 @@ fn add_path(draft: &mut Draft, path: &OsText, access: Access, key: &str) -> Resu
     let why = format!("{key} = {path}");
     match draft.view.nearest(&found.real) {
         // Under --review nothing in the workspace may change on the host.
-        Some((_, Action::Overlay { .. })) if access == Access::Write => {}
-        Some((_, Action::Overlay { .. })) => {
+        Some((_, Action::Review { .. })) if access == Access::Write => {}
+        Some((_, Action::Review { .. })) => {
             draft.view.put(&found.real, Action::Pin { access }, why)
         }
         Some((

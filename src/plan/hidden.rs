@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::Draft;
-use super::resolve::resolve;
 use super::step::Action;
+use crate::resolve::resolve;
 use crate::state::State;
 use crate::text;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access, getegid, geteuid};
 
-use super::resolve::{Resolved, resolve};
+use crate::resolve::{Resolved, resolve};
 use crate::state::State;
 use crate::text;
 

@@ -122,7 +122,7 @@ pub(super) fn add(draft: &mut Draft, has_persistent_home: bool) -> Result<()> {
         let mut settings = Value::Null;
         set_keys(&mut settings, keys);
         let home = draft.env.get("HOME").context("the sandbox has no home")?;
-        let path = super::resolve::resolve(home)?.real.join(file.relative());
+        let path = crate::resolve::resolve(home)?.real.join(file.relative());
         draft.view.put(
             path,
             Action::Seed(Content::Text(file.render(&settings)?.into())),

@@ -3,10 +3,10 @@
 pub mod action;
 mod command;
 mod describe;
-pub mod git;
+mod git_config;
 mod github;
 mod grants;
-pub mod guard;
+mod guard;
 mod hidden;
 pub mod host;
 pub mod inference;
@@ -14,7 +14,6 @@ pub mod mirrors;
 pub mod network;
 pub mod profiles;
 pub mod reach;
-pub mod resolve;
 pub mod saved;
 pub mod skills;
 pub mod step;
@@ -24,6 +23,7 @@ pub mod why;
 pub mod workspace;
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,7 @@ use crate::policy::Profile;
 use crate::policy::inference::RouteFlag;
 use crate::state::{Name, State};
 use crate::text::OsText;
+use crate::workspace::Area;
 pub use command::Command;
 pub use hidden::OWN_STATE;
 use host::Host;
@@ -82,7 +83,10 @@ pub struct Plan {
     /// The sandbox's whole filesystem, parents first. Empty under `--unsandboxed`.
     pub steps: Vec<Step>,
     /// The folders that the workspace guard answers for.
-    pub guarded: Vec<guard::Area>,
+    pub guarded: Vec<Area>,
+    /// What the guard covers there, by absolute path. That depends on the files, and changes while a run lives.
+    #[serde(skip)]
+    pub covered: Arc<Mutex<BTreeMap<std::path::PathBuf, reach::Covered>>>,
     /// What the operator should hear before the command starts.
     pub notices: Vec<String>,
 }
@@ -181,15 +185,15 @@ impl Plan {
         } else {
             home = grants::persistent_home(&draft, &loaded.sources, &place.project)?;
             system::add(&mut draft)?;
-            let (repository, outside) = guard::grant_repository(&mut draft)?;
+            let repository = guard::grant_repository(&mut draft)?;
             grants::add(&mut draft, home.as_ref())?;
             command::add(&mut draft)?;
             network::add(&mut draft)?;
             inference::add(&mut draft, home.is_some())?;
             skills::add(&mut draft)?;
-            // Last, because what is hidden or shielded depends on everything that is granted.
+            // Last, because what is hidden or guarded depends on everything that is granted.
             hidden::add(&mut draft)?;
-            guarded = guard::add(&mut draft, repository.as_ref(), outside)?;
+            guarded = guard::add(&mut draft, repository.as_ref())?;
         }
         let command = Command::new(&draft)?;
         let Draft { view, notices, .. } = draft;
@@ -204,6 +208,7 @@ impl Plan {
             command,
             steps: view.into_steps(),
             guarded,
+            covered: Arc::default(),
             notices,
         })
     }

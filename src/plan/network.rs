@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::host::{Host, find_program, search_path};
-use super::resolve::resolve;
 use super::step::{Action, Content};
 use super::view::refuse_planted_links;
 use super::workspace::Place;
 use super::{CA_BUNDLE, Draft, RUN_CA, github, mirrors};
 use crate::policy::credential::Credential;
 use crate::policy::network::Network;
+use crate::resolve::resolve;
 use crate::text::{self, OsText};
 
 const SYSTEM_ROOTS: [&str; 4] = [

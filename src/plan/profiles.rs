@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Request;
 use super::host::Host;
-use super::resolve::{Resolved, resolve};
 use super::workspace::Place;
 use crate::blueprint::Verified;
 use crate::digest::Digest;
 use crate::policy::actions::Action;
 use crate::policy::{self, Merge, Profile};
+use crate::resolve::{Resolved, resolve};
 use crate::state::{State, files};
 use crate::text::{self, OsText};
 

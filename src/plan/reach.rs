@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Plan;
-use super::resolve::{Found, resolve_with};
 use super::step::{Access, Action, Step};
 use crate::policy::Decision;
 use crate::policy::credential::Credential;
+use crate::resolve::{Found, resolve_with};
+use crate::sync::lock;
 use crate::text::{self, OsText};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -31,6 +32,30 @@ pub struct Reach<'a> {
     pub real: PathBuf,
     pub standing: Standing,
     pub step: Option<&'a Step>,
+    pub covered: Option<Covered>,
+}
+
+/// Why the workspace guard gives the sandbox a private version of a path.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Covered {
+    Protected,
+    Secret,
+}
+
+impl Covered {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Protected => "private layer",
+            Self::Secret => "hidden",
+        }
+    }
+
+    pub fn why(self) -> &'static str {
+        match self {
+            Self::Protected => "the host would run this, so a change to it is held",
+            Self::Secret => "an untracked secret",
+        }
+    }
 }
 
 impl Plan {
@@ -52,10 +77,16 @@ impl Plan {
         };
         let real = resolve_with(&path, look).map_or(path, |resolved| resolved.real);
         let step = self.step_over(&real);
+        let covers = lock(&self.covered);
+        let covered = real
+            .ancestors()
+            .find_map(|above| covers.get(above).copied());
         let standing = match step.map(|step| &step.action) {
             _ if self.request.unsandboxed => Standing::Granted(Access::Write),
-            None | Some(Action::Scaffold | Action::Link { .. }) => Standing::Absent,
             Some(Action::Empty) => Standing::Hidden,
+            _ if covered == Some(Covered::Secret) => Standing::Hidden,
+            _ if covered == Some(Covered::Protected) => Standing::Private,
+            None | Some(Action::Scaffold | Action::Link { .. }) => Standing::Absent,
             Some(Action::File(_) | Action::Processes) => Standing::Generated,
             Some(action @ (Action::Bind { .. } | Action::Pin { .. } | Action::Device)) => {
                 Standing::Granted(action.access())
@@ -66,7 +97,17 @@ impl Plan {
             real,
             standing,
             step,
+            covered,
         }
+    }
+
+    /// The secrets that the workspace guard hides at present.
+    pub fn covered_secrets(&self) -> Vec<PathBuf> {
+        let covered = lock(&self.covered);
+        let secrets = covered
+            .iter()
+            .filter(|(_, covered)| **covered == Covered::Secret);
+        secrets.map(|(path, _)| path.clone()).collect()
     }
 
     /// Whether the sandbox can read a credential. Only those held at launch were kept out.
@@ -101,7 +142,11 @@ impl Plan {
 impl Reach<'_> {
     /// Whether the host's file at this path can be used so, by which rule, and which flag changes that.
     pub fn explain(&self, wanted: Access) -> Decision {
-        let rule = self.step.map_or("no rule", |step| &step.why);
+        let rule = self
+            .covered
+            .map(Covered::why)
+            .or(self.step.map(|step| &*step.why))
+            .unwrap_or("no rule");
         let (path, word) = (OsText::from(&self.real), text::shell_word(&self.real));
         let grant = match wanted {
             _ if self.real.starts_with("/dev") && !self.real.starts_with("/dev/shm") => {
@@ -125,11 +170,19 @@ impl Reach<'_> {
             }
             (
                 Standing::Private,
-                Some(Action::Overlay { .. } | Action::Cache { .. } | Action::Copy { .. }),
+                Some(Action::Overlay { .. } | Action::Cache { .. } | Action::Review { .. }),
             ) => Decision::allow(
                 rule,
                 format!("{path} is copy-on-write: the host's file does not change"),
             ),
+            (Standing::Private, _) if self.covered.is_some() => Decision::allow(
+                rule,
+                format!("{path} is in the private layer: the host's file does not change"),
+            ),
+            (Standing::Hidden, _) if self.covered.is_some() => {
+                Decision::deny(rule, format!("the secrets in {path} are hidden"))
+                    .with_remedy(format!("--reveal {word}"))
+            }
             (Standing::Private, _) => Decision::deny(
                 rule,
                 format!("{path} is in a private folder, where the host's files are not"),

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::Draft;
-use super::resolve::resolve;
 use super::step::{Access, Action, Store};
+use crate::resolve::resolve;
 use crate::text;
 
 /// The lower folders that a plan names, in its store's folder. Neither exists: the supervisor puts
@@ -26,7 +26,7 @@ pub fn add(draft: &mut Draft) -> Result<()> {
             let lower = draft.state.skill_store(skills.store()).join(lower).into();
             let action = Action::Overlay {
                 lower,
-                store: Store::Scratch("skills".into()),
+                store: Store::Memory,
             };
             draft.view.put(at, action, format!("skills.{key} = {path}"));
         }

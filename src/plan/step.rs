@@ -46,10 +46,13 @@ pub enum Action {
         lower: OsText,
         store: Store,
     },
-    /// A writable copy of a host file, under this name in the run's scratch folder.
-    Copy {
+    /// A copy of a host folder, which is made when the run starts.
+    Review {
+        origin: OsText,
+    },
+    /// The workspace guard's private files, from which it mounts its covers.
+    Layer {
         source: OsText,
-        scratch: String,
     },
     /// A persistent home: a folder of nemogate's own.
     Home {
@@ -94,9 +97,7 @@ pub enum Owner {
 pub enum Store {
     Memory,
     Folder(OsText),
-    /// Under this name in the run's scratch folder.
-    Scratch(String),
-    /// A folder that this run alone uses, and that outlives its scratch folder.
+    /// A folder that this run alone uses.
     Once(OsText),
 }
 
@@ -116,7 +117,7 @@ impl Action {
         matches!(
             self,
             Self::Bind { .. }
-                | Self::Copy { .. }
+                | Self::Review { .. }
                 | Self::Pin { .. }
                 | Self::Overlay { .. }
                 | Self::Cache { .. }
@@ -128,6 +129,7 @@ impl Action {
     pub fn source(&self) -> Option<&std::path::Path> {
         match self {
             Self::Bind { source, .. }
+            | Self::Review { origin: source }
             | Self::Overlay { lower: source, .. }
             | Self::Cache { lower: source, .. } => Some(source),
             _ => None,
@@ -143,7 +145,9 @@ impl Action {
             | Self::Home { .. }
             | Self::Private
             | Self::Seed(_) => Access::Write,
-            Self::Copy { .. } | Self::Device | Self::Terminals => Access::Write,
+            Self::Review { .. } | Self::Layer { .. } | Self::Device | Self::Terminals => {
+                Access::Write
+            }
             Self::Scaffold | Self::Empty | Self::File(_) | Self::Link { .. } | Self::Processes => {
                 Access::Read
             }

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::host::Host;
-use super::resolve::{Resolved, resolve};
 use super::step::{Access, Action, Owner, Step};
+use crate::resolve::{Resolved, resolve};
 use crate::text::{self, OsText};
 
 pub struct View {
@@ -140,13 +140,13 @@ impl View {
         }
     }
 
-    /// The hidden folders under a folder, relative to it.
+    /// What is hidden under a folder, relative to it.
     pub fn hidden_below<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = &'a Path> {
         let hidden = self
             .steps
             .iter()
             .filter(|(_, (action, _))| *action == Action::Empty);
-        hidden.filter_map(move |(at, _)| at.strip_prefix(folder).ok().filter(|_| at.is_dir()))
+        hidden.filter_map(move |(at, _)| at.strip_prefix(folder).ok())
     }
 
     /// Each bind and overlay: where it appears, and the host path that it shows.
@@ -154,6 +154,24 @@ impl View {
         self.steps
             .iter()
             .filter_map(|(at, (action, _))| Some((at.as_path(), action.source()?)))
+    }
+
+    /// The host's folders and files that the sandbox writes directly.
+    pub fn writable_binds(&self) -> impl Iterator<Item = &Path> {
+        let binds = self.steps.iter().filter(|(_, (action, _))| {
+            matches!(
+                action,
+                Action::Bind {
+                    access: Access::Write,
+                    ..
+                }
+            )
+        });
+        binds.map(|(at, _)| at.as_path())
+    }
+
+    pub fn writable(&self) -> &[PathBuf] {
+        &self.writable
     }
 
     /// Whether a sandbox may have written this path.
@@ -194,6 +212,7 @@ impl View {
                 action,
                 Action::Bind { .. }
                     | Action::Overlay { .. }
+                    | Action::Review { .. }
                     | Action::Home { .. }
                     | Action::Private
             );

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Request;
 use super::host::Host;
-use super::resolve::{Resolved, resolve};
 use super::view::{refuse_planted_links, starts_with_dot};
 use crate::policy::Profile;
 use crate::policy::locked::WorkspaceMode;
+use crate::resolve::{Resolved, resolve};
 use crate::text::{self, OsText};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,7 +88,7 @@ impl Place {
         let unfit = unfit(&folder.real, &host.home.real).filter(|_| !named);
         let project = project_of(&folder.real, host);
         // Shown only a subfolder, git would commit the deletion of everything else.
-        if !named && unfit.is_none() && super::git::is_part_of(&folder.real, &project) {
+        if !named && unfit.is_none() && crate::git::is_part_of(&folder.real, &project) {
             folder.real.clone_from(&project);
         }
         Ok(Self {

@@ -24,10 +24,13 @@ pub struct Filesystem {
     pub hide: Vec<OsText>,
     pub reveal: Vec<OsText>,
     pub protect: Vec<OsText>,
+    /// Whether a checkpoint is taken before the run, for `diff` and `undo`. By default it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<bool>,
     pub tmp_size: Option<Size>,
 }
 
-merge_fields!(Filesystem: workspace, home, read, write, read_if_present, caches, devices, hide, reveal, protect, tmp_size);
+merge_fields!(Filesystem: workspace, home, read, write, read_if_present, caches, devices, hide, reveal, protect, checkpoint, tmp_size);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

@@ -7,6 +7,7 @@ pub mod agent;
 pub mod approvals;
 pub mod credential;
 mod decision;
+pub mod home;
 pub mod host;
 pub mod import;
 pub mod inference;

@@ -1,5 +1,6 @@
 //! Secrets that must not reach a model: values that the parent knows, and well-known token shapes.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, MatchKind};
@@ -63,22 +64,26 @@ impl Secrets {
                     .map(|found| hit(found.range(), &self.known_decision)),
             );
         }
-        let bytes = text.as_bytes();
-        let shapes = self.shapes.iter().filter(|shapes| shapes.is_match(bytes));
-        for groups in shapes.flat_map(|shapes| shapes.captures_iter(bytes)) {
-            let mut shapes = self.shape_decisions.iter().enumerate();
-            let found =
-                shapes.find_map(|(at, decision)| Some((groups.name(&format!("s{at}"))?, decision)));
-            let Some((token, decision)) = found else {
-                continue;
-            };
-            if starts_a_word(&bytes[..token.start()])
-                && !is_sample(&String::from_utf8_lossy(token.as_bytes()))
-            {
-                hits.push(hit(token.range(), decision));
-            }
-        }
+        hits.extend(
+            self.shaped_in(text.as_bytes())
+                .map(|(range, decision)| hit(range, decision)),
+        );
         hits
+    }
+
+    /// The tokens that are known by their shape.
+    pub fn shaped_in(&self, bytes: &[u8]) -> impl Iterator<Item = (Range<usize>, &Decision)> {
+        let shapes = self.shapes.iter().filter(|shapes| shapes.is_match(bytes));
+        shapes
+            .flat_map(|shapes| shapes.captures_iter(bytes))
+            .filter_map(|groups| {
+                let mut shapes = self.shape_decisions.iter().enumerate();
+                let (token, decision) = shapes
+                    .find_map(|(at, decision)| Some((groups.name(&format!("s{at}"))?, decision)))?;
+                let is_real = starts_a_word(&bytes[..token.start()])
+                    && !is_sample(&String::from_utf8_lossy(token.as_bytes()));
+                is_real.then(|| (token.range(), decision))
+            })
     }
 }
 

@@ -16,7 +16,8 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::channel::{Channel, exactly};
 use super::covers::Covers;
-use super::message::{Enforced, Event, Order, Progress, Spawn, Steer};
+use super::freeze::Frozen;
+use super::message::{Enforced, Event, GuardOrder, Order, Progress, Spawn, Steer};
 use super::namespaces::Outside;
 use super::owners::Mapped;
 use super::placement::{self, Placement};
@@ -31,9 +32,17 @@ use crate::wait;
 
 const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
 
+#[derive(Clone, Copy)]
+pub struct Channels<'a> {
+    pub supervisor: &'a Channel,
+    pub network: &'a Channel,
+    pub guard: &'a Channel,
+}
+
 struct Init<'a> {
     supervisor: &'a Channel,
     network: &'a Channel,
+    guard: &'a Channel,
     netlink: OwnedFd,
     starter: Starter,
     /// Until the starter has said that it is locked: the steps that are not mapped, for the report of that.
@@ -43,7 +52,9 @@ struct Init<'a> {
     jobs: Vec<Job>,
     /// Init's list in `/proc`, opened while a command starts and not after it has ended.
     children: Option<File>,
+    /// The supervisor is suspended.
     is_frozen: bool,
+    frozen_for_guard: Option<Frozen>,
 }
 
 struct Job {
@@ -61,36 +72,40 @@ impl Job {
     }
 }
 
-pub fn main(supervisor: &Channel, network: &Channel, outside: Outside, placement: Placement) -> ! {
-    if let Err(error) = set_up(supervisor, network, outside, placement)
-        .and_then(|init| init.map_or(Ok(()), Init::serve))
+pub fn main(channels: Channels, outside: Outside, placement: Placement) -> ! {
+    if let Err(error) =
+        set_up(channels, outside, placement).and_then(|init| init.map_or(Ok(()), Init::serve))
     {
-        let _ = supervisor.send(&Event::Failed(Failure::of(Stage::Supervise, error)), &[]);
+        let _ = channels
+            .supervisor
+            .send(&Event::Failed(Failure::of(Stage::Supervise, error)), &[]);
     }
     process::exit(0)
 }
 
 /// Gives `None` if the supervisor gave up before it had a plan.
-fn set_up<'a>(
-    supervisor: &'a Channel,
-    network: &'a Channel,
+fn set_up(
+    channels: Channels<'_>,
     outside: Outside,
     placement: Placement,
-) -> Result<Option<Init<'a>>> {
+) -> Result<Option<Init<'_>>> {
+    let Channels {
+        supervisor,
+        network,
+        guard,
+    } = channels;
     // If the supervisor is dead already, its closed channel ends init instead.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     SigSet::all().thread_set_mask()?;
     setsid()?;
-    Stage::Descriptors.run(|| keep_only(supervisor, network))?;
+    Stage::Descriptors.run(|| keep_only(channels))?;
     let starter = Starter::fork(network, outside.is_root)?;
     Stage::Identity.run(|| outside.enter())?;
     prctl::set_dumpable(false)?;
     umask(Mode::empty());
     let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
-    supervisor.send(
-        &Event::Prepared,
-        root.as_ref().map(|root| root.parts().as_fd()).as_slice(),
-    )?;
+    let folders: Vec<_> = root.iter().flat_map(Root::shared_folders).collect();
+    supervisor.send(&Event::Prepared, &folders)?;
 
     let Some((Order::Build(build), for_starter)) = supervisor.receive()? else {
         return Ok(None);
@@ -127,6 +142,7 @@ fn set_up<'a>(
     Ok(Some(Init {
         supervisor,
         network,
+        guard,
         netlink,
         starter,
         locking,
@@ -134,17 +150,29 @@ fn set_up<'a>(
         jobs,
         children: None,
         is_frozen: false,
+        frozen_for_guard: None,
     }))
 }
 
-fn keep_only(supervisor: &Channel, network: &Channel) -> Result<()> {
+fn keep_only(
+    Channels {
+        supervisor,
+        network,
+        guard,
+    }: Channels,
+) -> Result<()> {
     let null = open("/dev/null", OFlag::O_RDWR, Mode::empty())?;
     dup2_stdin(&null)
         .and(dup2_stdout(&null))
         .and(dup2_stderr(&null))?;
     Ok(sys::fd::close_from(
         3,
-        &[supervisor.as_fd(), network.as_fd(), null.as_fd()],
+        &[
+            supervisor.as_fd(),
+            network.as_fd(),
+            guard.as_fd(),
+            null.as_fd(),
+        ],
     )?)
 }
 
@@ -157,12 +185,16 @@ impl Init<'_> {
                 signals.as_fd(),
                 self.supervisor.as_fd(),
                 self.network.as_fd(),
+                self.guard.as_fd(),
             ];
             let sessions = self.jobs.iter().map(|job| job.session.as_fd());
             let ready = wait::until_readable(fixed.into_iter().chain(sessions), None)?;
             // Backwards, and first, because the list can change.
-            for index in (0..self.jobs.len()).rev().filter(|index| ready[3 + index]) {
+            for index in (0..self.jobs.len()).rev().filter(|index| ready[4 + index]) {
                 self.steer(index)?;
+            }
+            if ready[3] && !self.obey_guard()? {
+                return Ok(());
             }
             if ready[1] && !self.obey()?
                 || ready[2] && !network::serve(self.network, &self.netlink)?
@@ -186,6 +218,27 @@ impl Init<'_> {
         restored
             .into_iter()
             .try_for_each(|path| self.supervisor.send(&Event::Restored(path), &[]))
+    }
+
+    /// Tells whether the supervisor is still there.
+    fn obey_guard(&mut self) -> Result<bool> {
+        let Some((order, _)) = self.guard.receive()? else {
+            return Ok(false);
+        };
+        match order {
+            GuardOrder::Covers(covers) => {
+                Stage::Watch.run(|| self.covers.replace_guarded(covers))?
+            }
+            GuardOrder::Freeze => {
+                self.frozen_for_guard = self.frozen_for_guard.take().or_else(|| Some(Frozen::all()))
+            }
+            GuardOrder::Thaw => self
+                .frozen_for_guard
+                .take()
+                .into_iter()
+                .for_each(Frozen::thaw),
+        }
+        self.guard.send(&(), &[]).map(|()| true)
     }
 
     fn obey(&mut self) -> Result<bool> {
@@ -270,6 +323,7 @@ impl Init<'_> {
             match self.jobs.iter().position(|job| job.pid == pid) {
                 None if is_stop && pid == self.starter.pid => drop(kill(pid, Signal::SIGCONT)),
                 None => {}
+                Some(_) if is_stop && self.frozen_for_guard.is_some() => {}
                 Some(index) if is_stop => self.jobs[index].report_stop(),
                 Some(0) => return self.end(status).map(|()| true),
                 Some(index) => drop(

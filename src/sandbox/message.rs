@@ -28,7 +28,6 @@ pub struct Build {
     /// Bytes for all private folders together; by default, half of memory.
     pub tmp_size: Option<u64>,
     pub processes: ProcessLimit,
-    pub scratch: OsText,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,10 +37,52 @@ pub struct Spawn {
     pub cwd: OsText,
 }
 
+/// From the workspace guard to init, on a channel of their own. Init answers each when it is done.
+#[derive(Serialize, Deserialize)]
+pub enum GuardOrder {
+    /// All that there are to be from now on.
+    Covers(Vec<Cover>),
+    /// Nothing inside may run until `Thaw`.
+    Freeze,
+    Thaw,
+}
+
+/// A mount over something in one of the host's folders.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cover {
+    pub path: OsText,
+    pub source: CoverSource,
+    /// Folders below it that stay the host's own.
+    pub keep: Vec<OsText>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum CoverSource {
+    /// A path inside. It is mounted anew when its inode is another.
+    Layer {
+        path: OsText,
+        inode: u64,
+        is_writable: bool,
+    },
+    Empty,
+    /// What is there.
+    ReadOnly,
+}
+
+impl Cover {
+    pub fn new(path: impl Into<OsText>, source: CoverSource) -> Self {
+        Self {
+            path: path.into(),
+            source,
+            keep: Vec::new(),
+        }
+    }
+}
+
 /// From init to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    /// Comes first, with the folder for generated files.
+    /// Comes first, with the folder for generated files and the one that holds the private folders.
     Prepared,
     Locked(Enforced),
     Failed(Failure),

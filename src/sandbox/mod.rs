@@ -9,6 +9,7 @@ pub mod channel;
 mod command;
 mod contents;
 mod covers;
+mod freeze;
 mod init;
 mod java_roots;
 pub mod landlock;
@@ -27,7 +28,8 @@ pub mod stage;
 mod starter;
 mod stdio;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
@@ -38,7 +40,7 @@ use crate::plan::step::Step;
 use crate::sys;
 use channel::Channel;
 pub use limits::{DEFAULT_PROCESSES, ProcessLimit};
-use message::{Build, Event, Order, Spawn};
+use message::{Build, Cover, Event, GuardOrder, Order, Spawn};
 use network::Network;
 use stage::Stage;
 
@@ -47,6 +49,34 @@ pub struct Sandbox {
     init: Pid,
     channel: Channel,
     network: Network,
+    guard: Channel,
+    /// Holds each private folder, under the index of its step.
+    private_folders: OnceLock<OwnedFd>,
+}
+
+/// The workspace guard's hold on a sandbox. Each call returns when init has done it.
+pub struct Mounts(Channel);
+
+impl Mounts {
+    pub fn cover(&self, covers: &[Cover]) -> Result<()> {
+        self.order(&GuardOrder::Covers(covers.to_vec()))
+    }
+
+    pub fn freeze(&self) -> Result<()> {
+        self.order(&GuardOrder::Freeze)
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        self.order(&GuardOrder::Thaw)
+    }
+
+    /// A sandbox that has ended needs nothing more, and the supervisor hears of its end from init.
+    fn order(&self, order: &GuardOrder) -> Result<()> {
+        match self.0.send(order, &[]) {
+            Err(error) if error.downcast_ref() == Some(&nix::Error::EPIPE) => Ok(()),
+            sent => sent.and_then(|()| self.0.receive::<()>().map(drop)),
+        }
+    }
 }
 
 impl Sandbox {
@@ -55,6 +85,7 @@ impl Sandbox {
     pub fn create() -> Result<Self> {
         let (channel, inits_channel) = Channel::pair()?;
         let (network, inits_network) = Channel::pair()?;
+        let (guard, inits_guard) = Channel::pair()?;
         let (outside, placement) = (
             namespaces::Outside::observe(),
             placement::Placement::observe(),
@@ -66,9 +97,19 @@ impl Sandbox {
                     init,
                     channel,
                     network: Network::new(network),
+                    guard,
+                    private_folders: OnceLock::new(),
                 })
             }
-            None => init::main(&inits_channel, &inits_network, outside, placement),
+            None => init::main(
+                init::Channels {
+                    supervisor: &inits_channel,
+                    network: &inits_network,
+                    guard: &inits_guard,
+                },
+                outside,
+                placement,
+            ),
         }
     }
 
@@ -96,10 +137,12 @@ impl Sandbox {
     /// Completes the build with the roots that the sandbox trusts: the system's, and `added` (PEM).
     pub fn write_roots(&self, steps: &[Step], added: &str) -> Result<()> {
         match self.channel.expect()? {
-            (Event::Prepared, parts) => {
-                parts
-                    .iter()
-                    .try_for_each(|parts| contents::write_roots(parts, steps, added))?;
+            (Event::Prepared, folders) => {
+                // There are none if the tests have left the mounts out.
+                if let Ok([parts, private]) = channel::exactly(folders) {
+                    contents::write_roots(&parts, steps, added)?;
+                    self.private_folders.get_or_init(|| private);
+                }
                 self.channel.send(&Order::Seal, &[])
             }
             (Event::Failed(failure), _) => Err(failure.into()),
@@ -150,6 +193,17 @@ impl Sandbox {
             Event::Failed(failure) => Some(failure),
             _ => None,
         })
+    }
+
+    pub fn mounts(&self) -> Result<Mounts> {
+        Ok(Mounts(Channel::new(
+            self.guard.as_fd().try_clone_to_owned()?,
+        )))
+    }
+
+    /// What a step of the plan has made as a private folder. It can still be read when the sandbox has ended.
+    pub fn private_folder(&self, step: usize) -> Option<OwnedFd> {
+        paths::open_in(self.private_folders.get()?, step.to_string()).ok()
     }
 
     pub fn network(&self) -> &Network {

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use nix::sys::stat::{FchmodatFlags, Mode, SFlag, fchmodat, fstat};
+use anyhow::{Context, Result};
+use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, fstat};
 
-use super::paths::{attributes_for, kind_of, make_folder};
+use super::paths::{attributes_for, make_folder};
 use crate::plan::step::Access;
 use crate::state::files;
 use crate::sys::mount;
@@ -49,14 +49,4 @@ pub fn create(lower: &OwnedFd, store: &OwnedFd, is_single_use: bool) -> Result<O
         "cannot make it copy-on-write: it must have no mount inside it, and nemogate's state folder \
          must be on a local filesystem that is not an overlay itself (XDG_STATE_HOME moves it)",
     )
-}
-
-/// Makes `folder/name` a copy of a regular file. It gets that name only once it is whole.
-pub fn copy_file(source: &OwnedFd, folder: &Path, name: &str) -> Result<OwnedFd> {
-    ensure!(kind_of(source)? == SFlag::S_IFREG, "it is no longer a file");
-    files::make_private_folder(folder)?;
-    let (draft, copy) = (folder.join("draft"), folder.join(name));
-    std::fs::copy(format!("/proc/self/fd/{}", source.as_raw_fd()), &draft)?;
-    std::fs::rename(draft, &copy)?;
-    Ok(File::open(copy)?.into())
 }

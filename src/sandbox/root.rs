@@ -1,10 +1,10 @@
 //! Builds a root from a plan's steps, and leaves the host's.
 
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::readlinkat;
 use nix::mount::{MntFlags, umount2};
@@ -115,9 +115,9 @@ impl Root {
         &self.proc
     }
 
-    /// Writable until [`Self::seal`].
-    pub fn parts(&self) -> &OwnedFd {
-        &self.parts
+    /// The parts, which are writable until [`Self::seal`], and the holder of the private folders.
+    pub fn shared_folders(&self) -> [BorrowedFd<'_>; 2] {
+        [self.parts.as_fd(), self.private.as_fd()]
     }
 
     /// Carries out every step.
@@ -136,7 +136,7 @@ impl Root {
         }
         for (index, step) in build.steps.iter().enumerate() {
             let ready = mapped.take(index, step)?;
-            self.apply(index, step, ready, build)
+            self.apply(index, step, ready)
                 .with_context(|| format!("at {}", step.path))?;
         }
         Ok(())
@@ -161,19 +161,15 @@ impl Root {
         Ok(umount2(".", MntFlags::MNT_DETACH)?)
     }
 
-    fn apply(
-        &mut self,
-        index: usize,
-        step: &Step,
-        ready: Option<OwnedFd>,
-        build: &Build,
-    ) -> Result<()> {
+    fn apply(&mut self, index: usize, step: &Step, ready: Option<OwnedFd>) -> Result<()> {
         let part = index.to_string();
         let mount = match &step.action {
             Action::Bind { source, access, .. } => {
                 ready.map_or_else(|| bind(source, attributes_for(*access)), Ok)?
             }
-            Action::Home { source } => bind(source, attributes_for(Access::Write))?,
+            Action::Home { source } | Action::Layer { source } => {
+                bind(source, attributes_for(Access::Write))?
+            }
             // Read-only stops root from changing the node, and not from using the device.
             Action::Device => bind(&step.path, NO_SETUID | NO_EXEC | READ_ONLY)?,
             Action::Private if *step.path == *Path::new("/tmp") => {
@@ -185,14 +181,11 @@ impl Root {
                 self.scaffolds.push(scaffold.try_clone()?);
                 scaffold
             }
-            Action::Overlay { lower, store } => self.overlay(lower, store, &part, build)?,
-            Action::Copy { source, scratch } => copy_with(
-                overlay::copy_file(&open_real(source)?, &build.scratch, scratch)?,
-                attributes_for(Access::Write),
-            )?,
+            Action::Overlay { lower, store } => self.overlay(lower, store, &part)?,
+            Action::Review { .. } => bail!("its copy was not made"),
             Action::Cache { lower, store } => self
-                .overlay(lower, store, &part, build)
-                .or_else(|_| self.overlay(lower, &Store::Memory, &part, build))
+                .overlay(lower, store, &part)
+                .or_else(|_| self.overlay(lower, &Store::Memory, &part))
                 .or_else(|_| bind(lower, attributes_for(Access::Read)))?,
             Action::Processes => {
                 // Root could otherwise write under /proc/sys, and change modes there for the whole host.
@@ -226,17 +219,12 @@ impl Root {
         Ok(mount::attach(mount, target)?)
     }
 
-    fn overlay(&self, lower: &Path, store: &Store, part: &str, build: &Build) -> Result<OwnedFd> {
+    fn overlay(&self, lower: &Path, store: &Store, part: &str) -> Result<OwnedFd> {
         let folder = match store {
             Store::Memory => make_folder(&self.private, part, 0o700)?,
             Store::Folder(folder) | Store::Once(folder) => overlay::claim_store(folder)?,
-            Store::Scratch(name) => overlay::claim_store(&build.scratch.join(name))?,
         };
-        overlay::create(
-            &open_real(lower)?,
-            &folder,
-            matches!(store, Store::Scratch(_) | Store::Once(_)),
-        )
+        overlay::create(&open_real(lower)?, &folder, matches!(store, Store::Once(_)))
     }
 
     /// What a step is mounted on. It is made if need be, but never in one of the host's folders.

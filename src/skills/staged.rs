@@ -13,11 +13,10 @@ use super::decided::Decided;
 use super::ledger::Ledger;
 use super::store::Store;
 use super::view::View;
-use crate::plan::guard::can_hold_overlay;
 use crate::plan::skills::ACTIVE;
 use crate::plan::step::{self, Access, Action, Owner, Step};
 use crate::rails::MemoryRail;
-use crate::staging::{Limits, Tree};
+use crate::staging::{Limits, Tree, upper};
 use crate::state::{RunId, State, files};
 
 /// What one run may propose, so that it can neither fill the store nor keep it locked.
@@ -77,7 +76,7 @@ impl Snapshot {
             let staging = staging_of(&store, run).join(layers.len().to_string());
             let layer = match shows_store {
                 false => Layer::Empty,
-                true if can_hold_overlay(&store.root) => Layer::Overlay,
+                true if upper::can_be_held_in(&store.root) => Layer::Overlay,
                 true => Layer::Copy,
             };
             *action = layer.prepare(&view.folder, &staging)?;

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Builder, Entry, EntryType};
 
-use super::progress::{Progress, size};
 use crate::digest::Digest;
 use crate::gate::taint::Cause;
+use crate::progress::{Progress, size};
 use crate::staging::{Hashing, Kind, Limits, Tree};
 use crate::state::{Name, files};
 use crate::text;

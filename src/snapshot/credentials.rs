@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::plan::guard::rules::is_secret;
 use crate::rails::{Secrets, secret_values};
+use crate::workspace::Rulebook;
 
 const REMOVED: &str = "[removed by nemogate]";
 /// A name with one of these words in it.
@@ -37,7 +37,7 @@ fn is_telling(name: &str) -> bool {
 }
 
 /// Whether a file is a store of credentials by its name, as `.credentials.json` and `auth.json` are.
-pub fn is_store(path: &Path) -> bool {
+pub fn is_store(book: &Rulebook, path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
     let in_store = path.iter().any(|folder| {
         [".aws", ".gnupg", ".ssh", "credentials", "secrets"]
@@ -45,7 +45,7 @@ pub fn is_store(path: &Path) -> bool {
             .any(|store| folder == *store)
     });
     in_store
-        || is_secret(name)
+        || book.names_a_secret(path)
         || ends_in(path, &KEY_ENDINGS)
         || (is_telling(&name.to_string_lossy()) && !ends_in(path, &WORK_ENDINGS))
 }
@@ -120,7 +120,10 @@ mod tests {
             ".env",
             "a/tls.pem",
         ] {
-            assert!(is_store(path.as_ref()), "{path}");
+            assert!(
+                is_store(&Rulebook::built_in().unwrap(), path.as_ref()),
+                "{path}"
+            );
         }
         for path in [
             "settings.json",
@@ -129,7 +132,10 @@ mod tests {
             "skills/auth/SKILL.md",
             "hooks/check-secrets.py",
         ] {
-            assert!(!is_store(path.as_ref()), "{path}");
+            assert!(
+                !is_store(&Rulebook::built_in().unwrap(), path.as_ref()),
+                "{path}"
+            );
         }
     }
 }

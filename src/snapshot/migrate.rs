@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::archive::room_for;
-use super::progress::Progress;
 use super::{AUTOMATIC, Home, Snapshot, credentials, flush, timestamp};
-use crate::rails::Secrets;
+use crate::progress::Progress;
 use crate::staging::{Kind, Limits, Tree, commit_folder};
 use crate::state::files;
 use crate::text;
+use crate::workspace::Rulebook;
 
 /// A larger file is not searched for keys, and so is left out.
 const LARGEST_SEARCHED: u64 = 256 << 20;
@@ -31,7 +31,7 @@ pub struct Migration {
 
 impl Home<'_> {
     /// The folder gets the place that it has in the host's home or, if it is elsewhere, its own name.
-    pub fn migrate(&self, folder: &Path, replace: bool, shapes: &Secrets) -> Result<Migration> {
+    pub fn migrate(&self, folder: &Path, replace: bool, book: &Rulebook) -> Result<Migration> {
         let (named, real) = (std::path::absolute(folder)?, folder.canonicalize()?);
         let holds_too_much = [&self.state.home, &self.state.root, &self.state.config]
             .into_iter()
@@ -72,7 +72,7 @@ impl Home<'_> {
         migration.copy(
             &Tree::open(&real)?,
             &Tree::open(&staged_home.join(place))?.insistent(),
-            shapes,
+            book,
         )?;
         migration.replaced = is_taken
             .then(|| self.store(&format!("{AUTOMATIC}{}", timestamp())))
@@ -91,7 +91,7 @@ impl Home<'_> {
 }
 
 impl Migration {
-    fn copy(&mut self, source: &Tree, staged: &Tree, shapes: &Secrets) -> Result<()> {
+    fn copy(&mut self, source: &Tree, staged: &Tree, book: &Rulebook) -> Result<()> {
         let progress = Progress::new(
             "copying",
             room_for(source, Path::new(""), &File::open(staged.path())?)?,
@@ -100,15 +100,13 @@ impl Migration {
             match Kind::of(metadata) {
                 Kind::Special => {}
                 Kind::Folder | Kind::Link => drop(staged.copy_from(source, path, path)?),
-                Kind::File => {
-                    match self.clean_content(source, path, metadata, &progress, shapes)? {
-                        Some(content) => {
-                            staged.put_file(path, source.mode(metadata), &content[..])?;
-                            self.copied += 1;
-                        }
-                        None => self.left_out.push(path.into()),
+                Kind::File => match self.clean_content(source, path, metadata, &progress, book)? {
+                    Some(content) => {
+                        staged.put_file(path, source.mode(metadata), &content[..])?;
+                        self.copied += 1;
                     }
-                }
+                    None => self.left_out.push(path.into()),
+                },
             }
             Ok(true)
         })
@@ -120,9 +118,10 @@ impl Migration {
         path: &Path,
         metadata: &Metadata,
         progress: &Progress,
-        shapes: &Secrets,
+        book: &Rulebook,
     ) -> Result<Option<Vec<u8>>> {
-        if credentials::is_store(&self.place.join(path)) || metadata.len() > LARGEST_SEARCHED {
+        if credentials::is_store(book, &self.place.join(path)) || metadata.len() > LARGEST_SEARCHED
+        {
             return Ok(None);
         }
         let Some(file) = source.file(path)? else {
@@ -134,7 +133,7 @@ impl Migration {
             .read_to_end(&mut content)?;
         Ok(
             match (
-                credentials::scrub(path, &String::from_utf8_lossy(&content), shapes),
+                credentials::scrub(path, &String::from_utf8_lossy(&content), book.shapes()?),
                 str::from_utf8(&content),
             ) {
                 (None, _) => Some(content),

@@ -3,7 +3,6 @@
 mod archive;
 mod credentials;
 mod migrate;
-mod progress;
 
 use std::fs::{self, File};
 use std::io;
@@ -14,12 +13,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::digest::Digest;
 use crate::gate::taint;
+pub use crate::progress::size;
 use crate::staging::{Tree, commit_folder};
 use crate::state::{Live, Name, State, files};
 use crate::text;
 use archive::Header;
 pub use migrate::Migration;
-pub use progress::size;
 
 /// Starts the id of the snapshot that is taken before a home is replaced.
 const AUTOMATIC: &str = "replaced-";
@@ -91,7 +90,7 @@ pub fn export(snapshot: &Snapshot, to: &Path) -> Result<Digest> {
         .zip(to.file_name())
         .context("name a file to write")?;
     let (folder, source) = (Tree::open(folder)?, File::open(&snapshot.path)?);
-    let progress = progress::Progress::new("exporting", snapshot.bytes);
+    let progress = crate::progress::Progress::new("exporting", snapshot.bytes);
     let written = folder.put_file(file_name.as_ref(), 0o600, progress.of(source))?;
     folder.sync(&[file_name.as_ref()])?;
     written.digest().context("no file was written")

@@ -7,49 +7,78 @@ use std::time::Duration;
 use anyhow::Result;
 use similar::TextDiff;
 
-use super::{Node, Tree};
+use super::{Kind, Tree};
+use crate::digest::Digest;
 use crate::text;
 
-const LARGEST_SHOWN: u64 = 4 << 20;
+pub const LARGEST_SHOWN: u64 = 4 << 20;
 
-/// One version of a path.
+/// One version of a path. By default, there is nothing at it.
 #[derive(Default)]
 pub struct Version {
-    pub node: Option<Node>,
+    /// Its type and mode.
+    description: Option<String>,
     /// What can be compared line by line.
     text: Option<String>,
+    /// It is a file, and has no such text.
+    is_opaque: bool,
 }
 
 impl Version {
     pub fn read(tree: &Tree, path: &Path) -> Result<Self> {
-        let node = tree.node(path)?;
-        let is_shown = matches!(node, Some(Node::File { size, .. }) if size <= LARGEST_SHOWN);
-        let bytes = if is_shown {
-            tree.read(path, LARGEST_SHOWN)?
-        } else {
-            None
+        let Some(found) = tree.stat(path)? else {
+            return Ok(Self::default());
         };
-        Ok(Self {
-            node,
-            text: bytes
-                .filter(|bytes| !is_binary(bytes))
-                .map(|b| String::from_utf8_lossy(&b).into()),
+        Ok(match Kind::of(&found) {
+            Kind::File => Self::file(
+                tree.mode(&found),
+                found.len(),
+                tree.read(path, LARGEST_SHOWN).ok().flatten(),
+            ),
+            Kind::Folder => Self::folder(tree.mode(&found)),
+            Kind::Link => Self::link(&tree.link_target(path)?.unwrap_or_default()),
+            Kind::Special => Self::described("socket or pipe".into()),
         })
     }
 
-    fn describe(&self) -> String {
-        match &self.node {
-            None => "nothing".into(),
-            Some(Node::File { mode, .. }) if self.text.is_some() => {
-                format!("file, mode {mode:03o}")
-            }
-            Some(Node::File { mode, size, digest }) => {
-                format!("binary or large file, mode {mode:03o}, {size} bytes, {digest}")
-            }
-            Some(Node::Folder { mode }) => format!("folder, mode {mode:03o}"),
-            Some(Node::Link { target }) => format!("link to {target}"),
-            Some(Node::Special) => "socket or pipe".into(),
+    /// `content` is `None` if it is too large, or not to be had.
+    pub fn file(mode: u32, size: u64, content: Option<Vec<u8>>) -> Self {
+        let opaque = |description| Self {
+            is_opaque: true,
+            ..Self::described(description)
+        };
+        match content {
+            None => opaque(format!(
+                "large or unrecorded file, mode {mode:03o}, {size} bytes"
+            )),
+            Some(bytes) if is_binary(&bytes) => opaque(format!(
+                "binary file, mode {mode:03o}, {size} bytes, {}",
+                Digest::of(bytes)
+            )),
+            Some(bytes) => Self {
+                text: Some(String::from_utf8_lossy(&bytes).into()),
+                ..Self::described(format!("file, mode {mode:03o}"))
+            },
         }
+    }
+
+    pub fn folder(mode: u32) -> Self {
+        Self::described(format!("folder, mode {mode:03o}"))
+    }
+
+    pub fn link(target: &Path) -> Self {
+        Self::described(format!("link to {}", text::path(target)))
+    }
+
+    fn described(description: String) -> Self {
+        Self {
+            description: Some(description),
+            ..Self::default()
+        }
+    }
+
+    fn describe(&self) -> &str {
+        self.description.as_deref().unwrap_or("nothing")
     }
 }
 
@@ -63,13 +92,10 @@ fn is_binary(bytes: &[u8]) -> bool {
 pub fn render(path: &Path, old: &Version, new: &Version) -> String {
     let (path, mut shown) = (text::path(path), String::new());
     let (was, is) = (old.describe(), new.describe());
-    if was != is {
+    if was != is || new.is_opaque {
         let _ = writeln!(shown, "{path}: {was} -> {is}");
     }
-    let is_hidden = |version: &Version| {
-        version.text.is_none() && matches!(version.node, Some(Node::File { .. }))
-    };
-    if !is_hidden(new) {
+    if !new.is_opaque {
         let [from, to] = [old, new].map(|version| version.text.as_deref().unwrap_or_default());
         let label = |side, version: &Version| {
             version

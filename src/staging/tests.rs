@@ -32,29 +32,6 @@ impl Scene {
     }
 
     /// The changes that make `host` like `new`.
-    fn changes(&self, paths: &[&str]) -> Vec<Change> {
-        let (host, new) = (self.tree("host"), self.tree("new"));
-        let change = |path: &Path| {
-            Change::new(
-                host.path(),
-                path,
-                host.node(path).unwrap(),
-                new.stat(path).unwrap().map(|_| path.into()),
-            )
-        };
-        paths.iter().map(|path| change(path.as_ref())).collect()
-    }
-
-    fn apply(&self, changes: &[Change]) -> Vec<Outcome> {
-        let applied = apply(
-            &self.tree("new"),
-            &changes.iter().collect::<Vec<_>>(),
-            false,
-        )
-        .unwrap();
-        applied.into_iter().map(|applied| applied.outcome).collect()
-    }
-
     fn scan(&self, folder: &str) -> Manifest {
         self.tree(folder).scan("".as_ref(), Limits::NONE).unwrap()
     }
@@ -157,77 +134,6 @@ fn a_frozen_copy_has_the_same_digest_and_limits_hold() {
 }
 
 #[test]
-fn applying_any_part_first_gives_the_same_result() {
-    let paths = [
-        "edited",
-        "gone",
-        "to-file",
-        "to-file/inner",
-        "to-folder",
-        "to-folder/inner",
-        "link",
-    ];
-    for done_first in 0..=paths.len() {
-        let scene = Scene::with(&[
-            ("host/edited", "old"),
-            ("host/gone", ""),
-            ("host/to-file/inner", ""),
-            ("host/to-folder", ""),
-            ("new/edited", "new"),
-            ("new/to-file", "file"),
-            ("new/to-folder/inner", "inner"),
-        ]);
-        symlink("edited", scene.top.join("new/link")).unwrap();
-        let changes = scene.changes(&paths);
-        scene.apply(&changes[..done_first]);
-        assert!(
-            scene
-                .apply(&changes)
-                .iter()
-                .all(|outcome| matches!(outcome, Outcome::Done(_)))
-        );
-        assert_eq!(scene.scan("host"), scene.scan("new"));
-    }
-}
-
-#[test]
-fn what_changed_on_the_host_is_not_overwritten() {
-    let scene = Scene::with(&[
-        ("host/edited", "old"),
-        ("host/gone", "old"),
-        ("new/edited", "new"),
-        ("new/added", "new"),
-    ]);
-    let changes = scene.changes(&["edited", "gone", "added"]);
-    for path in ["edited", "gone", "added"] {
-        fs::write(scene.top.join("host").join(path), "mine").unwrap();
-    }
-    let before = scene.scan("host");
-    assert_eq!(
-        scene.apply(&changes),
-        [Outcome::Conflict, Outcome::Conflict, Outcome::Conflict]
-    );
-    assert_eq!(scene.scan("host"), before);
-}
-
-#[test]
-fn a_journal_cut_short_loses_only_its_last_line() {
-    let scene = Scene::with(&[("new/a", ""), ("new/b", "")]);
-    let held = Held::create(&State::under(&scene.top), &"1T0Z-run".parse().unwrap()).unwrap();
-    let changes = scene.changes(&["a", "b"]);
-    held.record(&changes).unwrap();
-    let journal = fs::File::options()
-        .write(true)
-        .open(held.tree().path().join("changes.jsonl"))
-        .unwrap();
-    journal
-        .set_len(journal.metadata().unwrap().len() - 9)
-        .unwrap();
-    held.record(&changes[1..]).unwrap();
-    assert_eq!(held.changes().unwrap(), changes);
-}
-
-#[test]
 fn a_diff_shows_a_script_despite_odd_bytes_and_obeys_none() {
     let scene = Scene::with(&[
         ("old", "echo hello\n"),
@@ -243,20 +149,6 @@ fn a_diff_shows_a_script_despite_odd_bytes_and_obeys_none() {
         shown.contains("+curl example.com") && !shown.contains(['\0', '\x1b']),
         "{shown}"
     );
-}
-
-#[test]
-fn a_wide_walk_visits_everything_once() {
-    let mut seen = walk(vec![1u32], |&number, deeper, seen| {
-        seen.push(number);
-        deeper.extend(
-            [number * 2, number * 2 + 1]
-                .into_iter()
-                .filter(|next| *next < 1024),
-        );
-    });
-    seen.sort_unstable();
-    assert_eq!(seen, (1..1024).collect::<Vec<_>>());
 }
 
 #[test]

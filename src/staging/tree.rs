@@ -102,7 +102,17 @@ impl Tree {
         &self.path
     }
 
-    pub(super) fn cannot(&self, verb: &str, path: &Path) -> String {
+    pub fn descriptor(&self) -> Result<std::os::fd::OwnedFd> {
+        Ok(self.root.try_clone()?.into())
+    }
+
+    /// A descriptor that only names what is at `path`, and opens nothing.
+    pub fn name_only(&self, path: &Path) -> Result<Option<File>> {
+        self.handle(path, OFlag::O_PATH)
+            .with_context(|| self.cannot("examine", path))
+    }
+
+    pub fn cannot(&self, verb: &str, path: &Path) -> String {
         format!("cannot {verb} {}", text::path(&self.path.join(path)))
     }
 

@@ -1,12 +1,15 @@
 //! Reading what a sandbox did to a copy-on-write folder, from the overlay's upper layer.
 
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nix::sys::statfs::{
+    BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, fstatfs,
+};
 
-use super::{Kind, Limits, Tree, changed_at};
+use super::{Kind, Limits, Tree};
 use crate::sys;
 
 /// A path at which the sandbox's view differs from the lower layer.
@@ -16,8 +19,6 @@ pub struct Difference {
     pub path: PathBuf,
     /// The sandbox has nothing there. Otherwise its version is in the upper layer.
     pub deleted: bool,
-    /// When the lower layer's file or link last changed, if it has one.
-    pub lower_changed_at: Option<i64>,
 }
 
 /// Every difference, sorted by path, with one for each thing in a deleted folder. Sockets and pipes
@@ -44,7 +45,10 @@ pub fn differences(upper: &Tree, lower: &Tree, limits: Limits) -> Result<Vec<Dif
             .transpose()?
             != Some(true)
         {
-            found.push(difference(path, false, below.as_ref()));
+            found.push(Difference {
+                path: path.into(),
+                deleted: false,
+            });
         }
         if below.is_some_and(|below| below.is_dir()) {
             let in_opaque = opaque
@@ -69,6 +73,26 @@ pub fn differences(upper: &Tree, lower: &Tree, limits: Limits) -> Result<Vec<Dif
     Ok(found)
 }
 
+/// An upper layer needs a local file system with `user.` attributes, which tmpfs has from Linux 6.6. It
+/// cannot be on another overlay, as in Docker.
+pub fn can_be_held_in(folder: &Path) -> bool {
+    let local = [
+        EXT4_SUPER_MAGIC,
+        XFS_SUPER_MAGIC,
+        BTRFS_SUPER_MAGIC,
+        F2FS_SUPER_MAGIC,
+        TMPFS_MAGIC,
+    ];
+    let Some(folder) = folder
+        .ancestors()
+        .find_map(|folder| File::open(folder).ok())
+    else {
+        return false;
+    };
+    fstatfs(&folder).is_ok_and(|found| local.contains(&found.filesystem_type()))
+        && sys::folder::attribute_byte(&folder, c"user.overlay.opaque").is_ok()
+}
+
 /// The mark of a deletion.
 pub fn is_whiteout(found: &Metadata) -> bool {
     found.file_type().is_char_device() && found.rdev() == 0
@@ -89,17 +113,12 @@ pub fn shows_lower(upper: &Tree, path: &Path) -> Result<bool> {
     Ok(true)
 }
 
-fn difference(path: &Path, deleted: bool, below: Option<&Metadata>) -> Difference {
-    Difference {
-        path: path.into(),
-        deleted,
-        lower_changed_at: below.filter(|below| !below.is_dir()).map(changed_at),
-    }
-}
-
 fn delete(lower: &Tree, start: &Path, found: &mut Vec<Difference>) -> Result<()> {
-    lower.visit(start, Limits::NONE, |path, below| {
-        found.push(difference(path, true, Some(below)));
+    lower.visit(start, Limits::NONE, |path, _| {
+        found.push(Difference {
+            path: path.into(),
+            deleted: true,
+        });
         Ok(true)
     })
 }

@@ -4,16 +4,16 @@ use std::ffi::OsStr;
 use std::fs::{File, Permissions};
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, RenameFlags, openat, renameat, renameat2};
 use nix::sys::stat::{Mode, fstat, mkdirat};
-use nix::unistd::{UnlinkatFlags, fchownat, geteuid, symlinkat, syncfs, unlinkat};
+use nix::unistd::{UnlinkatFlags, fchownat, geteuid, linkat, symlinkat, syncfs, unlinkat};
 
-use super::{Hashing, Kind, Node, Tree};
+use super::{Hashing, Kind, Limits, Node, Tree};
 use crate::digest::Digest;
 use crate::state::files;
 use crate::text;
@@ -78,32 +78,118 @@ impl Tree {
     /// Puts a file at `path`, in place of any file or link, and describes what was written.
     pub fn put_file(&self, path: &Path, mode: u32, content: impl Read) -> Result<Node> {
         let mut content = Hashing::new(content);
-        self.replace(path, |draft| {
-            let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-            let mut file = File::from(self.in_parent(draft, |parent, name| {
-                openat(parent, name, flags, Mode::S_IRUSR)
-            })?);
+        self.put_with(path, mode, |mut file| {
             io::copy(
                 &mut BufReader::with_capacity(64 << 10, &mut content),
                 &mut file,
             )?;
-            file.set_permissions(Permissions::from_mode(mode & 0o777))
+            Ok(())
         })?;
         Ok(content.into_file(mode & 0o777))
+    }
+
+    /// Puts a file at `path`, in place of any file or link, once `fill` has written it.
+    pub fn put_with(
+        &self,
+        path: &Path,
+        mode: u32,
+        fill: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
+        self.replace(path, |draft| fill(&self.create_file(draft, mode)?))
+    }
+
+    /// Makes an empty file at a free path, and opens it for writing.
+    pub fn create_file(&self, path: &Path, mode: u32) -> Result<File> {
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let create = || {
+            let file = File::from(self.in_parent(path, |parent, name| {
+                openat(parent, name, flags, Mode::S_IRUSR)
+            })?);
+            file.set_permissions(Permissions::from_mode(mode & 0o777))
+                .map(|()| file)
+        };
+        create().with_context(|| self.cannot("create", path))
+    }
+
+    /// Opens the regular file at `path` for writing, if there is one, and it has no other name.
+    pub fn file_to_overwrite(&self, path: &Path) -> Result<Option<File>> {
+        let file = self.handle(path, OFlag::O_WRONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY);
+        let file = file.with_context(|| self.cannot("write", path))?;
+        Ok(file.filter(|file| {
+            file.metadata()
+                .is_ok_and(|found| found.is_file() && found.nlink() == 1)
+        }))
+    }
+
+    /// Gives what is at `path` to this user and group, as far as this process may.
+    pub fn set_owner_if_allowed(&self, path: &Path, uid: u32, gid: u32) {
+        let uid = geteuid().is_root().then_some(uid.into());
+        let _ = self.in_parent(path, |parent, name| {
+            fchownat(
+                parent,
+                name,
+                uid,
+                Some(gid.into()),
+                AtFlags::AT_SYMLINK_NOFOLLOW,
+            )
+        });
+    }
+
+    /// Renames across folders and trees, in place of any file or link at `to`.
+    pub fn move_to(&self, from: &Path, target: &Tree, to: &Path) -> Result<()> {
+        let moved = self.between(from, target, to, |source, old, folder, new| {
+            renameat(source, old, folder, new)
+        });
+        moved.with_context(|| self.cannot("move", from))
+    }
+
+    /// Gives a file another name, which must be free.
+    pub fn link_to(&self, from: &Path, target: &Tree, to: &Path) -> Result<()> {
+        let linked = self.between(from, target, to, |source, old, folder, new| {
+            linkat(source, old, folder, new, AtFlags::empty())
+        });
+        linked.with_context(|| self.cannot("link", from))
+    }
+
+    fn between(
+        &self,
+        from: &Path,
+        target: &Tree,
+        to: &Path,
+        act: impl Fn(&File, &OsStr, &File, &OsStr) -> nix::Result<()>,
+    ) -> io::Result<()> {
+        self.in_parent(from, |source, old| {
+            let acted = target.in_parent(to, |folder, new| act(source, old, folder, new));
+            acted.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(libc::ENOENT)))
+        })
+    }
+
+    /// Fails if it is no folder, or not empty.
+    pub fn remove_empty_folder(&self, path: &Path) -> Result<()> {
+        let removed = self.in_parent(path, |parent, name| {
+            unlinkat(parent, name, UnlinkatFlags::RemoveDir)
+        });
+        removed.with_context(|| self.cannot("remove", path))
+    }
+
+    /// Removes whatever is at `path`, with all that is in it.
+    pub fn remove_all(&self, path: &Path) -> Result<()> {
+        let mut paths = Vec::new();
+        self.visit(path, Limits::NONE, |path, _| {
+            paths.push(path.to_owned());
+            Ok(true)
+        })?;
+        paths.iter().rev().try_for_each(|path| self.remove(path))
     }
 
     /// Puts a link at `path`, in place of any file or link.
     pub fn put_link(&self, path: &Path, target: &Path) -> Result<()> {
         self.replace(path, |draft| {
-            self.in_parent(draft, |parent, name| symlinkat(target, parent, name))
+            Ok(self.in_parent(draft, |parent, name| symlinkat(target, parent, name))?)
         })
     }
 
-    fn replace(
-        &self,
-        path: &Path,
-        write_draft: impl FnOnce(&Path) -> io::Result<()>,
-    ) -> Result<()> {
+    fn replace(&self, path: &Path, write_draft: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         self.make_folders(path.parent().unwrap_or(path))?;
         // The draft's name depends on the path alone, so a second attempt clears what a killed one left.
         let draft_name = format!(
@@ -112,13 +198,14 @@ impl Tree {
         );
         let draft = path.with_file_name(&draft_name);
         self.remove(&draft)?;
-        let written = write_draft(&draft)
-            .and_then(|()| self.adopt(&draft))
-            .and_then(|()| {
-                self.in_parent(path, |parent, name| {
-                    renameat(parent, draft_name.as_str(), parent, name)
-                })
-            });
+        let write = || {
+            write_draft(&draft)?;
+            self.adopt(&draft)?;
+            anyhow::Ok(self.in_parent(path, |parent, name| {
+                renameat(parent, draft_name.as_str(), parent, name)
+            })?)
+        };
+        let written = write();
         if written.is_err() {
             let _ = self.remove(&draft);
         }
@@ -195,7 +282,11 @@ impl Tree {
                     .handle(Path::new(""), OFlag::O_DIRECTORY)?
                     .map_or(Ok(()), syncfs)?);
             }
-            for path in paths.iter().flat_map(|path| path.ancestors().take(2)) {
+            let with_folders: std::collections::BTreeSet<&Path> = paths
+                .iter()
+                .flat_map(|path| path.ancestors().take(2))
+                .collect();
+            for path in with_folders {
                 self.handle(path, OFlag::O_NONBLOCK)?
                     .map_or(Ok(()), |file| file.sync_all())?;
             }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::{Name, State, files};
+use super::{Name, RunId, State, files};
 use crate::text;
 
 /// The exclusive use of a name.
@@ -60,6 +60,29 @@ impl State {
         Ok(files::if_present(fs::read_to_string(
             self.marker_path(name),
         ))?)
+    }
+
+    /// Whether a run is alive, or has crashed and not been cleaned up after. In doubt, it is.
+    pub fn is_unfinished(&self, run: &RunId) -> bool {
+        !self
+            .marker(&run.name)
+            .is_ok_and(|marker| marker.is_none_or(|marker| !marker.contains(&run.to_string())))
+    }
+
+    /// Keeps any run from taking a name until the result is dropped.
+    pub fn claim_for_a_moment(&self, name: &Name) -> Result<impl Drop + use<>> {
+        struct Claimed(Live);
+        impl Drop for Claimed {
+            fn drop(&mut self) {
+                // An empty marker that stays belongs to no run. One with text is a crashed run's.
+                if self.0.read_marker().is_ok_and(|marker| marker.is_empty()) {
+                    let _ = self.0.release();
+                }
+            }
+        }
+        self.claim(name)?.map(Claimed).with_context(|| {
+            format!("{name} is in use; wait for it, or end it with `nemogate stop {name}`")
+        })
     }
 
     pub fn is_live(&self, name: &Name) -> Result<bool> {

@@ -37,9 +37,14 @@ impl State {
         self.root.join("skills").join(name)
     }
 
-    /// A run's own folder. Whoever needs it creates it, and removes it too.
-    pub fn scratch_of(&self, run: &RunId) -> PathBuf {
-        self.root.join(format!("scratch/{run}"))
+    /// What is known of the instructions in the persistent home at this real path.
+    pub fn notes_on_home(&self, home: &Path) -> PathBuf {
+        self.root.join("workspaces").join(key_for(home))
+    }
+
+    /// A copy of what a run wrote to its temporary home.
+    pub fn leftovers_of(&self, run: &RunId) -> PathBuf {
+        self.root.join(format!("leftovers/{run}"))
     }
 
     /// Where a detached run's standard output and error go.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{Seek, Write};
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,27 @@ impl RunId {
                 .replace(['-', ':'], ""),
             name,
         }
+    }
+
+    /// How long ago it started.
+    pub fn age(&self) -> Duration {
+        let part = |range| {
+            self.started
+                .get::<std::ops::Range<usize>>(range)
+                .unwrap_or_default()
+        };
+        let time = format!(
+            "{}-{}-{}:{}:{}Z",
+            part(0..4),
+            part(4..6),
+            part(6..11),
+            part(11..13),
+            part(13..15)
+        );
+        humantime::parse_rfc3339(&time)
+            .ok()
+            .and_then(|started| started.elapsed().ok())
+            .unwrap_or_default()
     }
 }
 
@@ -93,18 +114,19 @@ impl State {
     }
 
     /// Counts a run, and prunes for every [`PRUNED_EVERY`]th: listing the logs takes a twentieth of a launch.
-    pub fn count_run(&self) -> Result<()> {
+    /// Tells whether it has, so that the caller can prune the rest.
+    pub fn count_run(&self) -> Result<bool> {
         // Appending is atomic, so the length of this file is a counter that needs no lock.
         let mut counter = files::private()
             .append(true)
             .create(true)
             .open(self.root.join("run-count"))?;
         counter.write_all(b".")?;
-        if counter.stream_position()?.is_multiple_of(PRUNED_EVERY) {
-            self.prune_runs()
-        } else {
-            Ok(())
+        let is_due = counter.stream_position()?.is_multiple_of(PRUNED_EVERY);
+        if is_due {
+            self.prune_runs()?;
         }
+        Ok(is_due)
     }
 
     /// Deletes the oldest logs beyond [`KEPT_RUNS`].
@@ -128,10 +150,8 @@ impl State {
             .iter()
             .filter_map(|log| log.strip_suffix(".jsonl")?.parse::<RunId>().ok())
         {
-            if self
-                .marker(&run.name)?
-                .is_none_or(|marker| !marker.contains(&run.to_string()))
-            {
+            if !self.is_unfinished(&run) {
+                files::remove_tree(&self.leftovers_of(&run))?;
                 for file in [
                     self.output_of(&run),
                     self.removal_mark(&run),
@@ -163,7 +183,7 @@ mod tests {
         let live = state.claim(&runs[1].name).unwrap().unwrap();
         live.write_marker(&runs[1].to_string()).unwrap();
 
-        (1..PRUNED_EVERY).for_each(|_| state.count_run().unwrap());
+        (1..PRUNED_EVERY).for_each(|_| assert!(!state.count_run().unwrap()));
         assert_eq!(state.runs().unwrap(), runs);
         state.count_run().unwrap();
 

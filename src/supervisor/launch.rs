@@ -1,5 +1,6 @@
 //! A run from start to end.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use super::command::Command;
 use super::detach::{self, Detached};
 use super::limits::Limits;
 use super::record::{End, Ended, START, Start};
+use super::service::Built;
 use super::watch::Watch;
 use super::{Outcome, Run, Service, diagnosis, recovery, service, signals};
 use crate::audit::Log;
@@ -23,6 +25,8 @@ use crate::sandbox::Sandbox;
 use crate::sandbox::message::Build;
 use crate::skills::staged::Snapshot;
 use crate::state::{Live, Name, RunId, State, files};
+use crate::workspace::review::Review;
+use crate::workspace::{self, Area, Mode, Rulebook};
 use crate::{exit, sys, text};
 
 /// A run whose namespaces are being made, and that waits for its plan.
@@ -55,13 +59,22 @@ impl Prepared {
         );
         let (name, live) = claim_name(&state, plan.request.name.as_ref())?;
         let id = RunId::new(name);
+        let blueprint = Arc::new(blueprint);
         let built = Limits::arrange(&plan, &id).and_then(|limits| {
             detached
                 .as_mut()
                 .map_or(Ok(()), |detached| detached.open_output(&state, &id))?;
-            let built = sandbox
-                .as_ref()
-                .map(|sandbox| build(sandbox, &state, &plan, &id, &limits, detached.as_ref()));
+            let built = sandbox.as_ref().map(|sandbox| {
+                build(
+                    sandbox,
+                    &state,
+                    &plan,
+                    &blueprint,
+                    &id,
+                    &limits,
+                    detached.as_ref(),
+                )
+            });
             Ok((limits, built.transpose()?))
         });
         let (limits, built) = match built {
@@ -76,7 +89,7 @@ impl Prepared {
         let run = Run {
             state,
             plan: Arc::new(plan),
-            blueprint: Arc::new(blueprint),
+            blueprint,
             log,
             sandbox,
         };
@@ -123,13 +136,16 @@ fn build(
     sandbox: &Sandbox,
     state: &State,
     plan: &Plan,
+    blueprint: &Arc<Verified>,
     id: &RunId,
     limits: &Limits,
     detached: Option<&Detached>,
-) -> Result<(Authority, Option<Snapshot>)> {
+) -> Result<Built> {
     for step in &plan.steps {
         match &step.action {
-            Action::Home { source } => files::make_private_folder(source)?,
+            Action::Home { source } | Action::Layer { source } => {
+                files::make_private_folder(source)?
+            }
             // Only what exists can be covered, and a sandbox must not be the one to create these.
             Action::Empty if step.why == crate::plan::OWN_STATE => {
                 files::make_private_folder(&step.path)?
@@ -139,25 +155,49 @@ fn build(
     }
     let mut steps = plan.steps.clone();
     let skills = Snapshot::take(state, plan.policy.skills.store(), id, &mut steps)?;
+    let reviewed: Vec<Area> = plan
+        .guarded
+        .iter()
+        .filter(|area| area.mode == Mode::Review)
+        .cloned()
+        .collect();
+    let mut review = None;
+    if !reviewed.is_empty() {
+        review = Some(Review::begin(
+            state,
+            id,
+            &reviewed,
+            &Rulebook::of(blueprint.clone())?,
+            &mut steps,
+        )?);
+    }
+    let final_steps = if review.is_some() {
+        Cow::Owned(steps.clone())
+    } else {
+        Cow::Borrowed(&plan.steps[..])
+    };
     let build = Build {
         steps,
         tmp_size: plan.policy.filesystem.tmp_size.map(|size| size.0),
         processes: limits.processes,
-        scratch: state.scratch_of(id).into(),
     };
     sandbox.build(build, detach::streams(detached), &limits.cgroups.doors())?;
     let authority = Authority::new()?;
     sandbox.write_roots(
-        &plan.steps,
+        &final_steps,
         &(authority.pem() + &roots::extra_pem(plan.policy.network.upstream_ca.as_deref())?),
     )?;
-    Ok((authority, skills))
+    Ok(Built {
+        authority,
+        skills,
+        review,
+    })
 }
 
 fn supervise(
     run: &Run,
     limits: &Limits,
-    built: Option<(Authority, Option<Snapshot>)>,
+    built: Option<Built>,
     services: &mut Vec<Box<dyn Service>>,
     detached: Option<Detached>,
 ) -> Result<End> {
@@ -181,9 +221,7 @@ fn supervise(
     let control = run.log.live().listen()?;
     plan.notices.iter().for_each(text::say);
     match built {
-        Some((authority, skills)) => {
-            signals::hold().and_then(|()| service::start_all(run, authority, skills, services))?
-        }
+        Some(built) => signals::hold().and_then(|()| service::start_all(run, built, services))?,
         None => {
             services.push(Box::new(super::report::Report::start(run, None)?));
             text::say(
@@ -193,7 +231,9 @@ fn supervise(
     }
     let command = Command::start(run, detach::streams(detached.as_ref()))?;
     // The supervisor has nothing else to do while the command starts.
-    run.state.count_run()?;
+    if run.state.count_run()? {
+        workspace::prune_stores(&run.state)?;
+    }
     Watch::new(run, limits, services, control, command, detached).until_the_end()
 }
 
@@ -228,6 +268,10 @@ fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: En
     for mut service in services {
         finished = finished.and(service.finish(&run, &mut outcome));
     }
+    // A home that cannot be read is no reason to fail a run.
+    outcome
+        .summary
+        .extend(super::leftovers::rescue(&run).ok().flatten());
     outcome.summary.iter().for_each(text::say);
     drop(limits);
     // A service that could not finish leaves the log open, so the next command tries again.

@@ -10,9 +10,10 @@ pub mod control;
 pub mod defaults;
 pub mod detach;
 pub mod diagnosis;
-pub mod guard;
+mod home;
 mod launch;
 mod layers;
+mod leftovers;
 mod limits;
 mod network;
 pub mod record;
@@ -27,6 +28,7 @@ mod skills;
 pub mod status;
 mod terminal;
 mod watch;
+pub mod workspace;
 
 use std::sync::Arc;
 

@@ -88,8 +88,8 @@ pub(super) fn finish(state: &State, live: Live) -> Result<()> {
             let _ = std::fs::remove_dir(cgroup);
         }
     }
-    super::guard::finish_after_crash(&crashed)?;
-    super::guard::home::finish_after_crash(&crashed)?;
+    super::workspace::finish_after_crash(&crashed)?;
+    super::home::finish_after_crash(&crashed)?;
     super::skills::finish_after_crash(&crashed)?;
     super::actions::finish_after_crash(state, &log, intact)?;
     log.close(&End {

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::status::Status;
-use crate::staging::Held;
 use crate::state::{Name, RunId, State, files};
+use crate::workspace::release::Pending;
 
 pub fn remove(state: &State, name: &Name) -> Result<()> {
     let live = state
@@ -36,7 +36,7 @@ fn removable_runs(state: &State, name: &Name) -> Result<Vec<RunId>> {
         !runs.is_empty() || home.exists(),
         "no sandbox is named {name}; `nemogate status` lists them"
     );
-    let is_holding = runs.iter().any(|run| Held::folder(state, run).exists());
+    let is_holding = !Pending::named(state, name.as_str())?.is_empty();
     ensure!(
         !is_holding,
         "{name} has changes that are held for you; deal with them first: nemogate changes {name}"
@@ -46,7 +46,7 @@ fn removable_runs(state: &State, name: &Name) -> Result<Vec<RunId>> {
 
 fn remove_claimed(state: &State, name: &Name) -> Result<()> {
     let (runs, home) = (removable_runs(state, name)?, state.home_of(name));
-    let real_home = crate::plan::resolve::resolve(&home)?.real;
+    let real_home = crate::resolve::resolve(&home)?.real;
     // Renamed first, so that an interruption leaves the home whole or gone.
     let doomed = state.root.join("trash").join(name.as_str());
     files::remove_tree(&doomed)?;
@@ -55,7 +55,7 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
         files::remove_tree(&home)?;
     }
     crate::gate::taint::forget(state, &real_home)?;
-    files::remove_tree(&crate::plan::guard::Memory::folder(state, &real_home))?;
+    files::remove_tree(&state.notes_on_home(&real_home))?;
     for run in &runs {
         std::fs::write(state.removal_mark(run), "")?;
         files::if_present(std::fs::remove_file(state.output_of(run)))?;

@@ -11,8 +11,8 @@ use serde_json::json;
 use super::record::Ended;
 use super::{Outcome, Run, Service};
 use crate::gate::{Denials, Gate};
-use crate::plan::resolve::resolve;
 use crate::plan::view::refuse_planted_links;
+use crate::resolve::resolve;
 use crate::staging::Tree;
 use crate::{exit, text};
 

@@ -22,6 +22,7 @@ use crate::gate::queue::Queue;
 use crate::gate::taint::Taint;
 use crate::gateway::Authority;
 use crate::skills::staged::Snapshot;
+use crate::workspace::review::Review;
 
 /// All calls come from the supervisor's one loop, so none may wait long. An error ends the run.
 pub trait Service {
@@ -37,11 +38,6 @@ pub trait Service {
     /// What the operator should hear at once. Asked after each [`Service::wake`].
     fn news(&mut self) -> Vec<String> {
         Vec::new()
-    }
-
-    /// A watched folder has changed (`SIGIO`).
-    fn notify(&mut self, _run: &Run) -> Result<()> {
-        Ok(())
     }
 
     /// Answers a control request, if it is this service's. An error goes to whoever asked.
@@ -63,13 +59,20 @@ pub struct Outcome {
     pub summary: Vec<String>,
 }
 
+/// What was made with the sandbox, for its services.
+pub struct Built {
+    pub authority: Authority,
+    pub skills: Option<Snapshot>,
+    pub review: Option<Review>,
+}
+
 /// Starts the services of a sandboxed run, while init builds the sandbox and before its command starts.
-pub fn start_all(
-    run: &Run,
-    authority: Authority,
-    skills: Option<Snapshot>,
-    services: &mut Vec<Box<dyn Service>>,
-) -> Result<()> {
+pub fn start_all(run: &Run, built: Built, services: &mut Vec<Box<dyn Service>>) -> Result<()> {
+    let Built {
+        authority,
+        skills,
+        review,
+    } = built;
     let workspace = run
         .plan
         .workspace
@@ -86,12 +89,12 @@ pub fn start_all(
         taint,
         Queue::new(!run.plan.request.no_ask)?,
     )?);
-    services.extend(super::guard::start(run, &gate)?);
+    services.extend(super::workspace::start(run, &gate, review)?);
     let skills = skills
         .map(|snapshot| Skills::start(run, gate.clone(), snapshot))
         .transpose()?;
     let agent_home = AgentHome::prepare(run, gate.clone())?;
-    services.extend(super::guard::home::start(run, &gate)?);
+    services.extend(super::home::start(run, &gate)?);
     let routes = Routes::new(run, gate.clone());
     skills
         .iter()

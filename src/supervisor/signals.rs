@@ -17,7 +17,7 @@ pub struct Caught {
     pub is_from_kernel: bool,
 }
 
-/// Keeps signals for the loop. Threads and folder watches that start before it need this first.
+/// Keeps signals for the loop. Threads that start before it need this first.
 pub fn hold() -> Result<()> {
     Ok(caught_set(true).thread_block()?)
 }
@@ -27,7 +27,7 @@ fn caught_set(with_job_control: bool) -> SigSet {
         .into_iter()
         .filter(|_| with_job_control);
     [
-        SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH, SIGCHLD, SIGIO,
+        SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH, SIGCHLD,
     ]
     .into_iter()
     .chain(job_control)

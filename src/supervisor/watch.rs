@@ -191,13 +191,8 @@ impl<'a> Watch<'a> {
     }
 
     fn hear_signal(&mut self) -> Result<()> {
-        match self.command.signals.next()? {
-            Some(caught) if caught.signal == Signal::SIGIO => self
-                .services
-                .iter_mut()
-                .try_for_each(|service| service.notify(self.run))?,
-            Some(caught) => self.command.pass_on(caught),
-            None => {}
+        if let Some(caught) = self.command.signals.next()? {
+            self.command.pass_on(caught);
         }
         Ok(())
     }

@@ -72,6 +72,19 @@ pub fn notify_of_entries(folder: impl AsFd) -> nix::Result<()> {
     .map(drop)
 }
 
+/// Has the kernel start to write a part of a file to disk, so that a later flush has less to wait for.
+pub fn start_writing_back(file: impl AsFd, offset: u64, length: u64) {
+    // SAFETY: takes no pointer. It is only a hint, so its result does not matter.
+    unsafe {
+        libc::sync_file_range(
+            file.as_fd().as_raw_fd(),
+            offset as _,
+            length as _,
+            libc::SYNC_FILE_RANGE_WRITE,
+        )
+    };
+}
+
 /// The network namespace that a socket belongs to.
 pub fn namespace_of(socket: impl AsFd) -> nix::Result<OwnedFd> {
     // SAFETY: `SIOCGSKNS` takes no argument and returns a new descriptor.

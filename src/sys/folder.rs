@@ -108,20 +108,6 @@ fn next_entries(
     }))
 }
 
-/// Asks for one SIGIO when a name appears in the folder or, with `writes`, when a file in it is written.
-pub fn signal_next_change(folder: impl AsFd, writes: bool) -> io::Result<()> {
-    const DN_MODIFY: libc::c_int = 0x2;
-    const DN_CREATE: libc::c_int = 0x4;
-    let events = if writes {
-        DN_CREATE | DN_MODIFY
-    } else {
-        DN_CREATE
-    };
-    // SAFETY: F_NOTIFY takes an integer, and touches no memory.
-    Errno::result(unsafe { libc::fcntl(folder.as_fd().as_raw_fd(), libc::F_NOTIFY, events) })?;
-    Ok(())
-}
-
 /// The value of an extended attribute of one byte.
 pub fn attribute_byte(folder: impl AsFd, name: &CStr) -> io::Result<Option<u8>> {
     let mut value = 0u8;

@@ -150,6 +150,21 @@ pub fn attach(mount: impl AsFd, target: impl AsFd) -> nix::Result<()> {
 pub fn is_mounted_on(path: &Path) -> nix::Result<bool> {
     const ATTRIBUTES: usize = 1;
     const MOUNT_ROOT: u64 = 0x2000;
+    Ok(statx(path, libc::AT_SYMLINK_NOFOLLOW, 0)?[ATTRIBUTES] & MOUNT_ROOT != 0)
+}
+
+/// Whether a file can be renamed from the one folder into the other.
+pub fn are_on_one_mount(one: &Path, other: &Path) -> nix::Result<bool> {
+    const WITH_MOUNT_ID: u32 = 0x1000;
+    const MOUNT_ID: usize = 18;
+    const DEVICE: usize = 17;
+    let identify =
+        |path| statx(path, 0, WITH_MOUNT_ID).map(|found| (found[MOUNT_ID], found[DEVICE]));
+    Ok(identify(one)? == identify(other)?)
+}
+
+/// The kernel's `struct statx`, in words of eight bytes.
+fn statx(path: &Path, flags: libc::c_int, mask: u32) -> nix::Result<[u64; 32]> {
     let mut statx = [0u64; 32];
     // SAFETY: the path is a C string, and `statx` has the 256 bytes of the kernel's struct.
     Errno::result(path.with_nix_path(|path| unsafe {
@@ -157,10 +172,10 @@ pub fn is_mounted_on(path: &Path) -> nix::Result<bool> {
             libc::SYS_statx,
             libc::AT_FDCWD,
             path.as_ptr(),
-            libc::AT_SYMLINK_NOFOLLOW,
-            0,
+            flags,
+            mask,
             &mut statx,
         )
     })?)?;
-    Ok(statx[ATTRIBUTES] & MOUNT_ROOT != 0)
+    Ok(statx)
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use nemogate::audit::{Record, last_record, records};
-use nemogate::plan::git::{Index, Repository, config, gitfile_target, risk};
+use nemogate::git::{Index, Repository, config, credentials, edit, gitfile_target, risk};
 use nemogate::plan::mirrors;
 use nemogate::policy::{Profile, from_toml, import};
 use nemogate::skills::{content::Content, header::Document};
@@ -25,12 +25,26 @@ fn a_git_configuration_has_no_risk_once_its_risks_are_cut() {
     ];
     fuzz("git configuration", 3000, &samples, |bytes, _| {
         gitfile_target(bytes);
-        let kept = risk::without(bytes, &risk::risks(bytes, |_| false));
-        let left: Vec<_> = risk::risks(&kept, |_| false)
-            .into_iter()
-            .map(|risk| risk.key)
-            .collect();
-        assert!(left.is_empty(), "{left:?} in {}", kept.escape_ascii());
+        let mut risky = edit::values(bytes);
+        risky.retain(|key, values| !values.iter().all(|value| risk::is_harmless(key, value)));
+        let mut expected = edit::values(bytes);
+        expected.retain(|key, _| !risky.contains_key(key));
+        let removals = risky.keys().map(|key| (key.clone(), Vec::new())).collect();
+        let kept = edit::apply(bytes, &removals);
+        assert_eq!(edit::values(&kept), expected, "{}", bytes.escape_ascii());
+        assert_eq!(
+            edit::values(&edit::apply(&kept, &risky)),
+            edit::values(bytes),
+            "{}",
+            bytes.escape_ascii()
+        );
+        for (key, values) in edit::values(&credentials::removed_from(bytes)) {
+            assert!(
+                !credentials::are_in(&key, &values),
+                "{key} in {}",
+                bytes.escape_ascii()
+            );
+        }
         for entry in config::parse(bytes).entries {
             let written = [b"[a]\nb = ", &config::quoted(&entry.value)[..], b"\n"].concat();
             assert_eq!(config::parse(&written).entries[0].value, entry.value);
@@ -49,10 +63,13 @@ fn any_git_index_can_be_searched() {
     });
     let repository = Repository::at(&fixture.workspace, &fixture.workspace).unwrap();
     fuzz("git index", 200, &samples, |bytes, _| {
-        let file = File::open(write(&path, bytes)).unwrap();
-        let (index, wanted) = (Index::of(&repository), Path::new("a/77"));
-        assert!(index.tracks(wanted) || !index.has_content(wanted, b"\n"));
-        Index::essence(&file);
+        write(&path, bytes);
+        let index = Index::of(&repository);
+        let wanted = Path::new("a/77");
+        assert!(index.tracks(wanted) || index.id_of(wanted).is_none());
+        write(&path, index.to_bytes());
+        assert_eq!(Index::of(&repository).id_of(wanted), index.id_of(wanted));
+        Index::staged_digest(bytes);
     });
 }
 

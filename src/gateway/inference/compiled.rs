@@ -54,6 +54,7 @@ impl Compiled {
             .map(|path| plan.reach(path).real);
         secrets.extend(
             hidden
+                .chain(plan.covered_secrets())
                 .chain(revealed)
                 .filter_map(|path| read_small_file(&path))
                 .flat_map(|text| secret_values(&text)),

@@ -45,6 +45,8 @@ impl Surroundings for Sandbox<'_> {
         let wanted = match (how, reach.standing) {
             // The model would take the empty file for the real one.
             (Use::Read, Standing::Hidden) => Access::Read,
+            // Where the sandbox has a copy of its own, it may write that.
+            (_, Standing::Hidden) if reach.covered.is_some() => return None,
             (Use::Read, _) | (_, Standing::Private) => return None,
             (Use::MakeFolder, Standing::Granted(_)) if reach.real.is_dir() => return None,
             _ => Access::Write,

@@ -1,0 +1,520 @@
+//! The private layer: a copy of each protected or secret path, which the sandbox has in its place.
+//!
+//! Each such path is a *site*. Its files are in three places: on the host, in `view/files/` (the private
+//! version, which is mounted inside) and in `base/` (the host's version when the two last agreed). So a
+//! change on either side is known for what it is, and [`sync`] carries it over or holds it.
+//!
+//! A site that appears during a run was not covered, and either side may have written it. What is not
+//! harmless there is *taken*: moved from the host into the layer.
+
+mod config;
+mod covers;
+mod git_lists;
+mod hidden;
+mod publish;
+mod state;
+mod sync;
+mod tracked;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+pub use git_lists::GIT_CONFIG;
+pub use state::flush_guest;
+
+use super::area::{Checkout, Mode, parent};
+use super::judge::Judge;
+use super::named::Named;
+use super::repositories::IgnoreLists;
+use super::secrets::Redaction;
+use super::snapshot::{self, Snapshot};
+use super::survey::{Places, Role, Survey};
+use super::version::{Side, Version};
+use super::{Rulebook, Store};
+use crate::staging::Tree;
+use crate::state::RunId;
+use crate::text::OsText;
+use state::{Guest, LayerState, Site};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    /// The run's command has not started.
+    Start,
+    Live,
+    /// Nothing in the run's sandbox is alive.
+    End,
+    /// No run, but a command of the operator's.
+    Command,
+}
+
+/// Who is looking at the layer, and when.
+pub struct Visit<'a> {
+    pub run: &'a RunId,
+    pub phase: Phase,
+    pub is_tainted: bool,
+    /// Whether none of the sandbox's processes has run since before this time. What changed then is
+    /// the operator's work.
+    pub was_idle_at: &'a dyn Fn(i64) -> bool,
+    /// The sandbox has just written to a file, and so is probably the maker of a new secret.
+    pub has_written: bool,
+    pub roots: &'a [PathBuf],
+    /// Is called before anything is taken. The sandbox must then stand still until it has its covers.
+    pub freeze: &'a dyn Fn() -> Result<()>,
+}
+
+impl<'a> Visit<'a> {
+    /// One with no live sandbox to ask about or to freeze.
+    pub fn new(run: &'a RunId, phase: Phase, roots: &'a [PathBuf]) -> Self {
+        Self {
+            run,
+            phase,
+            roots,
+            is_tainted: false,
+            was_idle_at: &|_| false,
+            has_written: false,
+            freeze: &|| Ok(()),
+        }
+    }
+}
+
+/// Which sandboxes could have written the host's version of a site.
+#[derive(Clone, Copy, PartialEq)]
+enum Exposure {
+    None,
+    OwnSandbox,
+    OtherSandboxes,
+}
+
+/// An area's layer, for as long as its store is locked.
+pub struct Layer<'a> {
+    checkout: &'a Checkout,
+    book: &'a Rulebook,
+    visit: Visit<'a>,
+    /// The store's folder. A sandbox writes below `view/`.
+    stored: Tree,
+    state: LayerState,
+    saved: LayerState,
+    guests: BTreeMap<RunId, Guest>,
+    /// Where the host's present version is known to be the operator's.
+    vouched_for: BTreeSet<OsText>,
+    pub news: News,
+}
+
+#[derive(Default)]
+pub struct News {
+    /// What was moved from the host into the layer, and why.
+    pub taken: Vec<(PathBuf, String)>,
+    pub problems: Vec<(PathBuf, String)>,
+    /// git was busy with a file, so another look is needed soon.
+    pub is_unfinished: bool,
+    /// Without this, nothing on the host has been written.
+    pub has_changed: bool,
+}
+
+fn private(path: &Path) -> PathBuf {
+    Path::new("view/files").join(path)
+}
+
+fn base(path: &Path) -> PathBuf {
+    Path::new("base").join(path)
+}
+
+/// Whether a run is using the layer, or it holds something.
+pub fn is_in_use(store: &Store) -> bool {
+    let is_holding = |state: LayerState| state.holds_anything_in(Path::new(""));
+    has_guests(store) || LayerState::load(store).is_ok_and(is_holding)
+}
+
+pub fn has_guests(store: &Store) -> bool {
+    !state::guests(store).is_ok_and(|guests| guests.is_empty())
+}
+
+/// The secrets that a run would hide now. Nothing is stored.
+pub fn would_hide(
+    checkout: &Checkout,
+    book: &Rulebook,
+    survey: &Survey,
+    snapshot: &Snapshot,
+    named: &Named,
+) -> Result<BTreeMap<PathBuf, Redaction>> {
+    let mut state = LayerState::load(&checkout.store)?;
+    let finder = hidden::Finder {
+        checkout,
+        book,
+        snapshot,
+        has_written: false,
+    };
+    finder.update(&mut state, survey, named)?;
+    Ok(state.hidden_from(&checkout.area))
+}
+
+impl<'a> Layer<'a> {
+    /// The caller has the store's lock.
+    pub fn open(checkout: &'a Checkout, book: &'a Rulebook, visit: Visit<'a>) -> Result<Self> {
+        let state = LayerState::load(&checkout.store)?;
+        Ok(Self {
+            stored: Tree::open(&checkout.store.folder)?.insistent(),
+            saved: state.clone(),
+            guests: state::guests(&checkout.store)?,
+            vouched_for: BTreeSet::new(),
+            news: News::default(),
+            checkout,
+            book,
+            visit,
+            state,
+        })
+    }
+
+    /// Makes sites of what a survey has found. `before` is the area as it stood when the run began.
+    pub fn admit(
+        &mut self,
+        survey: &Survey,
+        present: Side,
+        before: &Snapshot,
+        named: &Named,
+    ) -> Result<()> {
+        if self.checkout.area.mode == Mode::Live {
+            for (path, role) in &survey.protected {
+                let known = self.state.sites.get(path).copied();
+                if known
+                    .is_some_and(|site| site.role == *role || self.state.holds_anything_in(path))
+                {
+                    continue;
+                }
+                if self.is_operators(path, *role, present.snapshot) {
+                    self.vouched_for.insert(path.clone());
+                }
+                let is_disposable = self.is_disposable(path, *role, present, before);
+                self.state.sites.insert(
+                    path.clone(),
+                    Site {
+                        role: *role,
+                        is_disposable,
+                    },
+                );
+            }
+        }
+        self.admit_secrets(survey, present.snapshot, named)
+    }
+
+    /// Whether a path that has just become a site cannot be another live run's plant.
+    fn is_operators(&self, path: &Path, role: Role, snapshot: &Snapshot) -> bool {
+        let is_older_than = |guest: &Guest| {
+            let folders = snapshot.folders_from(path).map(|(_, folder)| folder);
+            let inside = folders.flat_map(|folder| {
+                folder
+                    .entries
+                    .iter()
+                    .map(|entry| entry.stat)
+                    .chain([folder.stat])
+            });
+            inside
+                .chain(snapshot.get(path).map(|entry| entry.stat))
+                .all(|stat| stat.changed < guest.started)
+        };
+        // Another run may well be allowed to write what only this one protects.
+        self.visit.phase == Phase::Start
+            && (matches!(role, Role::Named | Role::Instructions)
+                || self.guests.values().all(is_older_than))
+    }
+
+    fn is_disposable(&self, path: &Path, role: Role, present: Side, before: &Snapshot) -> bool {
+        let area = &self.checkout.area;
+        let folder = match role {
+            Role::Settings => self
+                .book
+                .rules()
+                .protected
+                .start_of(path)
+                .unwrap_or(parent(path)),
+            Role::GitConfig | Role::Hooks => parent(path),
+            _ => return false,
+        };
+        // The workspace's own, and its submodules'.
+        if area.is_git_dir || folder.as_os_str().is_empty() || folder.starts_with(".git") {
+            return false;
+        }
+        let made_at = present
+            .snapshot
+            .folder(folder)
+            .map_or(0, |folder| folder.stat.changed);
+        let is_new = before.folder(folder).is_none() && !(self.visit.was_idle_at)(made_at);
+        let place = Places::new(area, present.snapshot, self.book).of(folder);
+        // A repository's own lists do not say whether it is ignored.
+        let top = if folder.ends_with(".git") {
+            parent(folder)
+        } else {
+            folder
+        };
+        let is_built = || {
+            place.is_build
+                && IgnoreLists::new(&self.checkout.state, present)
+                    .ignored_folder(top)
+                    .is_some()
+        };
+        let is_in_a_worktree = folder
+            .ancestors()
+            .any(|above| self.book.rules().shared.matches(above));
+        is_new || place.is_dependency || is_in_a_worktree || is_built()
+    }
+
+    /// Takes the host's present version of a path for the operator's own.
+    pub fn vouch_for(&mut self, path: &Path) {
+        self.vouched_for.insert(path.into());
+    }
+
+    /// Like [`Layer::vouch_for`], for what a command has written. A live run must not take it for a plant.
+    pub fn approve(&mut self, path: &Path, version: Option<&Version>) {
+        self.vouch_for(path);
+        let seen = if self.has_guests() {
+            state::Seen::now(&self.checkout.tree, path).ok().flatten()
+        } else {
+            None
+        };
+        let on_host = Version::on_disk(&self.checkout.tree, path).ok().flatten();
+        if let Some(seen) = seen.filter(|_| super::version::are_same(version, on_host.as_ref())) {
+            self.state.approved.insert(path.into(), seen.fingerprint);
+        }
+    }
+
+    /// Makes this the sandbox's version of a file in a site, as if the sandbox had written it.
+    pub fn offer(
+        &mut self,
+        site: &Path,
+        role: Role,
+        path: &Path,
+        version: Option<&Version>,
+    ) -> Result<()> {
+        if !self.state.sites.contains_key(site.as_os_str()) {
+            self.state.sites.insert(
+                site.into(),
+                Site {
+                    role,
+                    is_disposable: false,
+                },
+            );
+            self.vouch_for(site);
+            self.sync_site(site)?;
+        }
+        // What the layer held there stays among its own run's changes.
+        if let Some(record) = self.state.files.get_mut(path.as_os_str()) {
+            record.published = None;
+        }
+        self.set_private(path, version)
+    }
+
+    /// Brings every site and git's view of them up to date, and stores the result.
+    pub fn update(&mut self, snapshot: &Snapshot) -> Result<()> {
+        if self.state == LayerState::default() && self.checkout.area.hidden.is_empty() {
+            return self.register();
+        }
+        if self.visit.phase == Phase::Start {
+            self.drop_hidden_copies()?;
+        }
+        let mut work_trees = self.work_trees(snapshot);
+        for work_tree in &work_trees {
+            self.follow_checkouts(work_tree)?;
+        }
+        let mut sites: Vec<OsText> = self.state.sites.keys().cloned().collect();
+        // A site that has been moved is known by its old record, so the new ones go first.
+        sites.sort_by_cached_key(|site| self.saved.sites.contains_key(site));
+        for site in sites {
+            if let Err(error) = self.sync_site(&site) {
+                self.news.problems.push((
+                    site.to_path_buf(),
+                    format!("could not be guarded: {error:#}"),
+                ));
+            }
+        }
+        self.drop_finished_sites()?;
+        self.register()?;
+        if !self.has_guests() {
+            self.state.approved.clear();
+        }
+        self.update_placeholders()?;
+        for work_tree in &mut work_trees {
+            self.update_skip_bits(work_tree)?;
+        }
+        self.update_git_lists(&work_trees)?;
+        self.save()
+    }
+
+    /// An earlier run may have been shown what this one's profile hides.
+    fn drop_hidden_copies(&mut self) -> Result<()> {
+        for hidden in &self.checkout.area.hidden {
+            self.stored.remove_all(&private(hidden))?;
+            self.state.files.retain(|path, _| !path.starts_with(hidden));
+        }
+        Ok(())
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        if self.state != self.saved {
+            self.state.save(&self.checkout.store)?;
+            self.saved = self.state.clone();
+            self.news.has_changed = true;
+        }
+        Ok(())
+    }
+
+    /// Whether a change at this path could matter to a site.
+    pub fn concerns(sites: &BTreeMap<OsText, Role>, path: &Path) -> bool {
+        path.ancestors()
+            .any(|above| sites.contains_key(above.as_os_str()))
+            || snapshot::under(sites, path).next().is_some()
+    }
+
+    pub fn sites(&self) -> BTreeMap<OsText, Role> {
+        self.state
+            .sites
+            .iter()
+            .map(|(path, site)| (path.clone(), site.role))
+            .collect()
+    }
+
+    /// Notes this run's coming, its covers or its going, and forgets runs that a power cut has ended.
+    fn register(&mut self) -> Result<()> {
+        let Checkout {
+            store, state, area, ..
+        } = self.checkout;
+        let own = self.visit.run;
+        let has_left = |run: &&RunId| {
+            if *run == own {
+                self.visit.phase == Phase::End
+            } else {
+                !state.is_unfinished(run)
+            }
+        };
+        if self.visit.phase != Phase::Command
+            && area.mode != Mode::Review
+            && self.news.problems.is_empty()
+        {
+            for run in self
+                .guests
+                .keys()
+                .filter(has_left)
+                .cloned()
+                .collect::<Vec<_>>()
+            {
+                state::remove_guest(store, &run)?;
+                self.guests.remove(&run);
+            }
+        }
+        if !matches!(self.visit.phase, Phase::Start | Phase::Live) || area.mode == Mode::Review {
+            return Ok(());
+        }
+        let mut guest = self.guests.get(own).cloned().unwrap_or(Guest {
+            started: snapshot::now(),
+            ..Guest::default()
+        });
+        guest
+            .covered
+            .retain(|site, _| self.state.sites.contains_key(site));
+        for site in self
+            .state
+            .sites
+            .keys()
+            .filter(|site| self.needs_cover(site))
+        {
+            // A sandbox that has had a site uncovered may still have it open.
+            if self.visit.phase == Phase::Start || self.vouched_for.contains(site) {
+                guest.covered.insert(site.clone(), self.folder_inode(site));
+            }
+        }
+        if self.guests.get(own) != Some(&guest) {
+            state::save_guest(store, own, &guest)?;
+            self.guests.insert(own.clone(), guest);
+        }
+        Ok(())
+    }
+
+    fn folder_inode(&self, site: &Path) -> u64 {
+        let folder = self.checkout.tree.stat(parent(site)).ok().flatten();
+        folder.map_or(0, |folder| snapshot::Stat::from(&folder).inode)
+    }
+
+    fn exposure(&self, site: &Path, role: Role) -> Exposure {
+        if role == Role::Secret || self.vouched_for.contains(site.as_os_str()) {
+            return Exposure::None;
+        }
+        let has_covered = |guest: &Guest| {
+            site.ancestors().any(|above| {
+                let covered = guest.covered.get(above.as_os_str());
+                covered.is_some_and(|inode| {
+                    *inode == self.folder_inode(above) && !self.is_shared_between(above, site)
+                })
+            })
+        };
+        let mut exposure = Exposure::None;
+        for (run, _) in self.guests.iter().filter(|(_, guest)| !has_covered(guest)) {
+            if run == self.visit.run {
+                exposure = Exposure::OwnSandbox;
+            } else if !matches!(role, Role::Named | Role::Instructions) {
+                return Exposure::OtherSandboxes;
+            }
+        }
+        exposure
+    }
+
+    /// Whether a folder on the way from `site` down to `path` is the host's own inside.
+    fn is_shared_between(&self, site: &Path, path: &Path) -> bool {
+        path.ancestors()
+            .take_while(|above| *above != site)
+            .any(|above| self.book.rules().shared.matches(above))
+    }
+
+    fn drop_finished_sites(&mut self) -> Result<()> {
+        let is_last = !self.guests.keys().any(|run| run != self.visit.run);
+        let is_between_runs = is_last && self.visit.phase == Phase::End;
+        let mut finished = Vec::new();
+        for (path, site) in &self.state.sites {
+            let is_only_for_a_run = matches!(
+                site.role,
+                Role::Named | Role::Instructions | Role::OutwardLink
+            );
+            let is_gone = || {
+                !self
+                    .checkout
+                    .tree
+                    .stat(path)
+                    .is_ok_and(|found| found.is_some())
+                    || self.state.placeholders.contains(path)
+            };
+            if !self.state.holds_anything_in(path)
+                && ((is_only_for_a_run && is_between_runs) || is_gone())
+            {
+                finished.push(path.clone());
+            }
+        }
+        finished.retain(|path| !self.news.problems.iter().any(|(site, _)| **path == *site));
+        finished.iter().try_for_each(|path| self.forget_site(path))
+    }
+
+    fn forget_site(&mut self, site: &Path) -> Result<()> {
+        self.state.sites.remove(site.as_os_str());
+        if self.state.site_of(site).is_some()
+            || snapshot::under(&self.state.sites, site).next().is_some()
+        {
+            return Ok(());
+        }
+        self.state.files.retain(|path, _| !path.starts_with(site));
+        self.stored.remove_all(&private(site))?;
+        self.stored.remove_all(&base(site))
+    }
+
+    fn judge(&self) -> Judge<'a> {
+        Judge {
+            book: self.book,
+            host: &self.checkout.tree,
+            roots: self.visit.roots,
+            is_tainted: self.visit.is_tainted,
+        }
+    }
+
+    /// Whether any sandbox may be using the layer now, or is about to.
+    fn has_guests(&self) -> bool {
+        !self.guests.is_empty()
+    }
+}

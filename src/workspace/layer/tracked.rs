@@ -1,0 +1,314 @@
+//! Keeping git from taking the difference between the two sides for a change.
+//!
+//! Both sides share one index. While a tracked file is held, its skip-worktree bit tells git not to
+//! compare it with the work tree, so no commit on either side reverts or adds it by accident.
+
+use std::collections::BTreeMap;
+use std::fs::{FileTimes, Metadata};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::state::{SkipBit, Tracked};
+use super::{Layer, Phase, private};
+use crate::git::{Git, Index, ObjectId, Repository};
+use crate::staging::Tree;
+use crate::text::OsText;
+use crate::workspace::Mode;
+use crate::workspace::repositories::repository_at;
+use crate::workspace::snapshot::{Snapshot, Stat};
+use crate::workspace::survey::Role;
+use crate::workspace::version::Version;
+
+const LARGEST_COMPARED: u64 = 64 << 20;
+
+/// A work tree that has a site or a hidden path in it.
+pub(super) struct WorkTree {
+    /// Relative to the area's root, as are the other paths here.
+    pub top: PathBuf,
+    pub repository: Repository,
+    pub index: Index,
+    /// The index file, as it was when it was read.
+    read_from: Option<Metadata>,
+    /// The tops of the work trees inside this one.
+    inner: Vec<PathBuf>,
+}
+
+impl WorkTree {
+    /// A path as the index spells it, if it belongs to this work tree.
+    pub fn spell<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        let inside = path.strip_prefix(&self.top).ok()?;
+        let is_gits = inside.iter().any(|name| name == ".git");
+        (!is_gits && !self.inner.iter().any(|inner| path.starts_with(inner))).then_some(inside)
+    }
+
+    fn id_at(&self, tree: &Tree, path: &Path) -> Option<ObjectId> {
+        let content = match Version::on_disk(tree, path).ok()?? {
+            Version::Link(target) => target.0.into_encoded_bytes(),
+            other => other.read(LARGEST_COMPARED)?,
+        };
+        Some(self.index.id_for(&content))
+    }
+}
+
+impl Layer<'_> {
+    pub(super) fn work_trees(&self, snapshot: &Snapshot) -> Vec<WorkTree> {
+        let area = &self.checkout.area;
+        if area.mode != Mode::Live {
+            return Vec::new();
+        }
+        let paths = self
+            .state
+            .sites
+            .keys()
+            .chain(self.state.tracked.keys())
+            .chain(&area.hidden);
+        let in_work_trees = paths.filter(|path| area.git_dir_of(path).is_none());
+        let listed = self.state.git_lists.keys().map(|top| &**top);
+        let mut tops: Vec<&Path> = in_work_trees
+            .filter_map(|path| snapshot.top_of(path))
+            .chain(listed)
+            .collect();
+        tops.sort_unstable();
+        tops.dedup();
+        let open = |top: &&Path| {
+            let repository = repository_at(&area.root, top)?;
+            Some(WorkTree {
+                top: top.into(),
+                read_from: repository.git_dir.join("index").metadata().ok(),
+                index: Index::of(&repository),
+                inner: tops
+                    .iter()
+                    .filter(|other| other != &top && other.starts_with(top))
+                    .map(PathBuf::from)
+                    .collect(),
+                repository,
+            })
+        };
+        tops.iter().filter_map(open).collect()
+    }
+
+    /// git inside cannot replace a file that is mounted, and has been told to leave it alone. So when
+    /// it has checked another version out, that is done here.
+    pub(super) fn follow_checkouts(&mut self, work_tree: &WorkTree) -> Result<()> {
+        if !self.has_guests() {
+            return Ok(());
+        }
+        let excluded = self
+            .state
+            .tracked
+            .iter()
+            .filter(|(_, tracked)| tracked.is_excluded);
+        for (path, tracked) in excluded.filter(|(path, _)| !self.state.secrets.contains_key(*path))
+        {
+            let Some(inside) = work_tree
+                .spell(path)
+                .filter(|_| self.state.site_of(path).is_some())
+            else {
+                continue;
+            };
+            let id = work_tree.index.id_of(inside);
+            let was_checked_out =
+                id != tracked.indexed && (id.is_none() || work_tree.index.skips(inside));
+            if !was_checked_out
+                || work_tree.read_from.is_none()
+                || self.host_id(work_tree, path) == id && !self.state.holds_anything_in(path)
+            {
+                continue;
+            }
+            let is_edited = self.state.holds_anything_in(path)
+                && work_tree.id_at(&self.stored, &private(path)) != tracked.indexed;
+            if is_edited {
+                continue;
+            }
+            let mode = self
+                .checkout
+                .tree
+                .stat(path)?
+                .filter(Metadata::is_file)
+                .map_or(0o644, |found| Stat::from(&found).permissions());
+            let content = id
+                .map(|id| self.read_object(&work_tree.repository, &id))
+                .transpose();
+            // An object that cannot be read could not have been checked out either.
+            if let Ok(content) = content {
+                self.set_private(
+                    path,
+                    content
+                        .map(|content| Version::of_bytes(content, mode))
+                        .as_ref(),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_object(&self, repository: &Repository, id: &str) -> Result<Vec<u8>> {
+        let folder = self.checkout.store.folder.join("bare");
+        let git = Git::bare(
+            &folder,
+            &repository.common.join("objects"),
+            repository.has_sha256_ids(),
+            false,
+        )?;
+        git.run(&["cat-file", "blob", id], b"")
+    }
+
+    fn host_id(&self, work_tree: &WorkTree, path: &Path) -> Option<ObjectId> {
+        work_tree
+            .id_at(&self.checkout.tree, path)
+            .filter(|_| !self.state.placeholders.contains(path.as_os_str()))
+    }
+
+    pub(super) fn update_skip_bits(&mut self, work_tree: &mut WorkTree) -> Result<()> {
+        let hidden = self
+            .checkout
+            .area
+            .hidden
+            .iter()
+            .filter_map(|path| work_tree.spell(path));
+        let hidden = hidden
+            .flat_map(|path| work_tree.index.files_under(path))
+            .map(|path| work_tree.top.join(path));
+        let known = self
+            .state
+            .files
+            .keys()
+            .chain(self.state.tracked.keys())
+            .cloned();
+        let paths: Vec<OsText> = known.chain(hidden.map(OsText::from)).collect();
+        let mut updated = BTreeMap::new();
+        let mut has_changed = false;
+        for path in paths {
+            let Some(inside) = work_tree
+                .spell(&path)
+                .filter(|_| !updated.contains_key(&path))
+            else {
+                continue;
+            };
+            let earlier = self.state.tracked.get(&path);
+            let id = work_tree.index.id_of(inside);
+            if id.is_none() && earlier.is_none() {
+                continue;
+            }
+            let has_bit = work_tree.index.skips(inside);
+            let tracked = self.track(work_tree, &path, earlier, id, has_bit);
+            let was_ours = earlier
+                .is_some_and(|earlier| earlier.skip_bit == SkipBit::Ours || earlier.is_excluded);
+            let wants_bit = match tracked.skip_bit {
+                SkipBit::Ours => true,
+                SkipBit::Unset if was_ours => false,
+                _ => has_bit,
+            };
+            if wants_bit != has_bit {
+                work_tree.index.set_skipped(inside, wants_bit);
+                has_changed = true;
+            }
+            updated.insert(path, tracked);
+        }
+        if has_changed && !self.write_index(work_tree)? {
+            self.news.is_unfinished = true;
+            return Ok(());
+        }
+        self.state.tracked.extend(updated);
+        if !self.has_guests() {
+            self.state
+                .tracked
+                .retain(|path, tracked| tracked.host_is_behind || work_tree.spell(path).is_none());
+        }
+        Ok(())
+    }
+
+    fn track(
+        &self,
+        work_tree: &WorkTree,
+        path: &Path,
+        earlier: Option<&Tracked>,
+        id: Option<ObjectId>,
+        has_bit: bool,
+    ) -> Tracked {
+        let is_live = self.has_guests();
+        let is_held = self
+            .state
+            .files
+            .get(path.as_os_str())
+            .is_some_and(|record| record.held.is_some());
+        let is_hidden = self.checkout.area.leaves_out(path);
+        let host_agrees = || self.host_id(work_tree, path) == id;
+        let has_moved =
+            earlier.is_some_and(|earlier| earlier.host_is_behind || earlier.indexed != id);
+        let host_is_behind = is_held
+            && (has_moved || work_tree.id_at(&self.stored, &private(path)) == id)
+            && !host_agrees();
+        let was_held = self.visit.phase == Phase::Start
+            || earlier.is_some_and(|earlier| earlier.was_held_at_start);
+        let was_held_at_start = is_live && is_held && was_held;
+        let is_mounted =
+            self.needs_cover(path) && self.state.sites[path.as_os_str()].role != Role::GitConfig;
+        let is_excluded = is_live
+            && (is_mounted
+                || is_hidden
+                || was_held_at_start
+                || earlier.is_some_and(|earlier| earlier.is_excluded));
+        // Where the operator has edited a hidden file, their own git must see that.
+        let needs_bit =
+            host_is_behind || (is_excluded && (is_held || (is_hidden && host_agrees())));
+        let skip_bit = match earlier.map(|earlier| earlier.skip_bit) {
+            None | Some(SkipBit::Operators) if has_bit => SkipBit::Operators,
+            _ if needs_bit && id.is_some() => SkipBit::Ours,
+            _ => SkipBit::Unset,
+        };
+        Tracked {
+            indexed: id,
+            host_is_behind,
+            was_held_at_start,
+            is_excluded,
+            skip_bit,
+        }
+    }
+
+    /// Tells whether it could. git's lock is held only for a rename, so that no git command fails on it.
+    fn write_index(&self, work_tree: &WorkTree) -> Result<bool> {
+        let Some(read_from) = &work_tree.read_from else {
+            return Ok(false);
+        };
+        let git_dir = Tree::open_resolved(&work_tree.repository.git_dir)?.insistent();
+        let [draft, lock, index] = ["index.nemogate", "index.lock", "index"].map(Path::new);
+        git_dir.put_with(draft, git_dir.mode(read_from), |mut file| {
+            file.write_all(&work_tree.index.to_bytes())?;
+            // git trusts an entry's times only if they are older than the index's.
+            file.set_times(FileTimes::new().set_modified(read_from.modified()?))?;
+            Ok(file.sync_data()?)
+        })?;
+        let source = match git_dir.rename(draft, lock.as_os_str()) {
+            Ok(()) => lock,
+            // A git that was killed has left its lock, and the bit must be there when the operator removes that.
+            Err(_) if self.visit.phase != Phase::Live && is_abandoned(&git_dir, lock)? => draft,
+            Err(_) => return git_dir.remove(draft).map(|()| false),
+        };
+        let is_unchanged = git_dir
+            .stat(index)?
+            .is_some_and(|now| Stat::from(&now).is_same(&read_from.into()));
+        if is_unchanged {
+            git_dir.move_to(source, &git_dir, index)?
+        } else {
+            git_dir.remove(source)?
+        }
+        Ok(is_unchanged)
+    }
+
+    /// The tracked files at which the host's git would see a change, but for their bit.
+    pub fn behind(&self) -> impl Iterator<Item = &Path> {
+        self.state
+            .tracked
+            .iter()
+            .filter(|(_, tracked)| tracked.host_is_behind)
+            .map(|(path, _)| &**path)
+    }
+}
+
+fn is_abandoned(git_dir: &Tree, lock: &Path) -> Result<bool> {
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    Ok(git_dir.kind(lock)?.is_some())
+}

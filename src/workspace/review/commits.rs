@@ -1,0 +1,493 @@
+//! Bringing a review's commits over, as objects and refs. A branch moves only forward.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::changes::{Copy, Opened};
+use crate::git::{Git, Head, Index, Refs, Repository};
+use crate::state::Name;
+use crate::text;
+use crate::workspace::area::below;
+use crate::workspace::diff::ref_lines;
+use crate::workspace::repositories::{RefsView, repository_at};
+use crate::workspace::snapshot::Stat;
+use crate::workspace::transaction::{Part, RefUpdates};
+use crate::workspace::version::{Side, Version};
+
+/// A repository of the host's in which the review has moved a ref.
+pub(super) struct Diverged {
+    pub repository: Repository,
+    /// The areas that hold the work tree and git's folders, and their paths there.
+    pub top: (usize, PathBuf),
+    pub git_dir: (usize, PathBuf),
+    common: PathBuf,
+    base: (Refs, Head),
+    theirs: (Refs, Head),
+    pub view: RefsView,
+}
+
+pub(super) struct MovedRef {
+    pub top: PathBuf,
+    pub name: String,
+    pub description: String,
+}
+
+/// What bringing one repository's commits over comes to.
+pub(super) struct Landing {
+    pub refs: RefUpdates,
+    /// The host's index, if its checked-out branch follows the review's.
+    pub index: Option<Version<'static>>,
+    /// If it does not: the files, relative to the top, whose changes are in commits that it lacks.
+    pub committed_elsewhere: BTreeSet<PathBuf>,
+    pub messages: Vec<String>,
+}
+
+impl Opened<'_> {
+    pub(super) fn diverged(&self) -> Result<Vec<Diverged>> {
+        let changed: Vec<Vec<PathBuf>> = self.copies.iter().map(Copy::changed_git_dirs).collect();
+        let locate = |real: &Path| {
+            let inside = |copy: &Copy| real.strip_prefix(copy.host.root()).ok().map(Path::to_owned);
+            self.copies
+                .iter()
+                .enumerate()
+                .rev()
+                .find_map(|(index, copy)| Some((index, inside(copy)?)))
+        };
+        let mut found = Vec::new();
+        let workspace = &self.copies[0];
+        for top in workspace.start.tops() {
+            let Some(repository) = repository_at(workspace.host.root(), top) else {
+                continue;
+            };
+            let Some(((area, git_dir), (_, common))) =
+                locate(&repository.git_dir).zip(locate(&repository.common))
+            else {
+                continue;
+            };
+            let copy = &self.copies[area];
+            let is_there = copy.now.get(&git_dir.join("HEAD")).is_some()
+                && copy.now.folder(&common.join("objects")).is_some();
+            let is_known = found
+                .iter()
+                .any(|known: &Diverged| known.repository.common == repository.common);
+            if is_known
+                || !is_there
+                || !changed[area]
+                    .iter()
+                    .any(|changed| common.starts_with(changed))
+            {
+                continue;
+            }
+            let objects = copy.tree.path().join(&common).join("objects");
+            let read = |side: Side| -> Result<(RefsView, (Refs, Head))> {
+                let view = RefsView::new(&self.review.state, side, &common, &git_dir, &objects)?;
+                let state = (view.git.refs()?, view.git.head());
+                Ok((view, state))
+            };
+            let (_, base) = read(copy.at_start())?;
+            let (view, theirs) = read(copy.at_present()).with_context(|| {
+                format!(
+                    "cannot read the review's commits in {}",
+                    text::path(&repository.top)
+                )
+            })?;
+            if theirs
+                .0
+                .iter()
+                .any(|(name, id)| base.0.get(name) != Some(id))
+                || theirs.1 != base.1
+            {
+                found.push(Diverged {
+                    repository,
+                    top: (0, top.into()),
+                    git_dir: (area, git_dir),
+                    common,
+                    base,
+                    theirs,
+                    view,
+                });
+            }
+        }
+        Ok(found)
+    }
+
+    pub(super) fn moved_refs(&self) -> Result<Vec<MovedRef>> {
+        let diverged = match self.diverged() {
+            Ok(diverged) => diverged,
+            Err(error) => {
+                return Ok(vec![MovedRef {
+                    top: self.review.root().into(),
+                    name: "HEAD".into(),
+                    description: format!("{error:#}"),
+                }]);
+            }
+        };
+        let mut moved = Vec::new();
+        for Diverged {
+            repository,
+            base,
+            theirs,
+            ..
+        } in diverged
+        {
+            let with_head = |(mut refs, head): (Refs, Head)| {
+                refs.extend(
+                    head.branch
+                        .or(head.commit)
+                        .map(|target| ("HEAD".into(), target)),
+                );
+                refs
+            };
+            let theirs = with_head(theirs);
+            let mut base = with_head(base);
+            base.retain(|name, _| theirs.contains_key(name));
+            for line in ref_lines(&base, &theirs) {
+                let (name, description) = line.split_once(' ').unwrap_or_default();
+                moved.push(MovedRef {
+                    top: repository.top.clone(),
+                    name: name.into(),
+                    description: description.into(),
+                });
+            }
+        }
+        Ok(moved)
+    }
+}
+
+impl Diverged {
+    pub fn tip(&self) -> Option<&str> {
+        self.theirs.1.commit.as_deref()
+    }
+
+    /// Copies the objects to the host, which changes nothing else there, and works out the rest.
+    /// `part` holds git's folders.
+    pub fn land(&self, part: &Part, name: &Name) -> Result<Landing> {
+        let git_dir = &self.repository.git_dir;
+        ensure!(
+            !git_dir.join("index.lock").exists(),
+            "git is busy: {} exists",
+            text::path(&git_dir.join("index.lock"))
+        );
+        let objects = self.repository.common.join("objects");
+        let host = RefsView::new(
+            &part.checkout.state,
+            part.present(),
+            &self.common,
+            &self.git_dir.1,
+            &objects,
+        )?;
+        let ours = (host.git.refs()?, host.git.head());
+        self.copy_objects(&host.git, &ours.0)
+            .context("the review's commits are damaged; `apply PATH...` takes its files alone")?;
+        let refs = RefUpdates {
+            git_dir: git_dir.into(),
+            updates: Vec::new(),
+            head: None,
+            message: format!("nemogate changes {name} apply"),
+        };
+        let mut landing = Landing {
+            refs,
+            index: None,
+            committed_elsewhere: BTreeSet::new(),
+            messages: Vec::new(),
+        };
+        let mut lander = Lander {
+            diverged: self,
+            host: &host,
+            ours: &ours.0,
+            name,
+            landing: &mut landing,
+        };
+        let checked_out = self.checked_out_branches(&ours.1)?;
+        let (base, theirs) = (&self.base.1, &self.theirs.1);
+        let has_moved = theirs != base && theirs.commit.is_some();
+        let follows = has_moved && lander.follow(&ours.1, &checked_out)?;
+        if has_moved && !follows {
+            lander.landing.committed_elsewhere = self.paths_between(&host.git)?;
+        }
+        for (reference, id) in self
+            .theirs
+            .0
+            .iter()
+            .filter(|(reference, id)| self.base.0.get(*reference) != Some(id))
+        {
+            let is_theirs = theirs.branch.as_ref() == Some(reference);
+            if !(is_theirs && follows) {
+                lander.land_ref(reference, id, is_theirs, checked_out.contains(reference));
+            }
+        }
+        if let Some(commit) = theirs
+            .commit
+            .as_ref()
+            .filter(|_| has_moved && !follows && theirs.branch.is_none())
+        {
+            lander.land_aside("a detached HEAD", &format!("nemogate/{name}"), commit);
+        }
+        Ok(landing)
+    }
+
+    fn copy_objects(&self, host: &Git, on_host: &Refs) -> Result<()> {
+        let moved = self
+            .theirs
+            .0
+            .iter()
+            .filter(|(name, id)| self.base.0.get(*name) != Some(id));
+        let tips: Vec<&String> = moved
+            .map(|(_, id)| id)
+            .chain(&self.theirs.1.commit)
+            .collect();
+        let lines = |prefix: &str, ids: &[&String]| {
+            ids.iter()
+                .map(|id| format!("{prefix}{id}\n"))
+                .collect::<String>()
+        };
+        let candidates: Vec<Vec<u8>> = on_host
+            .values()
+            .chain(self.base.0.values())
+            .map(|id| id.clone().into_bytes())
+            .collect();
+        let in_both = self
+            .view
+            .git
+            .look_up(&candidates)?
+            .into_iter()
+            .zip(host.look_up(&candidates)?);
+        let common: Vec<String> = in_both
+            .filter_map(|(theirs, ours)| theirs.and(ours))
+            .collect();
+        let range = lines("", &tips) + &lines("^", &common.iter().collect::<Vec<_>>());
+        let is_complete = || {
+            host.clone().patient().run(
+                &["rev-list", "--objects", "--quiet", "--stdin"],
+                range.as_bytes(),
+            )
+        };
+        if is_complete().is_err() {
+            let pack = self.view.git.clone().patient().run(
+                &["pack-objects", "--revs", "--stdout", "-q"],
+                range.as_bytes(),
+            )?;
+            // As for a fetch, every object is checked before it is stored.
+            Git::at(&self.repository.git_dir)
+                .patient()
+                .run(&["index-pack", "--stdin", "--strict"], &pack)?;
+            is_complete()?;
+        }
+        Ok(())
+    }
+
+    /// In any of the repository's worktrees.
+    fn checked_out_branches(&self, head: &Head) -> Result<BTreeSet<String>> {
+        let listed =
+            Git::at(&self.repository.git_dir).ask(&["worktree", "list", "--porcelain"], b"")?;
+        let branches = listed
+            .lines()
+            .filter_map(|line| line.strip_prefix("branch "))
+            .map(String::from);
+        Ok(branches.chain(head.branch.clone()).collect())
+    }
+
+    fn paths_between(&self, git: &Git) -> Result<BTreeSet<PathBuf>> {
+        let from = tree_of(git, &self.base.1)?;
+        let listed = git.run(
+            &[
+                "diff-tree",
+                "-r",
+                "-z",
+                "--name-only",
+                "--no-renames",
+                &from,
+                &tree_of(git, &self.theirs.1)?,
+            ],
+            b"",
+        )?;
+        Ok(listed
+            .split(|byte| *byte == 0)
+            .filter(|path| !path.is_empty())
+            .map(|path| OsStr::from_bytes(path).into())
+            .collect())
+    }
+
+    /// A path of the work tree's area, as this repository spells it.
+    pub fn spell<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        below(&self.top.1, path)
+    }
+}
+
+/// Before the first commit, it is the empty tree.
+fn tree_of(git: &Git, head: &Head) -> Result<String> {
+    head.commit.clone().map_or_else(
+        || git.ask(&["hash-object", "-t", "tree", "--stdin"], b""),
+        Ok,
+    )
+}
+
+struct Lander<'a> {
+    diverged: &'a Diverged,
+    host: &'a RefsView,
+    ours: &'a Refs,
+    name: &'a Name,
+    landing: &'a mut Landing,
+}
+
+impl Lander<'_> {
+    fn is_forward(&self, reference: &str, id: &str) -> bool {
+        match self.ours.get(reference) {
+            Some(ours) => self.host.git.is_ancestor(ours, id),
+            // The operator has deleted it, or has a ref in whose place it would need a folder.
+            None => !self.diverged.base.0.contains_key(reference) && self.is_free(reference),
+        }
+    }
+
+    fn is_free(&self, reference: &str) -> bool {
+        let taken = self
+            .ours
+            .keys()
+            .chain(self.landing.refs.updates.iter().map(|(name, ..)| name));
+        !taken.into_iter().any(|name| {
+            Path::new(name).starts_with(reference) || Path::new(reference).starts_with(name)
+        })
+    }
+
+    fn update(&mut self, reference: &str, id: &str) {
+        let old = self.ours.get(reference).cloned().unwrap_or_default();
+        self.landing
+            .refs
+            .updates
+            .push((reference.into(), old, id.into()));
+    }
+
+    /// Checks out on the host what the review has checked out, if the operator has not moved on. Tells whether.
+    fn follow(&mut self, ours: &Head, checked_out: &BTreeSet<String>) -> Result<bool> {
+        let (base, theirs) = (&self.diverged.base.1, &self.diverged.theirs.1);
+        let Some(tip) = &theirs.commit else {
+            return Ok(false);
+        };
+        let can_follow = match &theirs.branch {
+            _ if ours == theirs => return Ok(true),
+            Some(branch) if ours.branch.as_ref() == Some(branch) => {
+                base.branch == ours.branch && self.is_forward(branch, tip)
+            }
+            Some(branch) => {
+                ours == base && !checked_out.contains(branch) && self.is_forward(branch, tip)
+            }
+            None => ours == base && ours.branch.is_none(),
+        };
+        if !can_follow {
+            return Ok(false);
+        }
+        let Ok(index) = self.moved_index(ours, tip) else {
+            return Ok(false);
+        };
+        self.landing.index = Some(index);
+        match &theirs.branch {
+            Some(branch) => self.update(branch, tip),
+            None => self.landing.refs.updates.push((
+                "HEAD".into(),
+                ours.commit.clone().unwrap_or_default(),
+                tip.clone(),
+            )),
+        }
+        if theirs.branch != ours.branch {
+            self.landing.refs.head = theirs.branch.clone();
+        }
+        let branch = theirs.branch.as_deref().map_or("HEAD", short_name);
+        self.landing
+            .messages
+            .push(format!("{branch} is now at {}", &tip[..10]));
+        Ok(true)
+    }
+
+    /// What the operator has staged stays so, and is a failure where the commits change it too.
+    fn moved_index(&self, ours: &Head, tip: &str) -> Result<Version<'static>> {
+        let repository = &self.diverged.repository;
+        let draft = self.host.scratch("index-draft");
+        let found = repository.git_dir.join("index").metadata().ok();
+        if found.is_some() {
+            std::fs::write(&draft, Index::of(repository).to_bytes())?;
+        }
+        let git = self
+            .host
+            .git
+            .clone()
+            .with("GIT_INDEX_FILE", &draft)
+            .patient();
+        git.run(&["read-tree", "-m", "-i", &tree_of(&git, ours)?, tip], b"")?;
+        // git trusts an entry's times only if they are older than the index's.
+        let stat = found.as_ref().map(Stat::from);
+        Ok(Version::of_bytes(
+            std::fs::read(draft)?,
+            stat.map_or(0o644, |stat| stat.permissions()),
+        )
+        .dated(stat.map(|stat| stat.modified)))
+    }
+
+    fn land_ref(&mut self, reference: &str, id: &str, is_their_head: bool, is_checked_out: bool) {
+        let name = self.name;
+        let is_new = !self.ours.contains_key(reference);
+        if self
+            .ours
+            .get(reference)
+            .is_some_and(|ours| ours == id || self.host.git.is_ancestor(id, ours))
+        {
+            return;
+        }
+        let is_branch = reference.starts_with("refs/heads/");
+        let can_move = is_branch
+            || reference.starts_with("refs/remotes/")
+            || (is_new && reference.starts_with("refs/tags/"));
+        if can_move && !is_checked_out && self.is_forward(reference, id) {
+            self.update(reference, id);
+            if is_branch {
+                self.landing.messages.push(format!(
+                    "{} is now at {}",
+                    short_name(reference),
+                    &id[..10]
+                ));
+            }
+        } else if is_their_head {
+            self.land_aside(short_name(reference), &format!("nemogate/{name}"), id);
+        } else if is_branch || reference == "refs/stash" {
+            self.land_aside(
+                short_name(reference),
+                &format!(
+                    "nemogate/{name}-{}",
+                    short_name(reference).replace('/', "-")
+                ),
+                id,
+            );
+        }
+    }
+
+    fn land_aside(&mut self, what: &str, branch: &str, id: &str) {
+        // A name may have what no branch's may.
+        let branch = branch.replace('.', "-");
+        let numbered = (2..100).map(|number| format!("{branch}-{number}"));
+        let candidates = std::iter::once(branch.clone())
+            .chain(numbered)
+            .chain([branch.replace('/', "-")]);
+        let is_usable = |reference: &String| {
+            self.ours
+                .get(reference)
+                .map_or_else(|| self.is_free(reference), |ours| ours == id)
+        };
+        let reference = candidates
+            .map(|branch| format!("refs/heads/{branch}"))
+            .find(is_usable)
+            .unwrap_or(format!("refs/nemogate/{id}"));
+        self.update(&reference, id);
+        let branch = short_name(&reference);
+        self.landing.messages.push(format!("the review's commits on {what} are on {branch}, because yours cannot simply move forward; to take them: git merge {branch}"));
+    }
+}
+
+fn short_name(reference: &str) -> &str {
+    reference
+        .strip_prefix("refs/heads/")
+        .or(reference.strip_prefix("refs/"))
+        .unwrap_or(reference)
+}

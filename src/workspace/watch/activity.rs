@@ -1,0 +1,137 @@
+//! What a sandbox's processes have been doing. A change in a shared folder does not say who made it,
+//! and this is the only evidence there is.
+
+use std::cell::RefCell;
+use std::fs;
+
+use crate::workspace::snapshot;
+
+/// A sandbox with more threads than this is taken to be busy, at no further cost.
+const MOST_THREADS: usize = 128;
+
+pub struct Activity {
+    init: i32,
+    /// The line of `/proc/PID/io` that counts writes to the workspace's kind of filesystem.
+    counter: &'static str,
+    rest: RefCell<Option<Rest>>,
+}
+
+/// A time in which no thread has run.
+struct Rest {
+    since: i64,
+    /// Each thread's id, and how often it has left a processor.
+    threads: Vec<(String, String)>,
+}
+
+impl Activity {
+    /// A filesystem in memory writes no pages back, so there every write counts, also one to a pipe.
+    pub fn new(init: i32, is_in_memory: bool) -> Self {
+        Self {
+            init,
+            counter: if is_in_memory {
+                "wchar: "
+            } else {
+                "write_bytes: "
+            },
+            rest: RefCell::new(None),
+        }
+    }
+
+    /// Notes when a rest begins.
+    pub fn sample(&self) {
+        let threads = self.sleeping_threads();
+        let mut rest = self.rest.borrow_mut();
+        if rest.as_ref().map(|rest| &rest.threads) != threads.as_ref() {
+            *rest = threads.map(|threads| Rest {
+                since: snapshot::now(),
+                threads,
+            });
+        }
+    }
+
+    /// Whether no thread has run from before `time` until now. A sandbox cannot fake this: to start a
+    /// process, or to end one, it has to run.
+    pub fn was_idle_at(&self, time: i64) -> bool {
+        if self
+            .rest
+            .borrow()
+            .as_ref()
+            .is_none_or(|rest| rest.since >= time)
+        {
+            return false;
+        }
+        self.sample();
+        self.rest
+            .borrow()
+            .as_ref()
+            .is_some_and(|rest| rest.since < time)
+    }
+
+    /// Changes when a process writes to a file. It is a hint only: the count of a process that nobody waits
+    /// for is lost.
+    pub fn bytes_written(&self) -> u64 {
+        let mut written = 0;
+        self.each_thread(|process, thread| {
+            if process == thread {
+                let counts = fs::read_to_string(format!("/proc/{process}/io")).unwrap_or_default();
+                written += counts
+                    .lines()
+                    .find_map(|line| line.strip_prefix(self.counter)?.parse().ok())
+                    .unwrap_or(0);
+            }
+            Some(())
+        });
+        written
+    }
+
+    /// `None` if one is running, or cannot be examined.
+    fn sleeping_threads(&self) -> Option<Vec<(String, String)>> {
+        let mut threads = Vec::new();
+        self.each_thread(|process, thread| {
+            let read =
+                |file| fs::read_to_string(format!("/proc/{process}/task/{thread}/{file}")).ok();
+            let status = read("status")?;
+            let is_asleep = status.lines().any(|line| {
+                ["State:\tS", "State:\tT", "State:\tZ"]
+                    .iter()
+                    .any(|state| line.starts_with(state))
+            });
+            let switches: String = status
+                .lines()
+                .filter(|line| line.contains("voluntary_ctxt_switches:"))
+                .collect();
+            threads.push((thread.to_owned(), switches));
+            (is_asleep && threads.len() <= MOST_THREADS).then_some(())
+        })?;
+        Some(threads)
+    }
+
+    /// Shows `visit` each thread but init's, with its process. Gives `None` as soon as `visit` does.
+    fn each_thread(&self, mut visit: impl FnMut(&str, &str) -> Option<()>) -> Option<()> {
+        let children_of = |process: &str, thread: &str| {
+            let listed =
+                fs::read_to_string(format!("/proc/{process}/task/{thread}/children")).ok()?;
+            Some(
+                listed
+                    .split_whitespace()
+                    .map(String::from)
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let init = self.init.to_string();
+        let mut pending = children_of(&init, &init)?;
+        let mut is_complete = true;
+        while let Some(process) = pending.pop() {
+            let threads = fs::read_dir(format!("/proc/{process}/task"));
+            is_complete &= threads.is_ok();
+            for thread in threads.into_iter().flatten().flatten() {
+                let thread = thread.file_name().into_string().ok()?;
+                visit(&process, &thread)?;
+                let children = children_of(&process, &thread);
+                is_complete &= children.is_some();
+                pending.extend(children.unwrap_or_default());
+            }
+        }
+        is_complete.then_some(())
+    }
+}

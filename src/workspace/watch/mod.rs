@@ -1,0 +1,208 @@
+//! Keeps a live run's covers up to date, on a thread of its own. It starts only in a run that lasts,
+//! since inotify delays the end of a process by milliseconds.
+
+mod activity;
+pub mod channels;
+mod events;
+mod watcher;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
+use super::Guard;
+use super::layer::{Layer, Phase, Visit};
+use super::summary::Findings;
+use super::survey::Role;
+use crate::plan::reach::Covered;
+use crate::sandbox::Mounts;
+use crate::sandbox::message::Cover;
+use crate::sync::lock;
+
+/// A run that is over by then gets only the check at its end.
+const STARTS_AFTER: Duration = Duration::from_millis(15);
+
+pub struct Watch {
+    shared: Arc<Shared>,
+    thread: Option<(JoinHandle<Result<()>>, Arc<EventFd>)>,
+}
+
+/// What the thread shares with the supervisor.
+struct Shared {
+    guard: Mutex<Guard>,
+    mounts: Mutex<Mounted>,
+    covered: Arc<Mutex<BTreeMap<PathBuf, Covered>>>,
+    /// Wakes the supervisor: first to start the thread, and then whenever the thread has news or has ended.
+    alarm: TimerFd,
+    /// What has been taken from the host, by absolute path, and why.
+    taken: Mutex<Vec<(PathBuf, String)>>,
+    has_ended: AtomicBool,
+    must_stop: AtomicBool,
+}
+
+struct Mounted {
+    mounts: Mounts,
+    covers: Vec<Cover>,
+    is_frozen: bool,
+}
+
+impl Shared {
+    fn ring(&self, after: Duration) -> Result<()> {
+        Ok(self.alarm.set(
+            Expiration::OneShot(after.into()),
+            TimerSetTimeFlags::empty(),
+        )?)
+    }
+
+    fn freeze(&self) -> Result<()> {
+        let mut mounted = lock(&self.mounts);
+        if !mounted.is_frozen {
+            mounted.mounts.freeze()?;
+            mounted.is_frozen = true;
+        }
+        Ok(())
+    }
+
+    /// Gives the sandbox the guard's covers, and then lets it go on if it was frozen.
+    fn cover(&self, guard: &Guard) -> Result<()> {
+        let mut mounted = lock(&self.mounts);
+        let covers = guard.covers();
+        // Taking a file also takes away what was mounted on it.
+        if covers != mounted.covers || mounted.is_frozen {
+            mounted.mounts.cover(&covers)?;
+            mounted.covers = covers;
+            *lock(&self.covered) = guard.covered();
+        }
+        if mounted.is_frozen {
+            mounted.mounts.thaw()?;
+            mounted.is_frozen = false;
+        }
+        Ok(())
+    }
+
+    fn protect_instructions(&self) -> Result<()> {
+        let mut guard = lock(&self.guard);
+        if std::mem::replace(&mut guard.is_tainted, true) || self.must_stop.load(Ordering::Relaxed)
+        {
+            return Ok(());
+        }
+        let roots = guard.roots();
+        let Guard {
+            book, event, areas, ..
+        } = &mut *guard;
+        for guarded in areas {
+            let _turn = guarded.checkout.store.lock()?;
+            let survey = guarded.survey_for_taint(book, &roots)?;
+            let visit = Visit {
+                is_tainted: true,
+                freeze: &|| self.freeze(),
+                ..Visit::new(&event.id, Phase::Live, &roots)
+            };
+            // What the run has written there so far, it wrote before it was tainted.
+            let vouch = |layer: &mut Layer| {
+                let instructions = survey
+                    .protected
+                    .iter()
+                    .filter(|(_, role)| **role == Role::Instructions);
+                instructions.for_each(|(path, _)| layer.vouch_for(path));
+            };
+            guarded.update_layer(book, &survey, visit, vouch)?;
+        }
+        self.cover(&guard)
+    }
+}
+
+impl Watch {
+    /// Mounts the guard's covers, and keeps `covered` up to date with them.
+    pub fn start(
+        guard: Guard,
+        mounts: Mounts,
+        covered: Arc<Mutex<BTreeMap<PathBuf, Covered>>>,
+    ) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            guard: Mutex::new(guard),
+            mounts: Mutex::new(Mounted {
+                mounts,
+                covers: Vec::new(),
+                is_frozen: false,
+            }),
+            covered,
+            alarm: TimerFd::new(
+                ClockId::CLOCK_MONOTONIC,
+                TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC,
+            )?,
+            taken: Mutex::default(),
+            has_ended: false.into(),
+            must_stop: false.into(),
+        });
+        shared.cover(&lock(&shared.guard))?;
+        shared.ring(STARTS_AFTER)?;
+        Ok(Self {
+            shared,
+            thread: None,
+        })
+    }
+
+    /// To be called before untrusted data reaches the sandbox.
+    pub fn on_taint(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
+        let shared = Arc::downgrade(&self.shared);
+        move || {
+            shared
+                .upgrade()
+                .map_or(Ok(()), |shared| shared.protect_instructions())
+        }
+    }
+
+    /// [`Watch::wake`] is due when this can be read.
+    pub fn alarm(&self) -> BorrowedFd<'_> {
+        self.shared.alarm.as_fd()
+    }
+
+    /// Gives what has been taken from the host since the last call. After an error nothing is watched
+    /// any more, so the run must end.
+    pub fn wake(&mut self) -> Result<Vec<(PathBuf, String)>> {
+        self.shared.alarm.unset()?;
+        if self.shared.has_ended.load(Ordering::Acquire) {
+            self.stop().context("cannot keep watching the workspace")?;
+        } else if self.thread.is_none() {
+            let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+            let shared = self.shared.clone();
+            let signal = stop.clone();
+            let watch = move || {
+                let result = watcher::run(&shared, &signal);
+                shared.has_ended.store(true, Ordering::Release);
+                shared.ring(Duration::from_nanos(1)).and(result)
+            };
+            self.thread = Some((std::thread::Builder::new().spawn(watch)?, stop));
+        }
+        Ok(std::mem::take(&mut lock(&self.shared.taken)))
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.shared.must_stop.store(true, Ordering::Relaxed);
+        let Some((thread, stop)) = self.thread.take() else {
+            return Ok(());
+        };
+        stop.write(1)?;
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// See [`Guard::finish`].
+    pub fn finish(&mut self, is_tainted: bool, has_failed: bool) -> Findings {
+        // Whatever the thread was cut off in, the last check does again.
+        let _ = self.stop();
+        let mut guard = lock(&self.shared.guard);
+        guard.is_tainted |= is_tainted;
+        guard.finish(has_failed, false)
+    }
+}
