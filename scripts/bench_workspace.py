@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Start-up and the check at exit, in a git workspace of 300,000 files.
+"""What the guard costs in an unchanged repository, and what its first checkpoint costs.
 
-Usage: [NEMOGATE=path] scripts/bench_workspace.py [FILES]
+Usage: [NEMOGATE=path] scripts/bench_workspace.py [FILES...]
 """
 
 import os
+import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,8 +16,9 @@ from pathlib import Path
 
 FILES_PER_FOLDER = 30
 FOLDERS_PER_FOLDER = 100
-ROUNDS = 40
+ROUNDS = 21
 NEMOGATE = Path(os.environ.get("NEMOGATE", Path(__file__).parent.parent / "target/release/nemogate")).resolve()
+RUN = [str(NEMOGATE), "run", "--", "/bin/true"]
 
 
 def git(folder: Path, *arguments: str) -> None:
@@ -24,78 +27,68 @@ def git(folder: Path, *arguments: str) -> None:
 
 
 def make_repository(top: Path, files: int) -> None:
+    """Each file has content of its own, of 100 bytes to 4 KiB. The objects stay loose unless there are many."""
     top.mkdir()
     git(top, "init", "--quiet", "--initial-branch=main")
-    for number in range(files // FILES_PER_FOLDER):
-        folder = top / f"package{number // FOLDERS_PER_FOLDER}" / f"module{number % FOLDERS_PER_FOLDER}"
-        folder.mkdir(parents=True)
-        for file in range(FILES_PER_FOLDER):
-            os.close(os.open(f"{folder}/file{file}.txt", os.O_CREAT | os.O_WRONLY, 0o644))
-    git(top, "add", ".")
+    sizes = random.Random(1)
+    for number in range(files):
+        module = number // FILES_PER_FOLDER
+        folder = top / f"package{module // FOLDERS_PER_FOLDER}" / f"module{module % FOLDERS_PER_FOLDER}"
+        if number % FILES_PER_FOLDER == 0:
+            folder.mkdir(parents=True)
+        (folder / f"file{number}.txt").write_text(f"line {number:14}\n" * sizes.randint(5, 200))
+    git(top, "-c", f"core.bigFileThreshold={1 if files > 50_000 else '512m'}", "add", ".")
     git(top, "commit", "--quiet", "--allow-empty", "--message=files")
 
 
-def run(workspace: Path) -> tuple[float, float]:
-    """Milliseconds until the command runs, and from then until nemogate has ended."""
-    launched = time.time_ns()
-    command = [str(NEMOGATE), "run", "--", "/bin/date", "+%s%N"]
-    started = int(subprocess.run(command, cwd=workspace, check=True, stdout=subprocess.PIPE).stdout)
-    return (started - launched) / 1e6, (time.time_ns() - started) / 1e6
-
-
-def git_status(workspace: Path) -> float:
-    began = time.time_ns()
-    git(workspace, "status")
-    return (time.time_ns() - began) / 1e6
+def milliseconds(command: list[str], folder: Path) -> float:
+    began = time.perf_counter()
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return (time.perf_counter() - began) * 1000
 
 
 def report(what: str, ours: float, other_name: str, other: float, target: float) -> bool:
     ratio = ours / other
     verdict = "met" if ratio <= target else "MISSED"
-    print(f"{what}: {ours:.2f} ms; {other_name}: {other:.2f} ms; ratio {ratio:.2f}, target {target} ({verdict})")
+    print(f"  {what}: {ours:.1f} ms; {other_name}: {other:.1f} ms; ratio {ratio:.2f}, target {target} ({verdict})")
     return ratio <= target
 
 
-def measure(scratch: Path, files: int) -> bool:
-    empty, large = scratch / "empty", scratch / "large"
-    make_repository(empty, 0)
-    make_repository(large, files)
+def first_checkpoint(scratch: Path, large: Path) -> bool:
+    firsts, copies = [], []
+    for number in range(3):
+        shutil.rmtree(scratch / "home/.local/state/nemogate/checkouts", ignore_errors=True)
+        os.sync()
+        firsts.append(milliseconds(RUN, large))
+        os.sync()
+        copies.append(milliseconds(["cp", "-a", str(large), f"copy{number}"], scratch))
+    return report("the first run", statistics.median(firsts), "cp -a", statistics.median(copies), 1.0)
+
+
+def unchanged_runs(empty: Path, large: Path) -> bool:
     os.sync()
-    git_status(large)
-    run(empty)
-    first_start, first_check = run(large)
-
-    starts_empty, starts, checks, statuses = [], [], [], []
-    for round_number in range(ROUNDS):
-        # A walk of the large workspace empties the processor's caches, so each timed start follows a small run.
-        run(empty)
-        starts_empty.append(run(empty)[0])
-        start, check = run(large)
-        starts.append(start)
-        checks.append(check)
-        if round_number % 4 == 0:
-            statuses.append(git_status(large))
-
-    median, status = statistics.median, statistics.median(statuses)
-    print(f"{files} files in {files // FILES_PER_FOLDER} folders; medians of {ROUNDS} runs")
-    print(f"the first run there starts in {first_start:.2f} ms")
-    return all(
-        [
-            report("start", median(starts), "in an empty repository", median(starts_empty), 1.2),
-            report("check at exit", median(checks), "git status", status, 1.0),
-            report("the first run's check", first_check, "git status", status, 1.0),
-        ]
-    )
+    extras, statuses = [], []
+    for _ in range(ROUNDS):
+        statuses.append(milliseconds(["git", "status"], large))
+        # A walk of the large workspace empties the processor's caches, so the timed small run is the second.
+        milliseconds(RUN, empty)
+        in_empty = milliseconds(RUN, empty)
+        extras.append(milliseconds(RUN, large) - in_empty)
+    what = "a run, less one in an empty repository"
+    return report(what, statistics.median(extras), "git status", statistics.median(statuses), 1.5)
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch) / "home"
-        home.mkdir()
+def measure(files: int) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        (scratch / "home").mkdir()
         os.environ.clear()
-        os.environ.update(HOME=str(home), PATH="/usr/local/bin:/usr/bin:/bin")
-        return 0 if measure(Path(scratch), int(sys.argv[1]) if len(sys.argv) > 1 else 300_000) else 1
+        os.environ.update(HOME=str(scratch / "home"), PATH="/usr/local/bin:/usr/bin:/bin")
+        make_repository(scratch / "empty", 0)
+        make_repository(scratch / "large", files)
+        print(f"{files} files")
+        return all([first_checkpoint(scratch, scratch / "large"), unchanged_runs(scratch / "empty", scratch / "large")])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(0 if all([measure(int(files)) for files in sys.argv[1:] or ["10000", "300000"]]) else 1)

@@ -43,7 +43,7 @@ const IDENTITY_VARIABLES: [&str; 5] = [
 ];
 
 /// Gives git a system-level file, so that the repository's and the sandbox's own settings still win.
-pub fn add(draft: &mut Draft, settings: &Settings, has_repository: bool, areas: &[Area]) {
+pub fn add(draft: &mut Draft, settings: &Settings, areas: &[Area]) {
     // The repository's own file is there inside, but those that it includes may not be.
     let from_includes = settings
         .repository
@@ -88,24 +88,23 @@ pub fn add(draft: &mut Draft, settings: &Settings, has_repository: bool, areas: 
             text.extend(edit::section(&Key::new("core", None, key), file.as_bytes()));
         }
     }
-    let include = |file: &Path| {
-        edit::section(
-            &Key::new("include", None, "path"),
-            file.as_os_str().as_bytes(),
-        )
-    };
-    if has_repository || areas.len() > 1 || !text.is_empty() {
-        for area in areas.iter().filter(|area| area.mode == Mode::Live) {
-            text.extend(include(
-                &Store::new(draft.state, &area.key).git_config_inside(),
-            ));
-        }
-        let file = put(
-            draft,
-            "gitconfig",
-            [include("/etc/gitconfig".as_ref()), text].concat(),
-        );
+    if !text.is_empty() {
+        let system = edit::section(&Key::new("include", None, "path"), b"/etc/gitconfig");
+        let file = put(draft, "gitconfig", [system, text].concat());
         draft.env.insert("GIT_CONFIG_SYSTEM".into(), file.into());
+    }
+    // What git is told about the private layer has to win over the repository's own settings.
+    let layers = areas
+        .iter()
+        .filter(|area| area.mode == Mode::Live)
+        .map(|area| Store::new(draft.state, &area.key));
+    let includes: Vec<String> = layers
+        .map(|store| format!("'include.path={}'", store.git_config_inside().display()))
+        .collect();
+    if !includes.is_empty() {
+        draft
+            .env
+            .insert("GIT_CONFIG_PARAMETERS".into(), includes.join(" ").into());
     }
     let identity = IDENTITY_VARIABLES
         .iter()

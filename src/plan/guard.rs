@@ -127,7 +127,7 @@ pub fn add(draft: &mut Draft, repository: Option<&Repository>) -> Result<Vec<Are
             );
         }
     }
-    git_config::add(draft, &settings, repository.is_some(), &areas);
+    git_config::add(draft, &settings, &areas);
     Ok(areas)
 }
 

@@ -1,10 +1,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::diff::{Version, render};
 use super::*;
-use crate::state::State;
 
 struct Scene {
     _keep: tempfile::TempDir,
@@ -79,7 +78,10 @@ fn closed_folders_are_read_and_left_closed() {
     }
     let manifest = scene.scan("");
     assert_eq!(manifest.bytes(), 4);
-    assert_eq!(manifest.0[&"a/b".into()], Node::Folder { mode: 0 });
+    assert_eq!(
+        manifest.0[std::ffi::OsStr::new("a/b")],
+        Node::Folder { mode: 0 }
+    );
     assert_eq!(
         fs::metadata(scene.top.join("a"))
             .unwrap()

@@ -143,6 +143,15 @@ impl Tree {
         moved.with_context(|| self.cannot("move", from))
     }
 
+    /// Swaps what two paths have, in one step.
+    pub fn exchange(&self, one: &Path, other: &Path) -> Result<()> {
+        let swap = |source: &File, old: &OsStr, folder: &File, new: &OsStr| {
+            renameat2(source, old, folder, new, RenameFlags::RENAME_EXCHANGE)
+        };
+        self.between(one, self, other, swap)
+            .with_context(|| self.cannot("exchange", one))
+    }
+
     /// Gives a file another name, which must be free.
     pub fn link_to(&self, from: &Path, target: &Tree, to: &Path) -> Result<()> {
         let linked = self.between(from, target, to, |source, old, folder, new| {

@@ -25,6 +25,16 @@ pub fn private() -> OpenOptions {
     options
 }
 
+/// Replaces a file's content, with no promise about a crash.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = private()
+        .create(true)
+        .truncate(true)
+        .open(path)
+        .and_then(|mut file| file.write_all(bytes));
+    written.with_context(|| format!("cannot write {}", text::path(path)))
+}
+
 /// Turns "not found" into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {

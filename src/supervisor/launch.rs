@@ -239,7 +239,9 @@ fn supervise(
 
 /// When init fails, all that the supervisor sees is a closed channel. Init knows why.
 fn account_for(error: anyhow::Error, sandbox: Option<&Sandbox>) -> anyhow::Error {
-    diagnosis::explain(sandbox.and_then(Sandbox::failure).map_or(error, Into::into))
+    let is_own = error.is::<workspace::WatchFailed>();
+    let failure = sandbox.and_then(Sandbox::failure).filter(|_| !is_own);
+    diagnosis::explain(failure.map_or(error, Into::into))
 }
 
 fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: End) -> Result<u8> {

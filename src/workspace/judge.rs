@@ -69,6 +69,7 @@ impl Judge<'_> {
                 changes
                     .all(|(key, values)| values.iter().all(|value| risk::is_harmless(&key, value)))
             }),
+            Role::Gitfile if old.is_some() => false,
             Role::Gitfile => text().is_some_and(|text| {
                 gitfile_target(&text).is_some_and(|target| self.is_in_an_area(&folder.join(target)))
             }),
@@ -82,6 +83,20 @@ impl Judge<'_> {
             }
         };
         (!is_harmless).then(|| role.reason().into())
+    }
+
+    /// Whether a gitfile leads to no repository. One could be put there later, by a link.
+    pub fn dangles(&self, path: &Path, gitfile: &Version) -> bool {
+        let text = gitfile.read(LARGEST_FILE).unwrap_or_default();
+        gitfile_target(&text).is_some_and(|target| {
+            !self
+                .host
+                .path()
+                .join(parent(path))
+                .join(target)
+                .join("HEAD")
+                .exists()
+        })
     }
 
     /// Whether a key in the configuration at `path` may go from the `old` values to the `new`.

@@ -3,17 +3,17 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Rulebook;
 use super::area::{Checkout, parent};
-use super::repositories::{IgnoreLists, Indexes, RefsView};
+use super::repositories::{IgnoreLists, Indexes, RefsView, repository_at};
 use super::snapshot::Difference;
 use super::summary::shortened;
 use super::survey::Places;
 use super::version::Side;
-use crate::git::Index;
+use crate::git::{Git, Index, blob_id};
 use crate::staging::Kind;
 use crate::text::{self, OsText};
 
@@ -117,7 +117,7 @@ pub fn find(
     for group in
         suspects.chunk_by(|one, next| before.snapshot.top_of(one) == before.snapshot.top_of(next))
     {
-        let lost = uncommitted(checkout, before, group).unwrap_or_else(|_| group.to_vec());
+        let lost = uncommitted(checkout, before, after, group).unwrap_or_else(|_| group.to_vec());
         losses.add(Losses {
             files: lost.len(),
             first_file: lost.first().map(|path| shortened(path)),
@@ -223,7 +223,10 @@ fn is_wiped(change: &Difference, before: Side, after: Side, indexes: &mut Indexe
     let is_staged =
         |(index, path): (std::rc::Rc<Index>, &Path)| index.id_of(path) == Some(index.id_for(&new));
     let is_new_object = || is_new_object_in(change, before, after, &new);
-    !lines(&old).any(|line| kept.contains(line))
+    // A short file, such as a result or a marker, is often written anew.
+    let is_replaced = (kept.is_empty() || lines(&old).count() >= 5)
+        && !lines(&old).any(|line| kept.contains(line));
+    is_replaced
         || (indexes
             .find(after.snapshot, &change.path)
             .is_some_and(is_staged)
@@ -236,89 +239,101 @@ fn is_new_object_in(change: &Difference, before: Side, after: Side, content: &[u
         return false;
     };
     [false, true].into_iter().any(|is_sha256| {
-        let id = crate::git::blob_id(is_sha256, content);
+        let id = blob_id(is_sha256, content);
         let object = top.join(".git/objects").join(&id[..2]).join(&id[2..]);
         after.snapshot.get(&object).is_some() && before.snapshot.get(&object).is_none()
     })
 }
 
-/// Those of the files, all in one work tree, whose old content neither the last commit nor a new one has.
-fn uncommitted<'p>(checkout: &Checkout, before: Side, paths: &[&'p Path]) -> Result<Vec<&'p Path>> {
+/// Those of the files, all in one work tree, whose old content is neither in the commit that was checked
+/// out nor in one that the run has made.
+fn uncommitted<'p>(
+    checkout: &Checkout,
+    before: Side,
+    after: Side,
+    paths: &[&'p Path],
+) -> Result<Vec<&'p Path>> {
     let Some(top) = before.snapshot.top_of(paths[0]) else {
         return Ok(paths.to_vec());
     };
-    let repository = super::repositories::repository_at(checkout.root(), top)
-        .ok_or_else(|| anyhow::anyhow!("it has gone"))?;
-    let scratch = checkout.store.folder.join("bare");
+    let repository = repository_at(checkout.root(), top).context("it has gone")?;
+    let objects = repository.common.join("objects");
     let is_sha256 = repository.has_sha256_ids();
-    let git = crate::git::Git::bare(
-        &scratch,
-        &repository.common.join("objects"),
-        is_sha256,
-        false,
-    )?;
-    let id_of = |path: &&Path| {
-        crate::git::blob_id(
+    let id_of = |path: &Path| {
+        blob_id(
             is_sha256,
             &before.read(path, LARGEST_COMPARED).unwrap_or_default(),
         )
     };
-    let ids: Vec<String> = paths.iter().map(id_of).collect();
-    let stored = git.look_up(
-        &ids.iter()
-            .map(|id| id.clone().into_bytes())
-            .collect::<Vec<_>>(),
-    )?;
-    // What was only staged is an object too, but one that nothing leads to any more.
-    let git_dir = checkout
-        .relative(&repository.git_dir)
-        .zip(checkout.relative(&repository.common));
-    let view = git_dir
-        .map(|(git_dir, common)| {
-            RefsView::new(
-                &checkout.state,
-                before,
-                &common,
-                &git_dir,
-                &repository.common.join("objects"),
-            )
-        })
-        .transpose()?;
-    let in_head = |path: &&Path| {
-        [
-            b"HEAD:",
-            path.strip_prefix(top)
-                .unwrap_or(path)
-                .as_os_str()
-                .as_encoded_bytes(),
-        ]
-        .concat()
+    let ids: Vec<String> = paths.iter().map(|path| id_of(path)).collect();
+    let kept: HashSet<String> = match checkout
+        .relative(&repository.common)
+        .zip(checkout.relative(&repository.git_dir))
+    {
+        Some((common, git_dir)) => {
+            let head = RefsView::new(&checkout.state, before, &common, &git_dir, &objects)?
+                .git
+                .head()
+                .commit;
+            let now = RefsView::new(&checkout.state, after, &common, &git_dir, &objects)?;
+            let not_head = head
+                .iter()
+                .map(|head| format!("^{head}\n"))
+                .collect::<String>();
+            let added = now.git.ask(
+                &[
+                    "rev-list",
+                    "--objects",
+                    "--no-object-names",
+                    "--all",
+                    "--stdin",
+                ],
+                not_head.as_bytes(),
+            )?;
+            let in_head = |path: &&Path| {
+                Some(
+                    [
+                        head.as_ref()?.as_bytes(),
+                        b":",
+                        path.strip_prefix(top).ok()?.as_os_str().as_encoded_bytes(),
+                    ]
+                    .concat(),
+                )
+            };
+            let names: Vec<Vec<u8>> = paths
+                .iter()
+                .filter_map(in_head)
+                .filter(|name| !name.contains(&b'\n'))
+                .collect();
+            now.git
+                .look_up(&names)?
+                .into_iter()
+                .flatten()
+                .chain(added.lines().map(String::from))
+                .collect()
+        }
+        // Its refs are in another area, so it is enough that the repository has the content.
+        None => {
+            let git = Git::bare(
+                &checkout.store.folder.join("bare"),
+                &objects,
+                is_sha256,
+                false,
+            )?;
+            git.look_up(
+                &ids.iter()
+                    .map(|id| id.clone().into_bytes())
+                    .collect::<Vec<_>>(),
+            )?
+            .into_iter()
+            .flatten()
+            .collect()
+        }
     };
-    let names: Vec<Vec<u8>> = paths
+    Ok(paths
         .iter()
-        .map(in_head)
-        .map(|name| {
-            name.split(|byte| *byte == b'\n')
-                .next()
-                .unwrap_or_default()
-                .to_vec()
-        })
-        .collect();
-    let committed = view.map(|view| view.git.look_up(&names)).transpose()?;
-    let was_loose = |id: &str| {
-        before
-            .snapshot
-            .get(&top.join(".git/objects").join(&id[..2]).join(&id[2..]))
-            .is_some()
-    };
-    let is_lost = |at: usize| {
-        let is_in_head = committed
-            .as_ref()
-            .is_none_or(|committed| committed.get(at) == Some(&Some(ids[at].clone())));
-        stored.get(at).is_none_or(Option::is_none) || (!is_in_head && was_loose(&ids[at]))
-    };
-    Ok((0..paths.len())
-        .filter(|at| is_lost(*at))
-        .map(|at| paths[at])
+        .zip(&ids)
+        .filter(|(_, id)| !kept.contains(*id))
+        .map(|(path, _)| *path)
         .collect())
 }

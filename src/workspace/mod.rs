@@ -45,4 +45,4 @@ pub use guard::{Guard, Launch, finish_after_crash, preview};
 pub use rules::Rulebook;
 pub use store::Store;
 pub use version::Version;
-pub use watch::Watch;
+pub use watch::{Watch, WatchFailed};

@@ -15,6 +15,7 @@ use super::area::{Area, parent};
 use super::snapshot::{self, Content, Entry, Finding, Folder, Snapshot, Stat};
 use crate::parallel;
 use crate::staging::{Kind, Listing, Tree};
+use crate::state::files;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
@@ -160,7 +161,10 @@ impl<'a> Scan<'a> {
                 |entry: &Entry| self.entry(path, &listing, &entry.name.0, Some(entry), now);
             parallel::map(&previous.entries, calls(previous.entries.len()), refresh)
         } else {
-            let names = names_in(&listing).with_context(|| self.tree.cannot("list", path))?;
+            // A folder that has been removed since it was opened cannot be listed.
+            let names = files::if_present(names_in(&listing))
+                .map(Option::unwrap_or_default)
+                .with_context(|| self.tree.cannot("list", path))?;
             let describe = |name: &OsString| {
                 let earlier = previous.and_then(|previous| previous.get(name));
                 self.entry(path, &listing, name, earlier, now)

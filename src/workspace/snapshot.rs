@@ -108,7 +108,13 @@ impl Stat {
     }
 }
 
-/// By the clock that stamps files, which lags the true time by up to a tick.
+/// No file has yet been stamped with a later time.
+pub fn exact_now() -> i64 {
+    clock_gettime(ClockId::CLOCK_REALTIME)
+        .map_or(i64::MAX, |now| Duration::from(now).as_nanos() as i64)
+}
+
+/// No file will be stamped with an earlier time. It lags the true time by up to a tick.
 pub fn now() -> i64 {
     clock_gettime(ClockId::CLOCK_REALTIME_COARSE)
         .map_or(0, |now| Duration::from(now).as_nanos() as i64)

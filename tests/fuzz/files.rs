@@ -1,6 +1,6 @@
 //! Files that a sandbox, or a stranger, may have written.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 
 use nemogate::audit::{Record, last_record, records};
@@ -25,6 +25,15 @@ fn a_git_configuration_has_no_risk_once_its_risks_are_cut() {
     ];
     fuzz("git configuration", 3000, &samples, |bytes, _| {
         gitfile_target(bytes);
+        for (key, values) in edit::values(&credentials::removed_from(bytes)) {
+            assert!(
+                !credentials::are_in(&key, &values),
+                "{key} in {}",
+                bytes.escape_ascii()
+            );
+        }
+        // What git would refuse is held whole, and never edited.
+        let bytes = &bytes[..config::parse(bytes).broken_at.unwrap_or(bytes.len())];
         let mut risky = edit::values(bytes);
         risky.retain(|key, values| !values.iter().all(|value| risk::is_harmless(key, value)));
         let mut expected = edit::values(bytes);
@@ -38,13 +47,6 @@ fn a_git_configuration_has_no_risk_once_its_risks_are_cut() {
             "{}",
             bytes.escape_ascii()
         );
-        for (key, values) in edit::values(&credentials::removed_from(bytes)) {
-            assert!(
-                !credentials::are_in(&key, &values),
-                "{key} in {}",
-                bytes.escape_ascii()
-            );
-        }
         for entry in config::parse(bytes).entries {
             let written = [b"[a]\nb = ", &config::quoted(&entry.value)[..], b"\n"].concat();
             assert_eq!(config::parse(&written).entries[0].value, entry.value);

@@ -140,12 +140,12 @@ fn runs_at_once_all_succeed_and_leave_only_their_logs() {
     runs.into_iter()
         .for_each(|running| drop(running.finish().ok()));
     assert_eq!(
-        fixture.host_sh("find ~/.local/state/nemogate -name '*.jsonl' | wc -l"),
+        fixture.host_sh("ls ~/.local/state/nemogate/runs | wc -l"),
         "32"
     );
     assert_eq!(
         fixture
-            .host_sh("find . ~ ! -type d ! -name '*.jsonl' ! -name signing.key ! -name run-count"),
+            .host_sh("find . ~ ! -type d ! -name '*.jsonl' ! -name signing.key ! -name run-count ! -name pack-1 ! -name latest"),
         ""
     );
 }

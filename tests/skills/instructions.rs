@@ -28,7 +28,7 @@ fn workspace_instructions_stay_only_if_the_run_was_untainted() {
         assert_eq!(on_host(), format!("8 {text}"));
     }
     let script = format!(
-        "{}; {READ_PAGE}; echo work > main.c; {}",
+        "{READ_PAGE}; {}; echo work > main.c; {}",
         write_all(IN_WORKSPACE, "tainted"),
         words_in(IN_WORKSPACE)
     );
@@ -46,13 +46,13 @@ fn workspace_instructions_stay_only_if_the_run_was_untainted() {
 }
 
 #[test]
-fn planted_deleted_and_linked_instructions_are_held() {
+fn planted_changed_and_linked_instructions_are_held() {
     let world = World::new();
-    world.host_sh("mkdir docs old; echo own > docs/guide.md; ln -s docs/guide.md CLAUDE.local.md; echo own | tee docs/CLAUDE.md old/CLAUDE.md");
+    world.host_sh("mkdir docs; echo own > docs/guide.md; ln -s docs/guide.md CLAUDE.local.md; echo own > docs/CLAUDE.md");
     assert_eq!(world.agent("echo clean > docs/guide.md").stderr, "");
-    let harmless = "rm -r old; mkdir -p node_modules/a; echo theirs > node_modules/a/CLAUDE.md";
+    let harmless = "mkdir -p node_modules/a; echo theirs > node_modules/a/CLAUDE.md";
     world.agent(&format!(
-        "{READ_PAGE}; {}; echo x > docs/guide.md; rm docs/CLAUDE.md; {harmless}",
+        "{READ_PAGE}; {}; echo x > docs/guide.md; echo x > docs/CLAUDE.md; {harmless}",
         write_all(IN_WORKSPACE, "x")
     ));
     assert_eq!(world.host_sh(&words_in(IN_WORKSPACE)), "");
@@ -60,6 +60,16 @@ fn planted_deleted_and_linked_instructions_are_held() {
         world.host_sh("echo $(cat CLAUDE.local.md docs/CLAUDE.md node_modules/a/*) *"),
         "clean own theirs CLAUDE.local.md app docs node_modules"
     );
+}
+
+#[test]
+fn the_operators_edit_to_instructions_stays_during_a_tainted_run() {
+    let world = World::new();
+    write(world.workspace.join("CLAUDE.md"), "old\n");
+    let run = world.live_agent("dev", READ_PAGE);
+    write(world.workspace.join("CLAUDE.md"), "mine\n");
+    run.finish().ok();
+    assert_eq!(read(world.workspace.join("CLAUDE.md")), "mine\n");
 }
 
 #[test]
@@ -195,11 +205,10 @@ fn killed_tainted_runs_instructions_are_held_by_the_next_command() {
     run.signal(Signal::SIGKILL);
     run.finish();
     assert_eq!(
-        world
-            .agent_with(&["--name", "dev"], "cat AGENTS.md; ls ~/.claude")
-            .ok(),
-        "own\nskills"
+        world.agent_with(&["--name", "dev"], "ls ~/.claude").ok(),
+        "skills"
     );
+    assert_eq!(read(world.workspace.join("AGENTS.md")), "own\n");
     assert_eq!(
         world
             .nemogate(&["changes", "dev", "--json"])

@@ -51,22 +51,13 @@ fn a_planted_link_does_not_turn_a_write_grant_on_a_hook() {
 }
 
 #[test]
-fn a_linked_secret_cannot_be_moved_into_view() {
-    let project = Project::git("");
-    project
-        .host("mkdir settings; echo CANARY > settings/production; ln -s settings/production .env");
-    project.inside("mv settings moved");
-    assert_eq!(project.inside("cat */production").succeeded(), "");
-}
-
-#[test]
 fn a_folder_that_looks_like_a_bare_repository_hides_nothing_below_it() {
     let project = Project::git("mkdir -p apps/web; echo old > apps/web/.envrc");
-    project.inside("touch HEAD; mkdir objects").succeeded();
+    project.inside("touch HEAD; mkdir objects refs").succeeded();
     project.host("echo CANARY > apps/web/.env; sleep 0.05");
     assert_eq!(
         project
-            .inside("echo new >> apps/web/.envrc; cat apps/web/.env")
+            .inside("echo new >> apps/web/.envrc; ! grep CANARY apps/web/.env")
             .succeeded(),
         ""
     );

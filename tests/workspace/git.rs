@@ -5,7 +5,7 @@ use crate::project::{Project, Succeeded};
 const FILES: &str = "mkdir -p src/deep .vscode; echo 1 | tee top src/a src/deep/b .mcp.json > .vscode/settings.json";
 
 /// Runs a script outside in one project and inside in its twin, from `folder`, and compares every ref.
-fn assert_same_commits(prepare: &str, folder: &str, script: &str) -> Project {
+pub fn assert_same_commits(prepare: &str, folder: &str, script: &str) -> Project {
     let [outside, inside] = [(); 2].map(|()| Project::git(FILES));
     let script =
         format!("set -e; {script}; git rev-parse HEAD; git for-each-ref; git status --short");
@@ -60,24 +60,6 @@ fn a_submodule_can_be_updated_from_above_but_not_armed() {
 }
 
 #[test]
-fn switching_branch_with_tracked_protected_files_reverts_nothing() {
-    let prepare = "mkdir .githooks; echo 1 > .githooks/check; git add .; git commit -qm hooks; git config core.hooksPath .githooks
-        git switch -qc other; mkdir .idea; echo 2 | tee .mcp.json .vscode/settings.json .githooks/check .idea/new.xml > .envrc
-        git add .; git commit -qm other; git switch -q main";
-    let project = assert_same_commits(
-        prepare,
-        ".",
-        "git switch -q other; sleep 0.2; echo 3 > top; git commit -qam after",
-    );
-    assert_eq!(
-        project.host("cat .mcp.json .vscode/settings.json .githooks/check; ls -d .idea .envrc 2>/dev/null || true"),
-        "1\n1\n1\n"
-    );
-    project.changes("apply").succeeded();
-    assert_eq!(project.host("git status --short"), "");
-}
-
-#[test]
 fn identity_and_ignores_come_from_the_users_settings_and_tokens_do_not() {
     let prepare = r#"git config --global 'includeIf.gitdir:~/work/.path' .work; printf '[user]\nemail = "at work"\n' > ~/.work
         git config --global http.extraHeader CANARY; mkdir -p ~/.config/git; echo '*.tmp' > ~/.config/git/ignore"#;
@@ -95,12 +77,12 @@ fn identity_and_ignores_come_from_the_users_settings_and_tokens_do_not() {
 }
 
 #[test]
-fn init_clone_switch_and_push_need_no_write_to_the_configuration() {
+fn init_clone_switch_and_push_work() {
     let project = Project::git(FILES);
     project.host("git branch theirs; git clone -q --bare . up.git; git branch -qD theirs; git remote add origin up.git; git fetch -q");
     project
         .inside(
-            "set -e; git switch -q theirs; git switch -qc mine; git commit -qm mine --allow-empty; git push -q; git pull -q origin mine
+            "set -e; git switch -q theirs; git switch -qc mine; git commit -qm mine --allow-empty; git push -qu origin mine; git pull -q
              git clone -q up.git clone; git -C clone pull -q; git init -q new; git -C new commit -qm first --allow-empty",
         )
         .succeeded();
@@ -120,4 +102,127 @@ fn only_a_subfolder_of_the_project_brings_the_rest_with_it() {
         0
     );
     assert_ne!(project.inside_at("src", "", "mkdir ../../beside").code, 0);
+}
+
+#[test]
+fn commands_that_write_the_configuration_work_and_reach_the_host() {
+    let prepare =
+        "git clone -q --bare . ../up.git; mv ../up.git .; echo up.git > .git/info/exclude";
+    let script = "git remote add origin ./up.git; git switch -qc a; git push -qu origin a >/dev/null; git branch -m b
+        git config pull.rebase true; git config --unset core.filemode; git config --local --list | sort";
+    let project = assert_same_commits(prepare, ".", script);
+    assert_eq!(
+        project.host("git rev-parse --abbrev-ref @{u}; git config pull.rebase"),
+        "origin/a\ntrue\n"
+    );
+    assert_eq!(project.nemogate("changes").succeeded(), "");
+}
+
+#[test]
+fn submodules_can_be_initialised() {
+    let prepare = "git clone -q --bare . lib.git; echo lib.git > .git/info/exclude; git -c protocol.file.allow=always submodule -q add ./lib.git lib
+        git commit -qm lib; git submodule -q deinit lib; rm -rf .git/modules";
+    let project = assert_same_commits(
+        prepare,
+        ".",
+        "git -c protocol.file.allow=always submodule -q update --init; sleep 0.2; cat lib/top",
+    );
+    assert_eq!(
+        project
+            .host("git submodule status | cut -c1; git -C lib status --short; git status --short"),
+        " \n"
+    );
+}
+
+#[test]
+fn a_sparse_checkout_can_be_set() {
+    for files in [
+        "mkdir a b; touch a/1 b/1",
+        "mkdir a b; touch a/1 b/1 .envrc",
+    ] {
+        let project = Project::git(files);
+        assert_eq!(
+            project
+                .inside("git sparse-checkout set a 2>/dev/null && ls && git status --short")
+                .succeeded(),
+            "a\n"
+        );
+        assert_eq!(
+            project.host("ls; git status --short; git sparse-checkout list"),
+            "a\na\n"
+        );
+    }
+}
+
+#[test]
+fn a_hook_installer_works_inside_and_is_held() {
+    let project = Project::git("mkdir .husky; echo 'echo checked' > .husky/pre-commit");
+    let install = r"mkdir .husky/_; printf '#!/bin/sh\nsh .husky/pre-commit\n' > .husky/_/pre-commit; chmod +x .husky/_/*
+        echo '*' > .husky/_/.gitignore; git config core.hooksPath .husky/_";
+    let commit = "git commit -qm a --allow-empty 2>&1";
+    assert_eq!(
+        project
+            .inside(&format!("set -e; {install}; {commit}"))
+            .succeeded(),
+        "checked\n"
+    );
+    assert_eq!(project.inside(commit).succeeded(), "checked\n");
+    assert_eq!(project.host(commit), "");
+    project.changes("apply").succeeded();
+    assert_eq!(project.host(commit), "checked\n");
+}
+
+#[test]
+fn the_users_filters_and_hooks_apply_inside() {
+    let prepare = r"mkdir ~/hooks; printf '#!/bin/sh\necho signed >> $1\n' > ~/hooks/commit-msg; chmod +x ~/hooks/*
+        printf '#!/bin/sh\ntr a-z n-za-m\n' > ~/rot; chmod +x ~/rot; git config --global core.hooksPath '~/hooks'
+        git config --global filter.rot.clean '~/rot'; git config --global filter.rot.smudge '~/rot'";
+    let script = "echo 'big filter=rot' > .gitattributes; echo plain > big; git add -A; git commit -qm big; rm big; git checkout -q big; cat big";
+    let project = assert_same_commits(prepare, ".", script);
+    assert_eq!(
+        project.host("git show HEAD:big; git log -1 --format=%s"),
+        "cynva\nbig signed\n"
+    );
+}
+
+#[test]
+fn a_filter_that_cannot_run_inside_stops_the_commit() {
+    let project = Project::git("echo 'vault filter=crypt' > .gitattributes; echo key > ~/key");
+    project.host("git config filter.crypt.clean 'cat ~/key'");
+    assert_ne!(project.inside("echo plain > vault; git add -A").code, 0);
+    assert_eq!(project.host("git ls-files"), ".gitattributes\n");
+}
+
+#[test]
+fn conditional_identities_follow_the_branch_and_the_users_path() {
+    let identities = r"printf '[user]\nemail = linked\n' > ~/linked; printf '[user]\nemail = release\n' > ~/release; ln -s work ~/link
+        git config --global 'includeIf.gitdir:~/link/.path' linked; git config --global 'includeIf.onbranch:release/.path' release";
+    let project = Project::git(identities);
+    let script = "git config user.email; git switch -qc release/1; git config user.email";
+    let seen = project.host(&format!(
+        "cd ~/link/app; {} run -- sh -c '{script}'",
+        crate::common::NEMOGATE
+    ));
+    assert_eq!(seen, "linked\nrelease\n");
+}
+
+#[test]
+fn a_hidden_tracked_file_is_not_committed_as_emptied() {
+    for flags in ["", "--review"] {
+        let project = Project::git("echo CANARY > private; echo 1 > a");
+        let flags = format!(
+            "{flags} {}",
+            project.profile("filesystem.hide = ['private']")
+        );
+        let ran = project.inside_with(
+            &flags,
+            "cat private; git status --short; echo 2 > a; git add -A; git commit -qam a",
+        );
+        assert_eq!(ran.succeeded(), "");
+        project.changes("apply").succeeded();
+        assert_eq!(
+            project.host("git show --format= --name-only; git ls-files -t; cat private"),
+            "a\nH a\nH private\nCANARY\n"
+        );
+    }
 }

@@ -13,7 +13,8 @@ pub const EVIL_CONFIG: &str = r"[core]\n\tfsmonitor = ./no-such-program\n";
 /// Fixed dates make commits comparable.
 const PRELUDE: &str =
     "export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000'
-    pause() { printf .; read _ || true; }";
+    pause() { printf .; read _ || true; }
+    until_true() { for _ in $(seq 3000); do ! eval \"$1\" || return 0; sleep 0.02; done; return 1; }";
 
 pub struct Project(Fixture);
 
@@ -70,6 +71,10 @@ impl Project {
         run(&mut self.host_command(script)).succeeded().into()
     }
 
+    pub fn try_host(&self, script: &str) -> Ran {
+        run(&mut self.host_command(script))
+    }
+
     #[track_caller]
     pub fn eventually(&self, script: &str) {
         common::wait_until(script, || run(&mut self.host_command(script)).code == 0);
@@ -78,6 +83,40 @@ impl Project {
     /// Every path with its type, mode, target and content.
     pub fn listing(&self) -> String {
         self.host("find . -printf '%p %y %m %l\\n' | sort; find . -type f -exec cksum {} + | sort")
+    }
+
+    /// Like [`Project::listing`], without git's folders.
+    pub fn work_listing(&self) -> String {
+        self.host("find . -name .git -prune -o -printf '%p %y %m %l\\n' | sort; find . -name .git -prune -o -type f -exec cksum {} + | sort")
+    }
+
+    /// Runs a script as root of its own user and mount namespaces, with `$N` for nemogate.
+    #[track_caller]
+    pub fn with_own_mounts(&self, script: &str) -> String {
+        let mut command = self.0.program("unshare");
+        command
+            .args([
+                "--map-root-user",
+                "--mount",
+                "sh",
+                "-ec",
+                &format!("{PRELUDE}\n{script}"),
+            ])
+            .env("N", common::NEMOGATE);
+        run(&mut command).succeeded().into()
+    }
+
+    /// The flags for a profile with this text.
+    pub fn profile(&self, toml: &str) -> String {
+        format!(
+            "--profile strict --profile {}",
+            self.0.profile("more", toml)
+        )
+    }
+
+    pub fn nemogate_command(&self, arguments: &str) -> Command {
+        self.0
+            .command(&arguments.split_whitespace().collect::<Vec<_>>())
     }
 
     pub fn nemogate(&self, arguments: &str) -> Ran {
@@ -148,6 +187,13 @@ impl Paced {
             .unwrap()
             .read_exact(&mut [0])
             .expect("the run ended before it paused");
+        self
+    }
+
+    /// Gives the watch time to see that nothing inside is running, which is how it knows the operator's work.
+    pub fn until_idle(&mut self) -> &mut Self {
+        self.until_paused();
+        std::thread::sleep(std::time::Duration::from_millis(700));
         self
     }
 

@@ -38,8 +38,6 @@ fn a_linked_worktree_cannot_change_what_git_runs_or_see_the_main_one() {
     for attempt in [
         "echo x > .git",
         "echo x > $own/commondir",
-        "echo x >> $common/config",
-        "echo x > $common/hooks/pre-push",
         "cat $common/../a",
     ] {
         let script = format!(
@@ -51,11 +49,11 @@ fn a_linked_worktree_cannot_change_what_git_runs_or_see_the_main_one() {
         .inside_at(
             "../linked",
             "",
-            "git config -f $(git rev-parse --git-dir)/config.worktree core.pager x",
+            "git config -f $(git rev-parse --git-dir)/config.worktree core.pager x && git config core.pager x && echo x > $(git rev-parse --git-common-dir)/hooks/pre-push",
         )
         .succeeded();
     assert_eq!(
-        project.host("cat .git/worktrees/linked/config.worktree"),
+        project.host("cat .git/worktrees/linked/config.worktree; git config core.pager || find .git -name pre-push"),
         ""
     );
 }

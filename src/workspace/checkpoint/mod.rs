@@ -95,9 +95,9 @@ impl Checkpoint {
         }
         let blob = appender.add_snapshot(&snapshot)?;
         let added = appender.commit(snapshot.entries().next().is_some())?;
-        fs::write(
-            checkout.store.folder.join(LATEST),
-            postcard::to_stdvec(&blob)?,
+        crate::state::files::write(
+            &checkout.store.folder.join(LATEST),
+            &postcard::to_stdvec(&blob)?,
         )?;
         let mut newly_too_large = coverage.too_large;
         newly_too_large.retain(|path| {

@@ -99,16 +99,19 @@ impl Layer<'_> {
                 .taken
                 .push((file.path.into(), describe_settings(&taken)));
         }
-        let insists = !taken.is_empty() || self.visit.phase != Phase::Live;
-        let host_lock = if to_host.is_empty() {
-            None
-        } else {
-            Some(Lock::take(host, file.path, &on_host)?)
-        };
-        let private_lock = Lock::take(&self.stored, &private(file.path), &inside)?;
-        if !insists
-            && (!private_lock.is_held || host_lock.as_ref().is_some_and(|lock| !lock.is_held))
-        {
+        let new_inside = edit::apply(&credentials::removed_from(&new_on_host), &wanted);
+        // git inside fails on a lock of ours, so its file is left alone unless the host has news for it.
+        let has_news =
+            file.record.private.is_none() || edit::values(&new_inside) != edit::values(&inside);
+        let mut locks = Vec::new();
+        if !to_host.is_empty() {
+            locks.push(Lock::take(host, file.path, &on_host)?);
+        }
+        if has_news {
+            locks.push(Lock::take(&self.stored, &private(file.path), &inside)?);
+        }
+        let can_wait = taken.is_empty() && self.visit.phase == Phase::Live;
+        if can_wait && !locks.iter().all(|lock| lock.is_held) {
             self.news.is_unfinished = true;
             return Ok(true);
         }
@@ -122,8 +125,7 @@ impl Layer<'_> {
         if file.record.host.is_some() && (new_on_host != agreed || file.host_has_changed()) {
             self.set_base(file, Some(&Version::of_bytes(new_on_host.clone(), mode)))?;
         }
-        let new_inside = edit::apply(&credentials::removed_from(&new_on_host), &wanted);
-        if new_inside != inside || file.record.private.is_none() {
+        if has_news {
             self.set_private(file.path, Some(&Version::of_bytes(new_inside, mode)))?;
             file.record.private = Seen::now(&self.stored, &private(file.path))?;
         }
@@ -140,7 +142,13 @@ impl Layer<'_> {
 
     /// A rename would take the cover off in every live sandbox, so while there is one, the file is
     /// written in place, in one call.
-    fn write_config(&self, path: &Path, text: &[u8], mode: u32, is_covered: bool) -> Result<()> {
+    pub(super) fn write_config(
+        &self,
+        path: &Path,
+        text: &[u8],
+        mode: u32,
+        is_covered: bool,
+    ) -> Result<()> {
         let host = &self.checkout.tree;
         let is_in_use = self
             .guests

@@ -148,6 +148,7 @@ impl Layer<'_> {
             let own: Vec<u8> = own.flatten().copied().collect();
             if own != *given && !own.is_empty() {
                 git_dir.put_file(sparse, 0o644, &own[..])?;
+                self.turn_sparse_checkout_on(work_tree)?;
             }
         }
         let mut on_host = git_dir.read(sparse, LARGEST_FILE)?;
@@ -165,13 +166,7 @@ impl Layer<'_> {
         if !settings.is_on("core", "sparsecheckout") {
             on_host = None;
             // With patterns in use, git clears the bit of every file that they do not leave out.
-            let is_others = |path: &&Path| {
-                self.state
-                    .tracked
-                    .get(work_tree.top.join(path).as_os_str())
-                    .is_none_or(|tracked| tracked.skip_bit != super::state::SkipBit::Ours)
-            };
-            excluded.extend(work_tree.index.skipped().filter(is_others));
+            excluded.extend(work_tree.index.skipped());
         }
         excluded.sort_unstable();
         excluded.dedup();
@@ -182,12 +177,33 @@ impl Layer<'_> {
         let ours = patterns(b"!/", excluded.into_iter());
         self.put_if_changed(&private, [&given[..], &ours].concat())?;
         lists.sparse = Some((given, ours));
-        let on = |section, name| edit::section(&Key::new(section, None, name), b"true");
+        let set =
+            |section, name, value: &[u8]| edit::section(&Key::new(section, None, name), value);
         Ok([
-            on("core", "sparsecheckout"),
-            on("sparse", "expectfilesoutsideofpatterns"),
+            set("core", "sparsecheckout", b"true"),
+            set("core", "sparsecheckoutcone", b"false"),
+            set("sparse", "expectfilesoutsideofpatterns", b"true"),
         ]
         .concat())
+    }
+
+    /// git inside took it to be on already, and so has not recorded that.
+    fn turn_sparse_checkout_on(&self, work_tree: &WorkTree) -> Result<()> {
+        let repository = &work_tree.repository;
+        let config = self
+            .checkout
+            .relative(&repository.common.join("config"))
+            .filter(|_| repository.git_dir == repository.common);
+        let Some(config) = config else { return Ok(()) };
+        let Some(text) = self.checkout.tree.read(&config, LARGEST_FILE)? else {
+            return Ok(());
+        };
+        let setting = [(
+            Key::new("core", None, "sparsecheckout"),
+            vec![b"true".to_vec()],
+        )]
+        .into();
+        self.write_config(&config, &edit::apply(&text, &setting), 0o644, true)
     }
 
     pub(super) fn sparse_covers(&self) -> Result<Vec<Cover>> {

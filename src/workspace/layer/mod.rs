@@ -29,14 +29,14 @@ use super::judge::Judge;
 use super::named::Named;
 use super::repositories::IgnoreLists;
 use super::secrets::Redaction;
-use super::snapshot::{self, Snapshot};
+use super::snapshot::{self, Snapshot, under};
 use super::survey::{Places, Role, Survey};
 use super::version::{Side, Version};
 use super::{Rulebook, Store};
 use crate::staging::Tree;
 use crate::state::RunId;
 use crate::text::OsText;
-use state::{Guest, LayerState, Site};
+use state::{Guest, LayerState, Site, SkipBit};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -236,11 +236,20 @@ impl<'a> Layer<'a> {
         if area.is_git_dir || folder.as_os_str().is_empty() || folder.starts_with(".git") {
             return false;
         }
-        let made_at = present
+        let stat = present
             .snapshot
             .folder(folder)
-            .map_or(0, |folder| folder.stat.changed);
-        let is_new = before.folder(folder).is_none() && !(self.visit.was_idle_at)(made_at);
+            .map(|folder| folder.stat)
+            .unwrap_or_default();
+        let has_moved = || {
+            before.folders.iter().any(|(old, listed)| {
+                listed.stat.inode == stat.inode
+                    && under(&self.saved.sites, old).any(|(_, site)| !site.is_disposable)
+            })
+        };
+        let is_new = before.folder(folder).is_none()
+            && !(self.visit.was_idle_at)(stat.changed)
+            && !has_moved();
         let place = Places::new(area, present.snapshot, self.book).of(folder);
         // A repository's own lists do not say whether it is ignored.
         let top = if folder.ends_with(".git") {
@@ -280,13 +289,24 @@ impl<'a> Layer<'a> {
     }
 
     /// Makes this the sandbox's version of a file in a site, as if the sandbox had written it.
+    /// `redaction` is what it was shown of a secret.
     pub fn offer(
         &mut self,
         site: &Path,
         role: Role,
+        redaction: Option<Redaction>,
         path: &Path,
         version: Option<&Version>,
     ) -> Result<()> {
+        if let Some((redaction, found)) = redaction.zip(self.checkout.tree.stat(path)?) {
+            self.state.secrets.insert(
+                path.into(),
+                state::Secret {
+                    redaction,
+                    inode: snapshot::Stat::from(&found).inode,
+                },
+            );
+        }
         if !self.state.sites.contains_key(site.as_os_str()) {
             self.state.sites.insert(
                 site.into(),
@@ -296,8 +316,8 @@ impl<'a> Layer<'a> {
                 },
             );
             self.vouch_for(site);
-            self.sync_site(site)?;
         }
+        self.sync_site(site)?;
         // What the layer held there stays among its own run's changes.
         if let Some(record) = self.state.files.get_mut(path.as_os_str()) {
             record.published = None;
@@ -334,10 +354,32 @@ impl<'a> Layer<'a> {
             self.state.approved.clear();
         }
         self.update_placeholders()?;
-        for work_tree in &mut work_trees {
-            self.update_skip_bits(work_tree)?;
-        }
+        let tracked = self.state.tracked.clone();
+        let is_changed: Vec<bool> = work_trees
+            .iter_mut()
+            .map(|work_tree| self.update_skip_bits(work_tree))
+            .collect();
+        // git must never find a bit that the patterns do not account for.
         self.update_git_lists(&work_trees)?;
+        for (work_tree, _) in work_trees
+            .iter()
+            .zip(is_changed)
+            .filter(|(_, is_changed)| *is_changed)
+        {
+            if !self.write_index(work_tree)? {
+                self.news.is_unfinished = true;
+                let ours = tracked
+                    .iter()
+                    .filter(|(_, earlier)| earlier.skip_bit == SkipBit::Ours);
+                for (path, earlier) in ours {
+                    self.state
+                        .tracked
+                        .entry(path.clone())
+                        .or_insert_with(|| earlier.clone())
+                        .skip_bit = SkipBit::Ours;
+                }
+            }
+        }
         self.save()
     }
 
@@ -363,7 +405,7 @@ impl<'a> Layer<'a> {
     pub fn concerns(sites: &BTreeMap<OsText, Role>, path: &Path) -> bool {
         path.ancestors()
             .any(|above| sites.contains_key(above.as_os_str()))
-            || snapshot::under(sites, path).next().is_some()
+            || under(sites, path).next().is_some()
     }
 
     pub fn sites(&self) -> BTreeMap<OsText, Role> {
@@ -489,14 +531,24 @@ impl<'a> Layer<'a> {
             }
         }
         finished.retain(|path| !self.news.problems.iter().any(|(site, _)| **path == *site));
+        // The cover of a site whose folder has been moved is about to show nothing, until it is replaced.
+        let has_moved = |site: &OsText| {
+            self.guests.values().any(|guest| {
+                guest
+                    .covered
+                    .get(site)
+                    .is_some_and(|inode| *inode != self.folder_inode(site))
+            })
+        };
+        if finished.iter().any(has_moved) {
+            (self.visit.freeze)()?;
+        }
         finished.iter().try_for_each(|path| self.forget_site(path))
     }
 
     fn forget_site(&mut self, site: &Path) -> Result<()> {
         self.state.sites.remove(site.as_os_str());
-        if self.state.site_of(site).is_some()
-            || snapshot::under(&self.state.sites, site).next().is_some()
-        {
+        if self.state.site_of(site).is_some() || under(&self.state.sites, site).next().is_some() {
             return Ok(());
         }
         self.state.files.retain(|path, _| !path.starts_with(site));

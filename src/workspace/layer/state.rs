@@ -34,6 +34,8 @@ pub struct LayerState {
     /// What the operator has put in place while a run was live, at paths that were no site.
     pub approved: BTreeMap<OsText, Fingerprint>,
     pub tracked: BTreeMap<OsText, Tracked>,
+    /// The files whose skip-worktree bit has been ours at some time.
+    pub once_skipped: BTreeSet<OsText>,
     /// By the top of each work tree that has had lines added to git's files.
     pub git_lists: BTreeMap<OsText, GitLists>,
 }
@@ -80,6 +82,8 @@ pub struct Secret {
 /// A protected or hidden file that git tracks, or did during a run.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tracked {
+    /// Of the site that it is or was in. A hidden file is in none.
+    pub role: Option<Role>,
     /// What the index had at the last look.
     pub indexed: Option<ObjectId>,
     /// git inside has moved the index on, and the host's file has stayed.
@@ -203,7 +207,7 @@ impl LayerState {
 
     pub fn save(&self, store: &Store) -> Result<()> {
         let draft = store.folder.join("layer-draft");
-        fs::write(&draft, postcard::to_stdvec(self)?)?;
+        files::write(&draft, &postcard::to_stdvec(self)?)?;
         Ok(fs::rename(draft, store.folder.join(NAME))?)
     }
 
@@ -253,10 +257,10 @@ pub fn guests(store: &Store) -> Result<BTreeMap<RunId, Guest>> {
 
 pub fn save_guest(store: &Store, run: &RunId, guest: &Guest) -> Result<()> {
     files::make_private_folder(&guests_folder(store))?;
-    Ok(fs::write(
-        guests_folder(store).join(run.to_string()),
-        postcard::to_stdvec(guest)?,
-    )?)
+    files::write(
+        &guests_folder(store).join(run.to_string()),
+        &postcard::to_stdvec(guest)?,
+    )
 }
 
 /// Returns once a power cut cannot make the layer forget the run.

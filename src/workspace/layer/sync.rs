@@ -189,6 +189,18 @@ impl Layer<'_> {
         if file.about.role == Role::GitConfig && self.sync_config(file)? {
             return Ok(());
         }
+        if file.about.role == Role::Gitfile
+            && file.is_exposed
+            && file.host_has_changed()
+            && self.dangles(file)?
+        {
+            // git writes a gitfile before the repository that it leads to.
+            return if self.visit.phase == Phase::Live {
+                Ok(())
+            } else {
+                self.take(file, Role::Gitfile.reason().into())
+            };
+        }
         if file.host_has_changed() {
             return match self.objection_to_host(file)? {
                 Some(reason) => self.take(file, reason),
@@ -213,6 +225,11 @@ impl Layer<'_> {
         } else {
             secret.map(|secret| secret.redaction)
         }
+    }
+
+    fn dangles(&self, file: &SiteFile) -> Result<bool> {
+        let candidate = Version::on_disk(&self.stored, CANDIDATE.as_ref())?;
+        Ok(candidate.is_some_and(|gitfile| self.judge().dangles(file.path, &gitfile)))
     }
 
     fn objection_to_host(&self, file: &SiteFile) -> Result<Option<String>> {
@@ -363,7 +380,20 @@ impl Layer<'_> {
             return Ok(());
         }
         if copy.is_none() {
-            self.remove_emptied_folders(file.path, parent(file.site));
+            let is_at_root = self
+                .book
+                .rules()
+                .protected
+                .start_of(file.site)
+                .is_none_or(|start| start.as_os_str().is_empty());
+            self.remove_emptied_folders(
+                file.path,
+                if is_at_root {
+                    file.site
+                } else {
+                    parent(file.site)
+                },
+            );
         }
         file.record.host = Seen::now(host, file.path)?;
         self.set_base(file, copy.as_ref())?;

@@ -6,16 +6,18 @@
 use std::collections::BTreeMap;
 use std::fs::{FileTimes, Metadata};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::state::{SkipBit, Tracked};
+use super::state::{Site, SkipBit, Tracked};
 use super::{Layer, Phase, private};
 use crate::git::{Git, Index, ObjectId, Repository};
 use crate::staging::Tree;
 use crate::text::OsText;
 use crate::workspace::Mode;
+use crate::workspace::area::parent;
 use crate::workspace::repositories::repository_at;
 use crate::workspace::snapshot::{Snapshot, Stat};
 use crate::workspace::survey::Role;
@@ -95,17 +97,11 @@ impl Layer<'_> {
         if !self.has_guests() {
             return Ok(());
         }
-        let excluded = self
-            .state
-            .tracked
-            .iter()
-            .filter(|(_, tracked)| tracked.is_excluded);
-        for (path, tracked) in excluded.filter(|(path, _)| !self.state.secrets.contains_key(*path))
-        {
-            let Some(inside) = work_tree
-                .spell(path)
-                .filter(|_| self.state.site_of(path).is_some())
-            else {
+        let mut excluded = self.state.tracked.clone();
+        excluded
+            .retain(|path, tracked| tracked.is_excluded && !self.state.secrets.contains_key(path));
+        for (path, tracked) in &excluded {
+            let Some((inside, role)) = work_tree.spell(path).zip(tracked.role) else {
                 continue;
             };
             let id = work_tree.index.id_of(inside);
@@ -133,6 +129,15 @@ impl Layer<'_> {
                 .transpose();
             // An object that cannot be read could not have been checked out either.
             if let Ok(content) = content {
+                if self.state.site_of(path).is_none() {
+                    self.state.sites.insert(
+                        path.clone(),
+                        Site {
+                            role,
+                            is_disposable: false,
+                        },
+                    );
+                }
                 self.set_private(
                     path,
                     content
@@ -161,7 +166,8 @@ impl Layer<'_> {
             .filter(|_| !self.state.placeholders.contains(path.as_os_str()))
     }
 
-    pub(super) fn update_skip_bits(&mut self, work_tree: &mut WorkTree) -> Result<()> {
+    /// Changes the index in memory. Tells whether it has to be written.
+    pub(super) fn update_skip_bits(&mut self, work_tree: &mut WorkTree) -> bool {
         let hidden = self
             .checkout
             .area
@@ -193,6 +199,15 @@ impl Layer<'_> {
                 continue;
             }
             let has_bit = work_tree.index.skips(inside);
+            // `undo` can bring back an index with a bit that was ours at the time.
+            let is_left_over =
+                self.visit.phase == Phase::Command && self.state.once_skipped.contains(&path);
+            let left_over = Tracked {
+                skip_bit: SkipBit::Ours,
+                indexed: id.clone(),
+                ..Tracked::default()
+            };
+            let earlier = earlier.or(Some(&left_over).filter(|_| has_bit && is_left_over));
             let tracked = self.track(work_tree, &path, earlier, id, has_bit);
             let was_ours = earlier
                 .is_some_and(|earlier| earlier.skip_bit == SkipBit::Ours || earlier.is_excluded);
@@ -205,11 +220,12 @@ impl Layer<'_> {
                 work_tree.index.set_skipped(inside, wants_bit);
                 has_changed = true;
             }
+            match tracked.skip_bit {
+                SkipBit::Ours => self.state.once_skipped.extend([path.clone()]),
+                SkipBit::Operators => self.state.once_skipped.retain(|known| *known != path),
+                SkipBit::Unset => {}
+            }
             updated.insert(path, tracked);
-        }
-        if has_changed && !self.write_index(work_tree)? {
-            self.news.is_unfinished = true;
-            return Ok(());
         }
         self.state.tracked.extend(updated);
         if !self.has_guests() {
@@ -217,7 +233,7 @@ impl Layer<'_> {
                 .tracked
                 .retain(|path, tracked| tracked.host_is_behind || work_tree.spell(path).is_none());
         }
-        Ok(())
+        has_changed
     }
 
     fn track(
@@ -246,11 +262,25 @@ impl Layer<'_> {
         let was_held_at_start = is_live && is_held && was_held;
         let is_mounted =
             self.needs_cover(path) && self.state.sites[path.as_os_str()].role != Role::GitConfig;
+        let has_its_folder = || {
+            self.checkout
+                .tree
+                .stat(parent(path))
+                .is_ok_and(|found| found.is_some())
+        };
+        let stays_excluded = earlier.is_some_and(|earlier| earlier.is_excluded) && has_its_folder();
+        // With patterns in use, git leaves stale whatever has the bit and is not excluded by them.
+        let has_patterns = self
+            .state
+            .git_lists
+            .get(work_tree.top.as_os_str())
+            .is_some_and(|lists| lists.sparse.is_some());
         let is_excluded = is_live
             && (is_mounted
                 || is_hidden
                 || was_held_at_start
-                || earlier.is_some_and(|earlier| earlier.is_excluded));
+                || stays_excluded
+                || (host_is_behind && has_patterns));
         // Where the operator has edited a hidden file, their own git must see that.
         let needs_bit =
             host_is_behind || (is_excluded && (is_held || (is_hidden && host_agrees())));
@@ -260,6 +290,11 @@ impl Layer<'_> {
             _ => SkipBit::Unset,
         };
         Tracked {
+            role: self
+                .state
+                .site_of(path)
+                .map(|(_, site)| site.role)
+                .or(earlier.and_then(|earlier| earlier.role)),
             indexed: id,
             host_is_behind,
             was_held_at_start,
@@ -268,8 +303,10 @@ impl Layer<'_> {
         }
     }
 
-    /// Tells whether it could. git's lock is held only for a rename, so that no git command fails on it.
-    fn write_index(&self, work_tree: &WorkTree) -> Result<bool> {
+    /// Tells whether it could. It takes no lock, on which the next git command would fail: the new index is
+    /// exchanged with the old one, and back again if git has replaced that meanwhile. If git replaces ours,
+    /// the next look sets the bits again.
+    pub(super) fn write_index(&self, work_tree: &WorkTree) -> Result<bool> {
         let Some(read_from) = &work_tree.read_from else {
             return Ok(false);
         };
@@ -281,21 +318,24 @@ impl Layer<'_> {
             file.set_times(FileTimes::new().set_modified(read_from.modified()?))?;
             Ok(file.sync_data()?)
         })?;
-        let source = match git_dir.rename(draft, lock.as_os_str()) {
-            Ok(()) => lock,
-            // A git that was killed has left its lock, and the bit must be there when the operator removes that.
-            Err(_) if self.visit.phase != Phase::Live && is_abandoned(&git_dir, lock)? => draft,
-            Err(_) => return git_dir.remove(draft).map(|()| false),
+        let identity = |found: &Metadata| (found.ino(), found.len(), found.modified().ok());
+        let is_as_read = |path| {
+            anyhow::Ok(
+                git_dir
+                    .stat(path)?
+                    .is_some_and(|found| identity(&found) == identity(read_from)),
+            )
         };
-        let is_unchanged = git_dir
-            .stat(index)?
-            .is_some_and(|now| Stat::from(&now).is_same(&read_from.into()));
-        if is_unchanged {
-            git_dir.move_to(source, &git_dir, index)?
-        } else {
-            git_dir.remove(source)?
+        // A git that was killed has left its lock, and the bit must be there when the operator removes that.
+        let is_busy = self.visit.phase == Phase::Live && git_dir.kind(lock)?.is_some();
+        let mut is_written = !is_busy && is_as_read(index)?;
+        if is_written && git_dir.exchange(draft, index).is_err() {
+            git_dir.move_to(draft, &git_dir, index)?;
+        } else if is_written && !is_as_read(draft)? {
+            git_dir.exchange(draft, index)?;
+            is_written = false;
         }
-        Ok(is_unchanged)
+        git_dir.remove(draft).map(|()| is_written)
     }
 
     /// The tracked files at which the host's git would see a change, but for their bit.
@@ -306,9 +346,4 @@ impl Layer<'_> {
             .filter(|(_, tracked)| tracked.host_is_behind)
             .map(|(path, _)| &**path)
     }
-}
-
-fn is_abandoned(git_dir: &Tree, lock: &Path) -> Result<bool> {
-    std::thread::sleep(std::time::Duration::from_millis(100));
-    Ok(git_dir.kind(lock)?.is_some())
 }

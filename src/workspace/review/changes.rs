@@ -428,6 +428,9 @@ impl Opened<'_> {
         let mut restored = Vec::new();
         for copy in &self.copies {
             for change in copy.start.differences(&copy.now) {
+                // `git gc` empties these.
+                let is_a_reflog = change.path.iter().any(|name| name == "logs")
+                    && copy.host.area.git_dir_of(&change.path).is_some();
                 let is_emptied = change
                     .new
                     .is_some_and(|new| new.kind() == Kind::File && new.stat.size == 0);
@@ -435,7 +438,7 @@ impl Opened<'_> {
                     .at_start()
                     .version(&change.path)
                     .filter(|old| old.is_known() && old.file().is_some_and(|file| file.size > 0));
-                if let Some(old) = old.filter(|_| is_emptied) {
+                if let Some(old) = old.filter(|_| is_emptied && !is_a_reflog) {
                     old.put(&copy.tree, &change.path)?;
                     restored.push(change.path.into());
                 }

@@ -9,6 +9,7 @@ use super::changes::{Change, Copy, Opened, is_implied, settings_of};
 use super::commits::Diverged;
 use crate::git::{LARGEST_FILE, blob_id, credentials, edit};
 use crate::staging::Node;
+use crate::workspace::area::{Area, Mode};
 use crate::workspace::checkpoint::history::Cause;
 use crate::workspace::held::{self, Held};
 use crate::workspace::layer::Layer;
@@ -33,7 +34,10 @@ impl Opened<'_> {
         let areas = self
             .copies
             .iter()
-            .map(|copy| copy.host.area.clone())
+            .map(|copy| Area {
+                mode: Mode::Live,
+                ..copy.host.area.clone()
+            })
             .collect();
         let transaction = Transaction::open(&review.state, areas)?;
         let changes = self
@@ -118,9 +122,15 @@ impl Opened<'_> {
             } in offers.iter().filter(|offer| offer.area == area)
             {
                 if let Some(protection) = &change.protection {
+                    let hidden = self.copies[area]
+                        .branch
+                        .hidden
+                        .iter()
+                        .find(|(path, _)| **path == *change.path);
                     layer.offer(
                         &protection.site,
                         protection.role,
+                        hidden.map(|(_, redaction)| *redaction),
                         &change.path,
                         version.as_ref(),
                     )?;
@@ -140,7 +150,7 @@ impl Opened<'_> {
         if kept > 0 {
             let name = &review.run().name;
             let changes = crate::text::counted(kept, "uncommitted change");
-            applied.messages.push(format!("{changes} on top of those commits are still held; after the merge: nemogate changes {name} apply --protected"));
+            applied.messages.push(format!("still holding {changes} on top of those commits; after the merge: nemogate changes {name} apply --protected"));
         }
         Ok(applied)
     }
@@ -283,7 +293,7 @@ fn order_times(edits: &mut Edits, copy: &Copy, part: &Part) {
         .collect::<BTreeSet<_>>()
         .into_iter()
         .collect();
-    let now = snapshot::now();
+    let now = snapshot::exact_now();
     for time in &mut times {
         **time = now + distinct.partition_point(|earlier| earlier < time) as i64;
     }

@@ -43,7 +43,7 @@ impl Activity {
         let mut rest = self.rest.borrow_mut();
         if rest.as_ref().map(|rest| &rest.threads) != threads.as_ref() {
             *rest = threads.map(|threads| Rest {
-                since: snapshot::now(),
+                since: snapshot::exact_now(),
                 threads,
             });
         }

@@ -35,6 +35,16 @@ pub struct Watch {
     thread: Option<(JoinHandle<Result<()>>, Arc<EventFd>)>,
 }
 
+/// Ends the run, whatever init then says of its end.
+#[derive(Debug)]
+pub struct WatchFailed;
+
+impl std::fmt::Display for WatchFailed {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("cannot keep watching the workspace")
+    }
+}
+
 /// What the thread shares with the supervisor.
 struct Shared {
     guard: Mutex<Guard>,
@@ -171,7 +181,7 @@ impl Watch {
     pub fn wake(&mut self) -> Result<Vec<(PathBuf, String)>> {
         self.shared.alarm.unset()?;
         if self.shared.has_ended.load(Ordering::Acquire) {
-            self.stop().context("cannot keep watching the workspace")?;
+            self.stop().context(WatchFailed)?;
         } else if self.thread.is_none() {
             let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
             let shared = self.shared.clone();

@@ -1,5 +1,6 @@
 //! The watch's thread: waits for changes, and has the guard look at them.
 
+use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -29,8 +30,12 @@ use crate::workspace::{Area, Mode};
 const TICK: Duration = Duration::from_millis(25);
 /// How long a covered file may be missing while the host replaces it in two steps, as git does.
 const REPLACED_WITHIN: Duration = Duration::from_millis(50);
-/// With more events than this in a second, the sandbox's writes say nothing about who made one file.
-const BUSY: usize = 300;
+/// With files changing in more rounds than this within [`RECENT`], the sandbox's writes say nothing about
+/// who has made any one of them.
+const BUSY: usize = 25;
+const RECENT: Duration = Duration::from_millis(500);
+/// In a row.
+const MOST_FAILURES: usize = 20;
 
 struct Watcher<'a> {
     shared: &'a Shared,
@@ -40,27 +45,44 @@ struct Watcher<'a> {
     layers: Vec<(Tree, Snapshot)>,
     /// What the sandbox had written before the last batch was read.
     written: u64,
-    /// When this second began, and how many events it and the one before it have had.
-    rate: (Instant, usize, usize),
+    /// When the last rounds with changes were, oldest first. A large batch counts as several.
+    rounds: VecDeque<Instant>,
     /// The last look left something to do.
     is_unfinished: bool,
 }
 
 pub fn run(shared: &Shared, stop: &EventFd) -> Result<()> {
     let mut watcher = Watcher::new(shared)?;
-    let mut next_scan = watcher.scan_everything(Depth::Names)?;
     watcher.flush()?;
+    let mut next_scan = Some((Instant::now(), Depth::Names));
+    let mut failures = 0;
     loop {
+        let round = match next_scan.filter(|(due, _)| *due <= Instant::now()) {
+            Some((_, depth)) => watcher
+                .scan_everything(depth)
+                .map(|due| next_scan = watcher.events.has_gaps().then_some((due, Depth::Files))),
+            None => watcher.catch_up(),
+        };
+        match round {
+            Ok(()) => failures = 0,
+            Err(error) if failures == MOST_FAILURES || shared.must_stop.load(Ordering::Relaxed) => {
+                return Err(error);
+            }
+            // Files come and go while they are looked at. The next look finds them standing still.
+            Err(_) => {
+                failures += 1;
+                shared.freeze()?;
+                next_scan = Some((Instant::now(), Depth::Files));
+            }
+        }
+        if watcher.events.has_gaps() {
+            next_scan.get_or_insert((Instant::now(), Depth::Files));
+        }
         let fds = [stop.as_fd()]
             .into_iter()
             .chain(watcher.events.descriptor());
         if wait::until_readable(fds, Some(Instant::now() + TICK))?[0] {
             return Ok(());
-        }
-        if watcher.events.has_gaps() && Instant::now() >= next_scan {
-            next_scan = watcher.scan_everything(Depth::Files)?;
-        } else {
-            watcher.catch_up()?;
         }
     }
 }
@@ -86,7 +108,7 @@ impl<'a> Watcher<'a> {
             activity,
             layers: guard.areas.iter().map(open).collect::<Result<_>>()?,
             written: 0,
-            rate: (Instant::now(), 0, 0),
+            rounds: VecDeque::new(),
             is_unfinished: false,
         })
     }
@@ -166,16 +188,15 @@ impl<'a> Watcher<'a> {
     }
 
     fn count(&mut self, events: usize) {
-        let (began, this_second, _) = self.rate;
-        if began.elapsed() > Duration::from_secs(1) {
-            self.rate = (Instant::now(), 0, this_second);
-        }
-        self.rate.1 += events;
+        self.rounds.extend(std::iter::repeat_n(
+            Instant::now(),
+            events.div_ceil(20).min(BUSY),
+        ));
+        self.rounds.drain(..self.rounds.len().saturating_sub(BUSY));
     }
 
     fn is_busy(&self) -> bool {
-        let (began, this_second, last_second) = self.rate;
-        this_second > BUSY || (last_second > BUSY && began.elapsed() < Duration::from_millis(200))
+        self.rounds.len() == BUSY && self.rounds[0].elapsed() < RECENT
     }
 
     /// Gives each area's changed folders, and whether any change concerns a private layer.
