@@ -39,6 +39,8 @@ def bubblewrap(folder: Path) -> list[str]:
             words += ["--symlink", detail["target"], path]
         elif kind in ("bind", "pin"):
             words += ["--bind" if detail["access"] == "write" else "--ro-bind", detail.get("source", path), path]
+        elif kind == "layer":
+            words += ["--bind", detail["source"], path]
         elif kind in ("cache", "overlay"):
             words += ["--ro-bind", detail["lower"], path]
         elif kind in ("device", "terminals"):
