@@ -4,8 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 declare -A package_of=(
-  [curl]=curl [gcc]=gcc [git]=git [groff]=groff-base [ip]=iproute2 [jq]=jq [make]=make [node]=nodejs
-  [openssl]=openssl [python3]=python3 [tmux]=tmux [unshare]=util-linux
+  [curl]=curl [gcc]=gcc [git]=git [git-lfs]=git-lfs [groff]=groff-base [ip]=iproute2 [jq]=jq [make]=make
+  [node]=nodejs [openssl]=openssl [python3]=python3 [tmux]=tmux [unshare]=util-linux
 )
 missing=()
 for program in "${!package_of[@]}"; do

@@ -25,7 +25,7 @@ const MOST_NAMED: usize = 50;
 pub struct Changes {
     /// A sandbox's name, or a run's id
     name: Option<String>,
-    /// Without one, the changes are listed
+    /// It comes after the name. Without one, the changes are listed
     verb: Option<Verb>,
     /// Only these files and folders, as they are listed
     #[arg(value_name = "PATH")]

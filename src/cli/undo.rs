@@ -140,7 +140,7 @@ impl Undo {
             };
             print(format_args!("{verb} {}", shown(path)))?;
         }
-        if report.paths.is_empty() {
+        if report.paths.is_empty() && report.kept.is_empty() {
             let earlier = past
                 .last_with_changes
                 .as_ref()
@@ -155,7 +155,7 @@ impl Undo {
                 "nothing of {name}'s is left to undo{}",
                 hint.unwrap_or_default()
             ))?;
-        } else if !self.dry_run {
+        } else if !self.dry_run && !report.paths.is_empty() {
             print(format_args!(
                 "undid {} of {name}'s; `nemogate undo` takes that back",
                 counted(report.paths.len(), "change")
@@ -165,6 +165,13 @@ impl Undo {
             text::say(format_args!(
                 "that includes what was done to {} after {name}",
                 all_shown(&report.changed_since)
+            ));
+        }
+        for git_dir in &report.kept {
+            let git_dir = shown(git_dir);
+            text::say(format_args!(
+                "left {git_dir} as it is, because work has gone on there since; to take its branches back too: nemogate undo {} {git_dir}",
+                past.event.id
             ));
         }
         if !report.uncovered.is_empty() {

@@ -27,18 +27,40 @@ pub fn removed_from(text: &[u8]) -> Vec<u8> {
             changes.insert(key.clone(), kept.map(Cow::into_owned).collect());
         }
     }
-    // People keep a remote's earlier address, token and all, in a comment.
-    let is_telling_comment = |line: &[u8]| {
-        matches!(line.trim_ascii_start(), [b'#' | b';', ..])
-            && (login_in(line).is_some() || is_telling(&String::from_utf8_lossy(line)))
-    };
     let text = edit::apply(text, &changes);
     let lines = text.split_inclusive(|byte| *byte == b'\n');
     lines
-        .filter(|line| !is_telling_comment(line))
-        .flatten()
-        .copied()
+        .flat_map(|line| without_telling_comment(line).into_owned())
         .collect()
+}
+
+/// People keep a remote's earlier address, token and all, in a comment.
+fn without_telling_comment(line: &[u8]) -> Cow<'_, [u8]> {
+    let Some(start) = comment_start(line) else {
+        return line.into();
+    };
+    let (setting, comment) = line.split_at(start);
+    if login_in(comment).is_none() && !is_telling(&String::from_utf8_lossy(comment)) {
+        line.into()
+    } else if setting.trim_ascii().is_empty() {
+        Cow::default()
+    } else {
+        [setting.trim_ascii_end(), b"\n"].concat().into()
+    }
+}
+
+fn comment_start(line: &[u8]) -> Option<usize> {
+    let mut is_quoted = false;
+    let mut bytes = line.iter().enumerate();
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => is_quoted = !is_quoted,
+            b'#' | b';' if !is_quoted => return Some(at),
+            _ => {}
+        }
+    }
+    None
 }
 
 pub fn are_in(key: &Key, values: &[Vec<u8>]) -> bool {
@@ -82,7 +104,7 @@ mod tests {
 
     #[test]
     fn tokens_go_and_addresses_stay() {
-        let text = "[remote \"a\"]\n\turl = https://x:SECRET@host/a\n#\turl = https://SECRET@host/a\n\tpushurl = ssh://git@host/a\n\
+        let text = "[remote \"a\"]\n\turl = https://x:SECRET@host/a\n#\turl = https://SECRET@host/a\n\tpushurl = ssh://git@host/a # was https://u:SECRET@host/a\n\
             [http \"https://host/\"]\n\textraheader = SECRET\n[url \"https://SECRET@host/\"]\n\tinsteadOf = https://host/\n\
             [credential]\n\thelper = !echo password=SECRET\n[github]\n\ttoken = SECRET\n";
         let kept = String::from_utf8(removed_from(text.as_bytes())).unwrap();

@@ -135,6 +135,14 @@ impl Tree {
         });
     }
 
+    /// With its setgid and sticky bits, which [`Tree::set_mode`] leaves out.
+    pub fn set_folder_mode_if_allowed(&self, path: &Path, mode: u32) {
+        if let Ok(Some(folder)) = self.handle(path, OFlag::O_DIRECTORY) {
+            let _ =
+                folder.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode & 0o3777));
+        }
+    }
+
     /// Renames across folders and trees, in place of any file or link at `to`.
     pub fn move_to(&self, from: &Path, target: &Tree, to: &Path) -> Result<()> {
         let moved = self.between(from, target, to, |source, old, folder, new| {

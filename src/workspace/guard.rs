@@ -276,6 +276,14 @@ impl Guard {
         if !is_live {
             return Ok(news.problems);
         }
+        if !news.behind.is_empty() {
+            let paths: Vec<OsText> = news
+                .behind
+                .iter()
+                .map(|path| summary::shortened(path))
+                .collect();
+            findings.notes.push(format!("git has moved past your {}, and sees no edit there until you apply or discard the held change", summary::listed(&paths)));
+        }
         if news.has_changed {
             guarded.rescan_after_writes(&self.book)?;
         }
@@ -481,6 +489,7 @@ impl Guarded {
         if phase == Phase::Start {
             layer.forget_reads()?;
         }
+        layer.news.behind = layer.behind().map(Path::to_owned).collect();
         self.sites = layer.sites();
         self.hidden = layer.hidden().into_keys().collect();
         Ok(layer.news)
@@ -620,7 +629,7 @@ pub fn finish_after_crash(
         .collect();
     for area in &launch.areas {
         // If it has been moved far away, the next run there finds that this one never left, and checks it.
-        let Some(root) = find_again(area) else {
+        let Some(root) = super::Store::find_folder(&area.root, &area.key) else {
             continue;
         };
         let checkout = Checkout::open(
@@ -665,24 +674,4 @@ pub fn finish_after_crash(
         guard.areas.push(guarded);
     }
     Ok(guard.finish(false, true))
-}
-
-/// An area's folder, under its old name or another beside it.
-pub(super) fn find_again(area: &Area) -> Option<PathBuf> {
-    let is_it = |path: &Path| {
-        path.symlink_metadata().is_ok_and(|found| found.is_dir())
-            && super::Store::key_of(path).is_ok_and(|key| key == area.key)
-    };
-    let beside = || {
-        std::fs::read_dir(area.root.parent()?)
-            .ok()?
-            .flatten()
-            .map(|entry| entry.path())
-            .find(|path| is_it(path))
-    };
-    if is_it(&area.root) {
-        Some(area.root.to_path_buf())
-    } else {
-        beside()
-    }
 }

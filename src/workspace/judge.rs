@@ -58,7 +58,10 @@ impl Judge<'_> {
                 new.is_none() && self.book.rules().protected.start_of(site) != Some(Path::new(""))
             }
             Role::Hooks => {
-                path != site && path.extension().is_some_and(|ending| ending == "sample")
+                let is_a_sample = path.extension().is_some_and(|ending| ending == "sample");
+                let is_from_lfs =
+                    || old.is_none() && text().is_some_and(|text| is_lfs_hook(path, &text));
+                path != site && (is_a_sample || is_from_lfs())
             }
             Role::Instructions => !self.is_tainted,
             Role::Named | Role::Secret | Role::GitConfig => false,
@@ -69,10 +72,16 @@ impl Judge<'_> {
                 changes
                     .all(|(key, values)| values.iter().all(|value| risk::is_harmless(&key, value)))
             }),
-            Role::Gitfile if old.is_some() => false,
-            Role::Gitfile => text().is_some_and(|text| {
-                gitfile_target(&text).is_some_and(|target| self.is_in_an_area(&folder.join(target)))
-            }),
+            Role::Gitfile => {
+                let target = |text: &[u8]| Some(folder.join(gitfile_target(text)?));
+                let real = |target: &Path| self.without_links(target);
+                text().and_then(|text| target(&text)).is_some_and(|new| {
+                    // `git submodule` spells the same place anew.
+                    let is_the_same =
+                        || target(&old_text()).is_some_and(|old| real(&old) == real(&new));
+                    self.is_in_an_area(&new) && (old.is_none() || is_the_same())
+                })
+            }
             Role::CommonDir => text().is_some_and(|text| {
                 pointer(&text) == Path::new("../..")
                     && parent(&folder).ends_with("worktrees")
@@ -232,6 +241,18 @@ pub fn describe_settings(changes: &Changes) -> String {
         ""
     };
     format!("sets {}{more}", keys.join(", "))
+}
+
+/// Whether a hook is word for word what git-lfs installs, but for its message. Without it, the operator's
+/// next push would send pointers and no content.
+fn is_lfs_hook(path: &Path, text: &[u8]) -> bool {
+    const STOCK: &str = r#"^#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 \|\| \{ (?:echo|printf) >&2(?: "(?:[A-Za-z0-9 .,;'()/%-]|\\n)*")+; exit 2; \}\ngit lfs (pre-push|post-checkout|post-commit|post-merge) "\$@"\n?$"#;
+    let found = regex::bytes::Regex::new(STOCK)
+        .ok()
+        .and_then(|stock| stock.captures(text));
+    found
+        .zip(path.file_name())
+        .is_some_and(|(found, name)| name.as_encoded_bytes() == &found[1])
 }
 
 /// Whether a Markdown file's header may have the key `hooks`.

@@ -256,7 +256,12 @@ fn uncommitted<'p>(
     let Some(top) = before.snapshot.top_of(paths[0]) else {
         return Ok(paths.to_vec());
     };
-    let repository = repository_at(checkout.root(), top).context("it has gone")?;
+    // A worktree that has been removed has left its commits in the repository around it.
+    let repository = top
+        .ancestors()
+        .find_map(|top| repository_at(checkout.root(), top))
+        .context("it has gone")?;
+    let is_its_own = repository.top == checkout.root().join(top);
     let objects = repository.common.join("objects");
     let is_sha256 = repository.has_sha256_ids();
     let id_of = |path: &Path| {
@@ -269,6 +274,7 @@ fn uncommitted<'p>(
     let kept: HashSet<String> = match checkout
         .relative(&repository.common)
         .zip(checkout.relative(&repository.git_dir))
+        .filter(|_| is_its_own)
     {
         Some((common, git_dir)) => {
             let head = RefsView::new(&checkout.state, before, &common, &git_dir, &objects)?
@@ -312,7 +318,7 @@ fn uncommitted<'p>(
                 .chain(added.lines().map(String::from))
                 .collect()
         }
-        // Its refs are in another area, so it is enough that the repository has the content.
+        // Its refs are gone or in another area, so it is enough that the repository has the content.
         None => {
             let git = Git::bare(
                 &checkout.store.folder.join("bare"),

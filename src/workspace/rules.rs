@@ -33,6 +33,7 @@ pub struct Rules {
 #[serde(deny_unknown_fields)]
 pub struct SecretNames {
     pub env: Patterns,
+    pub scripts: Patterns,
     pub files: Patterns,
     samples: Vec<String>,
 }

@@ -138,7 +138,7 @@ impl<'a> Scan<'a> {
         (self.on_folder)(path, &listing)?;
         let metadata = listing.metadata()?;
         let stat = Stat {
-            mode: libc::S_IFDIR | self.tree.mode(&metadata),
+            mode: (Stat::from(&metadata).mode & !0o777) | self.tree.mode(&metadata),
             ..Stat::from(&metadata)
         };
         let with_same_names =

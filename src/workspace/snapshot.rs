@@ -22,6 +22,8 @@ const SECOND: i64 = 1_000_000_000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stat {
     pub mode: u32,
+    pub owner: u32,
+    pub group: u32,
     pub inode: u64,
     pub links: u64,
     pub size: u64,
@@ -36,6 +38,8 @@ impl From<&Metadata> for Stat {
     fn from(found: &Metadata) -> Self {
         Self {
             mode: found.mode(),
+            owner: found.uid(),
+            group: found.gid(),
             inode: found.ino(),
             links: found.nlink(),
             size: found.size(),
@@ -57,6 +61,8 @@ impl From<FileStat> for Stat {
     fn from(found: FileStat) -> Self {
         Self {
             mode: found.st_mode,
+            owner: found.st_uid,
+            group: found.st_gid,
             inode: found.st_ino,
             links: found.st_nlink.into(),
             size: found.st_size as u64,

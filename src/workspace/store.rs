@@ -18,6 +18,22 @@ pub struct Store {
 }
 
 impl Store {
+    /// The folder that has this key, under its old name or another beside it.
+    pub fn find_folder(root: &Path, key: &str) -> Option<PathBuf> {
+        let is_it = |path: &Path| {
+            path.symlink_metadata().is_ok_and(|found| found.is_dir())
+                && Self::key_of(path).is_ok_and(|found| found == key)
+        };
+        if is_it(root) {
+            return Some(root.into());
+        }
+        let beside = std::fs::read_dir(root.parent()?).ok()?;
+        beside
+            .flatten()
+            .map(|entry| entry.path())
+            .find(|path| is_it(path))
+    }
+
     pub fn new(state: &State, key: &str) -> Self {
         Self {
             key: key.into(),

@@ -1,6 +1,6 @@
 //! Putting back what a run has changed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -9,10 +9,10 @@ use super::area::parent;
 use super::checkpoint::history::Cause;
 use super::diff::stages_otherwise;
 use super::past::{Past, Selection};
-use super::snapshot::Difference;
+use super::snapshot::{Difference, Entry, Snapshot};
 use super::transaction::{Edits, Part, Transaction};
 use super::version::{Side, Version, are_same};
-use crate::staging::Kind;
+use crate::staging::{Kind, Tree};
 use crate::state::State;
 use crate::text;
 
@@ -24,6 +24,8 @@ pub struct Report {
     pub uncovered: Vec<PathBuf>,
     /// Paths that had been changed again after the run.
     pub changed_since: Vec<PathBuf>,
+    /// Repositories that stay as they are, because work has gone on in them since the run.
+    pub kept: Vec<PathBuf>,
 }
 
 pub fn undo(state: &State, past: &Past, selection: &Selection, is_dry_run: bool) -> Result<Report> {
@@ -63,8 +65,24 @@ pub fn undo(state: &State, past: &Past, selection: &Selection, is_dry_run: bool)
         return Ok(report);
     }
     let committed = transaction.commit(Cause::Undo, &edits, Vec::new(), false)?;
+    for ((part, (before, _)), edits) in transaction.parts.iter().zip(&snapshots).zip(&edits) {
+        restore_owners(&part.checkout.tree, before, edits);
+    }
     let updated = transaction.update_layers(&edits, &past.event.id, false, false, |_, _| Ok(()));
     committed.close().and(updated).map(|_| report)
+}
+
+/// As far as this user may. A folder that a team shares gets its group and its setgid bit back.
+fn restore_owners(host: &Tree, before: &Snapshot, edits: &Edits) {
+    for path in edits.keys() {
+        let folder = before.folder(path).map(|folder| folder.stat);
+        if let Some(stat) = folder.or(before.get(path).map(|entry| entry.stat)) {
+            host.set_owner_if_allowed(path, stat.owner, stat.group);
+        }
+        if let Some(stat) = folder.filter(|stat| stat.mode & 0o3000 != 0) {
+            host.set_folder_mode_if_allowed(path, stat.mode);
+        }
+    }
 }
 
 struct Planner<'a, 'r> {
@@ -79,6 +97,7 @@ impl Planner<'_, '_> {
     fn plan(&mut self, selection: &Selection) -> Result<()> {
         let area = &self.part.checkout.area;
         let changes = self.before.changes_to(&self.after);
+        let moved = self.moved_without_a_copy(&changes);
         let mut git_dirs = BTreeSet::new();
         let mut changed_git_dirs = BTreeSet::new();
         for change in changes
@@ -99,6 +118,7 @@ impl Planner<'_, '_> {
                     changed_git_dirs.extend([git_dir.to_owned()])
                 }
                 Some(_) => {}
+                None if moved.contains(&*change.path) && change.old.is_none() => {}
                 None => self.restore_file(change),
             }
         }
@@ -114,12 +134,15 @@ impl Planner<'_, '_> {
         let since_before = self.before.changes_to(&self.part.present());
         let since_after = self.after.changes_to(&self.part.present());
         for git_dir in git_dirs.union(&changed_git_dirs) {
-            self.restore_repository(
-                git_dir,
-                changed_git_dirs.contains(git_dir),
-                &since_before,
-                &since_after,
-            );
+            let absolute: PathBuf = area.root.join(git_dir).components().collect();
+            let mut goes_back = changed_git_dirs.contains(git_dir);
+            let has_moved_on = self.after.snapshot.get(&git_dir.join("HEAD")).is_some()
+                && since_after.iter().any(|change| is_work_in(git_dir, change));
+            if goes_back && has_moved_on && !selection.0.contains(&absolute) {
+                self.report.kept.push(absolute);
+                goes_back = false;
+            }
+            self.restore_repository(git_dir, goes_back, &since_before, &since_after);
         }
         self.clear_obstacles();
         let obstacles = self.part.obstacles(&self.edits);
@@ -129,6 +152,24 @@ impl Planner<'_, '_> {
             text::path(&obstacles[0])
         );
         Ok(())
+    }
+
+    /// The new paths of files that no checkpoint has, and the folders above them. To remove one would lose it.
+    fn moved_without_a_copy<'c>(&self, changes: &'c [Difference]) -> HashSet<&'c Path> {
+        let identity = |entry: &Entry| (entry.stat.inode, entry.stat.modified);
+        let is_uncovered = |old: &&Entry| old.kind() == Kind::File && old.blob().is_none();
+        let uncovered: HashSet<_> = changes
+            .iter()
+            .filter_map(|change| change.old)
+            .filter(is_uncovered)
+            .map(identity)
+            .collect();
+        let moved = changes.iter().filter(|change| {
+            change
+                .new
+                .is_some_and(|new| uncovered.contains(&identity(new)))
+        });
+        moved.flat_map(|change| change.path.ancestors()).collect()
     }
 
     /// `git status` and new objects change nothing that needs to be undone.
@@ -220,7 +261,7 @@ impl Planner<'_, '_> {
                 && (is_storage(path) || (is_a_ref && self.is_later_branch(path, git_dir)));
             let is_damaged = is_storage(path)
                 && change.old.is_some()
-                && change.new.is_some()
+                && (change.new.is_some() || self.after.snapshot.get(path).is_none())
                 && !path
                     .iter()
                     .any(|name| name == "info" || name == "multi-pack-index");
@@ -282,6 +323,26 @@ impl Planner<'_, '_> {
             }
         }
     }
+}
+
+/// Whether a change is to a repository's branches, settings or worktrees. An editor's fetch is none.
+fn is_work_in(git_dir: &Path, change: &Difference) -> bool {
+    let is_a_file = change
+        .old
+        .or(change.new)
+        .is_some_and(|entry| entry.kind() != Kind::Folder);
+    let places = [
+        "HEAD",
+        "config",
+        "packed-refs",
+        "refs/heads",
+        "refs/stash",
+        "refs/tags",
+        "reftable",
+        "worktrees",
+    ];
+    let is_there = |place: &&str| change.path.starts_with(git_dir.join(place));
+    is_a_file && !change.path.ends_with("index") && places.iter().any(is_there)
 }
 
 fn is_storage(path: &Path) -> bool {

@@ -226,3 +226,29 @@ fn a_hidden_tracked_file_is_not_committed_as_emptied() {
         );
     }
 }
+
+#[test]
+fn adding_a_submodule_holds_nothing() {
+    let project =
+        Project::git("echo s > .gitignore; git init -q s; git -C s commit -qm s --allow-empty");
+    for name in ["one", "two", "three", "four"] {
+        project
+            .inside(&format!(
+                "git -c protocol.file.allow=always submodule -q add $PWD/s {name}"
+            ))
+            .succeeded();
+        assert_eq!(project.nemogate("changes").succeeded(), "");
+    }
+}
+
+#[test]
+fn the_hook_that_uploads_large_files_reaches_the_host_only_as_git_lfs_writes_it() {
+    let project = Project::git("");
+    project
+        .inside("git lfs install --local; echo 'touch planted' >> .git/hooks/post-merge")
+        .succeeded();
+    assert_eq!(
+        project.host("tail -n 1 .git/hooks/pre-push; grep -r planted .git/hooks || true"),
+        "git lfs pre-push \"$@\"\n"
+    );
+}

@@ -145,7 +145,10 @@ fn rewritten_history_moves_no_branch_back() {
         )
         .succeeded();
     project.changes("apply").succeeded();
-    assert_eq!(project.host(SUBJECTS), "nemogate/t agent\n8\n");
+    assert_eq!(
+        project.host(SUBJECTS),
+        "nemogate/t agent\nnemogate/t-tags-t1 agent\n9\n"
+    );
 }
 
 #[test]
@@ -181,4 +184,67 @@ fn damaged_commits_are_refused_whole() {
     let before = project.listing();
     assert!(project.changes("apply").stderr.contains("damaged"));
     assert_eq!(project.listing(), before);
+}
+
+#[test]
+fn a_commit_that_the_operator_has_dropped_does_not_come_back() {
+    let project = Project::git("echo a > a");
+    project.host("echo bad > bad; git add bad; git commit -qm bad");
+    project
+        .inside_with("--review", "echo b > b; git add b; git commit -qm agent")
+        .succeeded();
+    project.host("git reset -q --hard HEAD~");
+    project.changes("apply").succeeded();
+    assert_eq!(
+        project.host("git status --short; git ls-files; git log -1 --format=%s nemogate/t"),
+        "a\nagent\n"
+    );
+}
+
+#[test]
+fn a_branch_that_the_operator_is_rebasing_does_not_move() {
+    let project = Project::git("echo a > a");
+    project.host("echo b > b; git add b; git commit -qm b");
+    project
+        .inside_with("--review", "echo c > c; git add c; git commit -qm agent")
+        .succeeded();
+    project.host("GIT_SEQUENCE_EDITOR='sed -i s/pick/edit/' git rebase -qi HEAD~ 2>&1");
+    project.changes("apply").succeeded();
+    project.host("git rebase --continue 2>&1");
+    assert_eq!(project.host("git log -1 --format=%s nemogate/t"), "agent\n");
+}
+
+#[test]
+fn every_stash_and_note_of_a_review_is_kept() {
+    let project = Project::git("echo a > a");
+    let work = "echo one > a; git stash -q; echo two > a; git stash -q; git notes add -m note";
+    project.inside_with("--review", work).succeeded();
+    project.changes("apply").succeeded();
+    let kept = "git show nemogate/t-stash-1:a nemogate/t-stash:a; git grep -h note nemogate/t-notes-commits";
+    assert_eq!(project.host(kept), "one\ntwo\nnote\n");
+}
+
+#[test]
+fn a_hidden_file_is_not_committed_from_a_worktree_or_a_nested_repository() {
+    let project = Project::git("echo a > a");
+    project.host("git worktree add -q ../linked; cd ../linked; git init -q inner; echo KEY=secret | tee .env > inner/.env");
+    let list = "git ls-files --others --exclude-standard";
+    let untracked = project.inside_at(
+        "../linked",
+        "--review",
+        &format!("{list}; cd inner; {list}"),
+    );
+    assert_eq!(untracked.succeeded(), "inner/\n");
+}
+
+#[test]
+fn moving_a_hidden_files_folder_removes_no_secret() {
+    let project = Project::git(
+        "mkdir svc; echo a > svc/a; echo .env > .gitignore; echo KEY=secret > svc/.env",
+    );
+    project
+        .inside_with("--review", "git mv svc api")
+        .succeeded();
+    project.changes("apply --protected").succeeded();
+    assert_eq!(project.host("cat svc/.env api/a"), "KEY=secret\na\n");
 }

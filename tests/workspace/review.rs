@@ -246,3 +246,25 @@ fn files_that_a_power_cut_has_emptied_are_not_applied() {
         "old\nnew\n M b\n"
     );
 }
+
+#[test]
+fn an_interrupted_apply_follows_a_rename_and_keeps_later_work() {
+    let project = Project::git("echo a > a");
+    let work = "for i in $(seq 1000 2500); do echo $i > $i; done; git add -A; git commit -qm agent";
+    project.inside_with("--review", work).succeeded();
+    project.kill_when("changes t apply", "1010");
+    project.host("echo mine > 1001; git commit -qm mine --allow-empty");
+    let status = format!(
+        "mv $PWD $PWD.new; {} status >/dev/null; mv $OLDPWD.new $OLDPWD",
+        env!("CARGO_BIN_EXE_nemogate")
+    );
+    project.host(&format!("OLDPWD=$PWD; {status}"));
+    assert_eq!(
+        project.host("ls | wc -l; cat 1001; git log -1 --format=%s"),
+        "1502\nmine\nmine\n"
+    );
+    assert_eq!(
+        project.host("git log --all --format=%s | grep -c agent"),
+        "1\n"
+    );
+}

@@ -195,3 +195,29 @@ fn adding_everything_does_not_make_a_hidden_secret_tracked() {
         .succeeded();
     assert_eq!(project.host("git ls-files"), "main.c\n");
 }
+
+#[test]
+fn passwords_in_scripts_spare_configurations_and_edited_tracked_files_are_hidden() {
+    let project = Project::git("echo KEY=changeme > .env; echo a > a");
+    project.host(
+        "echo KEY=CANARY > .env; echo 'export DB_PASSWORD=CANARY' > .envrc; echo 'password: CANARY' > secrets.yaml
+         echo 'db = \"CANARY\"' > terraform.tfvars
+         printf '[remote \"a\"]\\n url = https://host/a # was https://u:CANARY@host/a\\n' >> .git/config
+         cp .git/config .git/config.bak",
+    );
+    assert_no_canary(&project, "");
+    let commit = "echo b >> a; git add -A; git commit -qam own; git show --format= --name-only";
+    assert_eq!(project.inside(commit).succeeded(), "a\n");
+}
+
+#[test]
+fn a_tracked_env_file_that_the_sandbox_edits_stays_its_own() {
+    let project = Project::git("echo HOST=one.example > .env");
+    project.inside("echo HOST=two.example > .env").succeeded();
+    assert_eq!(
+        project
+            .inside("git commit -qam own; git show HEAD:.env")
+            .succeeded(),
+        "HOST=two.example\n"
+    );
+}

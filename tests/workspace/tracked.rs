@@ -147,3 +147,53 @@ fn discarding_a_pulled_change_says_that_git_now_sees_it() {
     );
     assert_eq!(project.host("git status --short"), " M .husky/pre-commit\n");
 }
+
+#[test]
+fn a_pull_between_stash_and_pop_removes_no_file_of_a_teammates() {
+    for _ in 0..4 {
+        let project = behind_a_teammate("echo new | tee .envrc .husky/added .husky/pre-commit");
+        project.host("git commit -qm local --allow-empty");
+        project
+            .inside("echo work >> a; git stash -q; git pull -q --rebase; git stash pop -q")
+            .succeeded();
+        assert_eq!(project.host(OWN_COMMIT), "a\n");
+        project.changes("apply").succeeded();
+        assert_eq!(
+            project.host("git status --short; cat .husky/added"),
+            "new\n"
+        );
+    }
+}
+
+#[test]
+fn an_edit_just_before_or_after_a_pull_is_merged_with_it() {
+    let wait = "until_true 'git ls-files -t | grep -q ^S'";
+    for script in [
+        format!("echo agent >> .envrc; {wait}; git pull -q"),
+        "git pull -q; echo agent >> .envrc".into(),
+    ] {
+        let project = behind_a_teammate("printf 'new\\nold\\n' > .envrc");
+        project.inside(&script).succeeded();
+        project.changes("apply").succeeded();
+        assert_eq!(project.host("cat .envrc"), "new\nold\nagent\n", "{script}");
+    }
+}
+
+#[test]
+fn an_edit_to_the_hosts_old_version_reverts_no_pulled_change() {
+    let project = behind_a_teammate("printf 'new\\nold\\n' > .envrc");
+    let ran = project.inside("git pull -q");
+    assert!(
+        ran.stderr.contains("git has moved past your .envrc"),
+        "{}",
+        ran.stderr
+    );
+    project.host("echo mine >> .envrc");
+    project.inside("true").succeeded();
+    assert_eq!(project.host(OWN_COMMIT), "a\n");
+    project.changes("apply").succeeded();
+    assert_eq!(
+        project.host("git status --short; cat .envrc"),
+        " M .envrc\nnew\nold\nmine\n"
+    );
+}

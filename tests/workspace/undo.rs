@@ -152,7 +152,14 @@ fn commits_made_after_the_run_survive_its_undo() {
         .inside("git commit -qm agent --allow-empty")
         .succeeded();
     project.host("git branch later $(git commit-tree -m later HEAD^{tree})");
-    project.nemogate("undo").succeeded();
+    let undone = project.nemogate("undo");
+    assert!(
+        undone.stderr.contains("left .git as it is"),
+        "{}",
+        undone.stderr
+    );
+    assert_eq!(project.host("git log -1 --format=%s"), "agent\n");
+    project.nemogate("undo .git").succeeded();
     assert_eq!(
         project
             .host("git fsck --no-dangling; git log -1 --format=%s; git log -1 --format=%s later"),
@@ -300,4 +307,42 @@ fn what_is_written_to_a_temporary_home_is_named_and_kept() {
         project.host("cat ~/.local/state/nemogate/leftovers/*/out/a"),
         "report\n"
     );
+}
+
+#[test]
+fn undo_keeps_the_only_copy_of_a_moved_file() {
+    let project = Project::git("echo 'data*' > .gitignore; mkdir data; seq 500000 > data/large");
+    project.inside("mv data data2").succeeded();
+    project.nemogate("undo").succeeded();
+    assert_eq!(project.host("tail -n 1 data2/large"), "500000\n");
+}
+
+#[test]
+fn a_file_that_git_no_longer_ignores_is_covered() {
+    let project = Project::git("echo data > .gitignore; mkdir data; seq 500000 > data/large");
+    project.inside("true").succeeded();
+    project.host("rm .gitignore");
+    project.inside("rm data/large").succeeded();
+    project.nemogate("undo").succeeded();
+    assert_eq!(project.host("tail -n 1 data/large"), "500000\n");
+}
+
+#[test]
+fn a_shared_folder_comes_back_with_its_group_and_bits() {
+    let group = "$(test $(id -u) = 0 && echo 1235 || id -g)";
+    let project = Project::plain(&format!(
+        "mkdir team; echo a > team/a; chgrp -R {group} team; chmod 2775 team"
+    ));
+    let listing = "stat -c '%n %a %g' team team/a";
+    let before = project.host(listing);
+    project.inside("rm -r team").succeeded();
+    project.nemogate("undo").succeeded();
+    assert_eq!(project.host(listing), before);
+}
+
+#[test]
+fn removing_a_clean_worktree_destroys_nothing() {
+    let project = Project::git("echo a > a");
+    project.host("git worktree add -q linked; echo linked >> .git/info/exclude");
+    assert_eq!(project.inside("git worktree remove linked").stderr, "");
 }

@@ -1,5 +1,6 @@
 //! Which files a checkpoint stores.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::workspace::Rulebook;
@@ -41,6 +42,10 @@ pub fn choose(
                 .iter()
                 .any(|name| entry.name.0 == *name)
     });
+    let has_lost_lists = previous.folders.iter().any(|(path, folder)| {
+        folder.get(OsStr::new(".gitignore")).is_some()
+            && snapshot.get(&path.join(".gitignore")).is_none()
+    });
     let mut coverage = Coverage::default();
     let mut candidates = Vec::new();
     let mut room = LARGEST_CHECKPOINT;
@@ -52,7 +57,7 @@ pub fn choose(
                 continue;
             }
             Content::Unread | Content::TooLarge => {}
-            Content::LeftOut if has_new_lists || is_wanted(&path()) => {}
+            Content::LeftOut if has_new_lists || has_lost_lists || is_wanted(&path()) => {}
             _ => continue,
         }
         let path = path();

@@ -160,8 +160,13 @@ pub fn prune_stores(state: &State) -> Result<()> {
     Ok(())
 }
 
+/// A folder that is gone may only have been moved, so what could still be undone there is kept.
 fn has_lost_its_folder(store: &Store) -> bool {
-    let last = history::read(store).ok().and_then(|mut spans| spans.pop());
+    let mut spans = history::read(store).unwrap_or_default();
+    if spans.iter().any(Span::may_have_changes) {
+        return false;
+    }
+    let last = spans.pop();
     let key = last.and_then(|span| Store::key_of(&span.lines().last()?.area.root).ok());
     key.as_ref() != Some(&store.key)
 }

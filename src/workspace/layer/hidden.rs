@@ -9,23 +9,31 @@ use std::time::UNIX_EPOCH;
 use anyhow::Result;
 
 use super::state::{LayerState, Secret, Seen, Site};
-use super::{Layer, private};
+use super::{Layer, Phase, private};
 use crate::git::{LARGEST_FILE, credentials};
 use crate::resolve::resolve;
 use crate::staging::Kind;
 use crate::text::OsText;
 use crate::workspace::Rulebook;
-use crate::workspace::area::Checkout;
+use crate::workspace::area::{Checkout, parent};
 use crate::workspace::named::Named;
 use crate::workspace::repositories::Indexes;
 use crate::workspace::secrets::{LARGEST_READ, Redaction};
 use crate::workspace::snapshot::{Finding, Snapshot};
 use crate::workspace::survey::{Role, Survey};
 
+enum Standing {
+    Untracked,
+    /// The index has this very content.
+    Committed,
+    Modified,
+}
+
 pub(super) struct Finder<'a> {
     pub checkout: &'a Checkout,
     pub book: &'a Rulebook,
     pub snapshot: &'a Snapshot,
+    pub phase: Phase,
     /// See [`Visit::has_written`](super::Visit::has_written).
     pub has_written: bool,
 }
@@ -57,8 +65,16 @@ impl Finder<'_> {
                     known.file_name() == path.file_name() && snapshot.get(known).is_none()
                 });
             let was_hidden = earlier.contains_key(&path) || has_moved;
-            if self.is_in_the_repository(&path, snapshot, &mut indexes, was_hidden) {
-                continue;
+            match self.standing_in_git(&path, &mut indexes) {
+                Standing::Committed => continue,
+                // In the middle of a checkout, every file differs from the index.
+                Standing::Modified if !was_hidden && self.phase != Phase::Start => {
+                    self.is_the_sandboxs_own(state, &path);
+                    continue;
+                }
+                // A filter, or the conversion of line ends, may be all the difference.
+                Standing::Modified if !was_hidden && redaction != Redaction::Env => continue,
+                Standing::Modified | Standing::Untracked => {}
             }
             if was_hidden
                 || (self.has_something_to_hide(&path, redaction)?
@@ -102,14 +118,30 @@ impl Finder<'_> {
             };
             found.extend(path.map(|path| (path.into(), Redaction::for_file(self.book, name))));
         }
-        for path in &named.included {
+        // A spare copy of a repository's configuration has its credentials too.
+        let configs = survey
+            .protected
+            .iter()
+            .filter(|(_, role)| **role == Role::GitConfig);
+        let spare_copies = configs.flat_map(|(config, _)| {
+            let beside = snapshot
+                .folder(parent(config))
+                .into_iter()
+                .flat_map(|folder| &folder.entries);
+            let names = beside.map(|entry| &entry.name.0).filter(|name| {
+                name.as_encoded_bytes().starts_with(b"config") && *name != "config.lock"
+            });
+            names.map(|name| OsText::from(config.with_file_name(name)))
+        });
+        let spare_copies = spare_copies.filter(|path| !survey.protected.contains_key(path));
+        for path in spare_copies.chain(named.included.iter().cloned()) {
             let text = host
-                .read(path, LARGEST_FILE)
+                .read(&path, LARGEST_FILE)
                 .ok()
                 .flatten()
                 .unwrap_or_default();
             if credentials::removed_from(&text) != text {
-                found.insert(path.clone(), Redaction::GitConfig);
+                found.insert(path, Redaction::GitConfig);
             }
         }
         // A sandbox can move the folder around a secret to where its name or content would not count.
@@ -159,24 +191,25 @@ impl Finder<'_> {
 
     /// A sandbox can add any name to the index, but only someone who could read a secret can have put
     /// its content there.
-    fn is_in_the_repository(
-        &self,
-        path: &Path,
-        snapshot: &Snapshot,
-        indexes: &mut Indexes,
-        was_hidden: bool,
-    ) -> bool {
-        let Some((index, inside)) = indexes.find(snapshot, path) else {
-            return false;
+    fn standing_in_git(&self, path: &Path, indexes: &mut Indexes) -> Standing {
+        let Some((index, inside)) = indexes.find(self.snapshot, path) else {
+            return Standing::Untracked;
         };
-        let Some(id) = index.id_of(inside) else {
-            return false;
+        let Some(id) = index.id_of(inside).filter(|id| *id != index.id_for(b"")) else {
+            return Standing::Untracked;
         };
-        if !was_hidden {
-            return id != index.id_for(b"");
+        let Ok(Some(mut content)) = self.checkout.tree.read(path, LARGEST_READ) else {
+            return Standing::Modified;
+        };
+        if index.id_for(&content) == id {
+            return Standing::Committed;
         }
-        let content = self.checkout.tree.read(path, LARGEST_READ).ok().flatten();
-        content.is_some_and(|content| index.id_for(&content) == id)
+        content.retain(|byte| *byte != b'\r');
+        if index.id_for(&content) == id {
+            Standing::Committed
+        } else {
+            Standing::Modified
+        }
     }
 
     fn is_the_sandboxs_own(&self, state: &mut LayerState, path: &Path) -> bool {
@@ -204,6 +237,7 @@ impl Layer<'_> {
             checkout: self.checkout,
             book: self.book,
             snapshot,
+            phase: self.visit.phase,
             has_written: self.visit.has_written,
         };
         finder.update(&mut self.state, survey, named)?;

@@ -7,6 +7,7 @@
 //! A site that appears during a run was not covered, and either side may have written it. What is not
 //! harmless there is *taken*: moved from the host into the layer.
 
+mod checkouts;
 mod config;
 mod covers;
 mod git_lists;
@@ -99,6 +100,8 @@ pub struct Layer<'a> {
     guests: BTreeMap<RunId, Guest>,
     /// Where the host's present version is known to be the operator's.
     vouched_for: BTreeSet<OsText>,
+    /// Where the operator has just applied or discarded a held change.
+    answered: BTreeSet<OsText>,
     pub news: News,
 }
 
@@ -111,6 +114,12 @@ pub struct News {
     pub is_unfinished: bool,
     /// Without this, nothing on the host has been written.
     pub has_changed: bool,
+    /// The tracked files of which git has a newer version than the host.
+    pub behind: Vec<PathBuf>,
+}
+
+fn is_a_submodules(path: &Path) -> bool {
+    path.starts_with(".git/modules")
 }
 
 fn private(path: &Path) -> PathBuf {
@@ -144,6 +153,7 @@ pub fn would_hide(
         checkout,
         book,
         snapshot,
+        phase: Phase::Start,
         has_written: false,
     };
     finder.update(&mut state, survey, named)?;
@@ -159,6 +169,7 @@ impl<'a> Layer<'a> {
             saved: state.clone(),
             guests: state::guests(&checkout.store)?,
             vouched_for: BTreeSet::new(),
+            answered: BTreeSet::new(),
             news: News::default(),
             checkout,
             book,
@@ -177,6 +188,12 @@ impl<'a> Layer<'a> {
     ) -> Result<()> {
         if self.checkout.area.mode == Mode::Live {
             for (path, role) in &survey.protected {
+                if self.visit.phase == Phase::Start && is_a_submodules(path) {
+                    self.state
+                        .sites
+                        .entry(path.clone())
+                        .and_modify(|site| site.is_disposable = false);
+                }
                 let known = self.state.sites.get(path).copied();
                 if known
                     .is_some_and(|site| site.role == *role || self.state.holds_anything_in(path))
@@ -232,7 +249,11 @@ impl<'a> Layer<'a> {
             Role::GitConfig | Role::Hooks => parent(path),
             _ => return false,
         };
-        // The workspace's own, and its submodules'.
+        // A mount in the middle of a clone would make git fail, so a new one is covered from the next run on.
+        if is_a_submodules(path) {
+            return before.folder(folder).is_none();
+        }
+        // The workspace's own.
         if area.is_git_dir || folder.as_os_str().is_empty() || folder.starts_with(".git") {
             return false;
         }

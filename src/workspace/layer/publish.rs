@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::state::{Published, Record, fingerprint};
 use super::sync::SiteFile;
-use super::{Layer, base, private};
+use super::{Layer, Phase, base, private};
 use crate::git::edit::{self, Changes};
 use crate::state::RunId;
 use crate::text::OsText;
@@ -45,13 +45,19 @@ impl Layer<'_> {
         if !fresh.is_empty() {
             let held = Held::create(&self.checkout.state, self.visit.run)?;
             let _turn = held.lock()?;
-            for (path, record, reason) in &fresh {
-                let version = Version::on_disk(&self.stored, &private(path))?
+            for (path, record, reason) in std::mem::take(&mut fresh) {
+                let version = Version::on_disk(&self.stored, &private(&path))?
                     .filter(|_| record.private.is_some());
+                let change = self.store_change(&held, &path, &record, version.as_ref(), &reason);
+                if !self.is_as_recorded(&path, &record)? {
+                    self.news.is_unfinished = true;
+                    continue;
+                }
                 changes.push(Change {
                     held_back,
-                    ..self.store_change(&held, path, record, version.as_ref(), reason)?
+                    ..change?
                 });
+                fresh.push((path, record, reason));
             }
             held.record(&changes)?;
         }
@@ -74,6 +80,16 @@ impl Layer<'_> {
             self.state.files.entry(path).or_default().published = Some(published);
         }
         self.save()
+    }
+
+    /// The sandbox may have written the private file again since the last look.
+    fn is_as_recorded(&self, path: &Path, record: &Record) -> Result<bool> {
+        let Some(recorded) = &record.private else {
+            return Ok(true);
+        };
+        let found = self.stored.stat(&private(path))?;
+        Ok(self.visit.phase != Phase::Live
+            || found.is_some_and(|found| recorded.stat.is_same(&(&found).into())))
     }
 
     fn last_private_change(&self) -> i64 {
@@ -168,6 +184,7 @@ impl Layer<'_> {
 
     /// Takes a held change that has been applied for the operator's own version.
     pub fn accept(&mut self, run: &RunId, change: &Change) {
+        self.answered.insert(change.path.clone());
         self.state.placeholders.remove(&change.path);
         if let Some(record) = self.state.files.get_mut(&change.path)
             && record
@@ -185,6 +202,7 @@ impl Layer<'_> {
 
     /// Drops the private version that a held change stands for, if the sandbox still has it.
     pub fn discard(&mut self, run: &RunId, change: &Change) -> Result<()> {
+        self.answered.insert(change.path.clone());
         let Some((site, about)) = self.state.site_of(&change.path) else {
             return Ok(());
         };

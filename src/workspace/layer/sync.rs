@@ -180,7 +180,9 @@ impl Layer<'_> {
             file.record.held = None;
             return Ok(());
         }
-        let is_being_made = file.record.base.is_none()
+        let is_rewritten_in_place =
+            file.about.role == Role::Gitfile && self.visit.phase == Phase::Live;
+        let is_being_made = (file.record.base.is_none() || is_rewritten_in_place)
             && fingerprint(&file.record.host).is_some_and(Fingerprint::is_empty_file);
         if file.is_exposed && is_being_made && !file.sandbox_has_changed() {
             // It is judged once it has content.

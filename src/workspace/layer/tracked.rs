@@ -11,19 +11,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::state::{Site, SkipBit, Tracked};
+use super::state::{SkipBit, Tracked};
 use super::{Layer, Phase, private};
-use crate::git::{Git, Index, ObjectId, Repository};
+use crate::git::{Index, ObjectId, Repository};
 use crate::staging::Tree;
 use crate::text::OsText;
 use crate::workspace::Mode;
 use crate::workspace::area::parent;
 use crate::workspace::repositories::repository_at;
-use crate::workspace::snapshot::{Snapshot, Stat};
+use crate::workspace::snapshot::Snapshot;
 use crate::workspace::survey::Role;
 use crate::workspace::version::Version;
 
-const LARGEST_COMPARED: u64 = 64 << 20;
+pub(super) const LARGEST_COMPARED: u64 = 64 << 20;
 
 /// A work tree that has a site or a hidden path in it.
 pub(super) struct WorkTree {
@@ -32,7 +32,7 @@ pub(super) struct WorkTree {
     pub repository: Repository,
     pub index: Index,
     /// The index file, as it was when it was read.
-    read_from: Option<Metadata>,
+    pub read_from: Option<Metadata>,
     /// The tops of the work trees inside this one.
     inner: Vec<PathBuf>,
 }
@@ -45,7 +45,7 @@ impl WorkTree {
         (!is_gits && !self.inner.iter().any(|inner| path.starts_with(inner))).then_some(inside)
     }
 
-    fn id_at(&self, tree: &Tree, path: &Path) -> Option<ObjectId> {
+    pub fn id_at(&self, tree: &Tree, path: &Path) -> Option<ObjectId> {
         let content = match Version::on_disk(tree, path).ok()?? {
             Version::Link(target) => target.0.into_encoded_bytes(),
             other => other.read(LARGEST_COMPARED)?,
@@ -91,76 +91,7 @@ impl Layer<'_> {
         tops.iter().filter_map(open).collect()
     }
 
-    /// git inside cannot replace a file that is mounted, and has been told to leave it alone. So when
-    /// it has checked another version out, that is done here.
-    pub(super) fn follow_checkouts(&mut self, work_tree: &WorkTree) -> Result<()> {
-        if !self.has_guests() {
-            return Ok(());
-        }
-        let mut excluded = self.state.tracked.clone();
-        excluded
-            .retain(|path, tracked| tracked.is_excluded && !self.state.secrets.contains_key(path));
-        for (path, tracked) in &excluded {
-            let Some((inside, role)) = work_tree.spell(path).zip(tracked.role) else {
-                continue;
-            };
-            let id = work_tree.index.id_of(inside);
-            let was_checked_out =
-                id != tracked.indexed && (id.is_none() || work_tree.index.skips(inside));
-            if !was_checked_out
-                || work_tree.read_from.is_none()
-                || self.host_id(work_tree, path) == id && !self.state.holds_anything_in(path)
-            {
-                continue;
-            }
-            let is_edited = self.state.holds_anything_in(path)
-                && work_tree.id_at(&self.stored, &private(path)) != tracked.indexed;
-            if is_edited {
-                continue;
-            }
-            let mode = self
-                .checkout
-                .tree
-                .stat(path)?
-                .filter(Metadata::is_file)
-                .map_or(0o644, |found| Stat::from(&found).permissions());
-            let content = id
-                .map(|id| self.read_object(&work_tree.repository, &id))
-                .transpose();
-            // An object that cannot be read could not have been checked out either.
-            if let Ok(content) = content {
-                if self.state.site_of(path).is_none() {
-                    self.state.sites.insert(
-                        path.clone(),
-                        Site {
-                            role,
-                            is_disposable: false,
-                        },
-                    );
-                }
-                self.set_private(
-                    path,
-                    content
-                        .map(|content| Version::of_bytes(content, mode))
-                        .as_ref(),
-                )?;
-            }
-        }
-        Ok(())
-    }
-
-    fn read_object(&self, repository: &Repository, id: &str) -> Result<Vec<u8>> {
-        let folder = self.checkout.store.folder.join("bare");
-        let git = Git::bare(
-            &folder,
-            &repository.common.join("objects"),
-            repository.has_sha256_ids(),
-            false,
-        )?;
-        git.run(&["cat-file", "blob", id], b"")
-    }
-
-    fn host_id(&self, work_tree: &WorkTree, path: &Path) -> Option<ObjectId> {
+    pub(super) fn host_id(&self, work_tree: &WorkTree, path: &Path) -> Option<ObjectId> {
         work_tree
             .id_at(&self.checkout.tree, path)
             .filter(|_| !self.state.placeholders.contains(path.as_os_str()))
@@ -254,9 +185,13 @@ impl Layer<'_> {
         let host_agrees = || self.host_id(work_tree, path) == id;
         let has_moved =
             earlier.is_some_and(|earlier| earlier.host_is_behind || earlier.indexed != id);
-        let host_is_behind = is_held
-            && (has_moved || work_tree.id_at(&self.stored, &private(path)) == id)
-            && !host_agrees();
+        // An edit to the host's old version makes it no newer, so the held change still has to be answered.
+        let stays_behind = earlier
+            .is_some_and(|earlier| earlier.host_is_behind && earlier.indexed == id)
+            && !self.answered.contains(path.as_os_str());
+        let is_ahead_inside =
+            is_held && (has_moved || work_tree.id_at(&self.stored, &private(path)) == id);
+        let host_is_behind = (stays_behind || is_ahead_inside) && !host_agrees();
         let was_held = self.visit.phase == Phase::Start
             || earlier.is_some_and(|earlier| earlier.was_held_at_start);
         let was_held_at_start = is_live && is_held && was_held;

@@ -12,6 +12,7 @@ use crate::staging::{Kind, Limits, Tree, upper};
 use crate::state::files;
 use crate::text::{self, OsText};
 use crate::workspace::Rulebook;
+use crate::workspace::Store;
 use crate::workspace::area::{Area, Checkout, parent};
 use crate::workspace::checkpoint::Pack;
 use crate::workspace::diff::{self, Folding, Output};
@@ -77,7 +78,7 @@ impl Review {
     }
 
     fn open_copy<'a>(&self, index: usize, branch: &'a Branch) -> Result<Copy<'a>> {
-        let root = crate::workspace::guard::find_again(&branch.area)
+        let root = Store::find_folder(&branch.area.root, &branch.area.key)
             .unwrap_or(branch.area.root.to_path_buf());
         let host = Checkout::open(
             &self.state,

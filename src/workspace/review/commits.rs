@@ -57,7 +57,7 @@ impl Opened<'_> {
                 .rev()
                 .find_map(|(index, copy)| Some((index, inside(copy)?)))
         };
-        let mut found = Vec::new();
+        let mut found: Vec<Diverged> = Vec::new();
         let workspace = &self.copies[0];
         for top in workspace.start.tops() {
             let Some(repository) = repository_at(workspace.host.root(), top) else {
@@ -71,11 +71,7 @@ impl Opened<'_> {
             let copy = &self.copies[area];
             let is_there = copy.now.get(&git_dir.join("HEAD")).is_some()
                 && copy.now.folder(&common.join("objects")).is_some();
-            let is_known = found
-                .iter()
-                .any(|known: &Diverged| known.repository.common == repository.common);
-            if is_known
-                || !is_there
+            if !is_there
                 || !changed[area]
                     .iter()
                     .any(|changed| common.starts_with(changed))
@@ -89,12 +85,41 @@ impl Opened<'_> {
                 Ok((view, state))
             };
             let (_, base) = read(copy.at_start())?;
-            let (view, theirs) = read(copy.at_present()).with_context(|| {
+            let (view, mut theirs) = read(copy.at_present()).with_context(|| {
                 format!(
                     "cannot read the review's commits in {}",
                     text::path(&repository.top)
                 )
             })?;
+            if let Some(known) = found
+                .iter_mut()
+                .find(|known| known.repository.common == repository.common)
+            {
+                // Another worktree shares the refs, but not its `HEAD`.
+                if let Some(commit) = theirs
+                    .1
+                    .commit
+                    .clone()
+                    .filter(|_| theirs.1 != base.1 && theirs.1.branch.is_none())
+                {
+                    known
+                        .theirs
+                        .0
+                        .insert(format!("refs/detached-{}", &commit[..10]), commit);
+                }
+                continue;
+            }
+            let earlier = stash_entries(copy.at_start(), &common);
+            for (depth, id) in stash_entries(copy.at_present(), &common)
+                .into_iter()
+                .rev()
+                .enumerate()
+                .skip(1)
+            {
+                if !earlier.contains(&id) {
+                    theirs.0.insert(format!("refs/stash-{depth}"), id);
+                }
+            }
             if theirs
                 .0
                 .iter()
@@ -288,7 +313,17 @@ impl Diverged {
             .lines()
             .filter_map(|line| line.strip_prefix("branch "))
             .map(String::from);
-        Ok(branches.chain(head.branch.clone()).collect())
+        let common = &self.repository.common;
+        let linked = std::fs::read_dir(common.join("worktrees"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let git_dirs = linked.map(|entry| entry.path()).chain([common.clone()]);
+        let in_progress = git_dirs.flat_map(|git_dir| branches_in_progress(&git_dir));
+        Ok(branches
+            .chain(in_progress)
+            .chain(head.branch.clone())
+            .collect())
     }
 
     fn paths_between(&self, git: &Git) -> Result<BTreeSet<PathBuf>> {
@@ -318,6 +353,39 @@ impl Diverged {
     }
 }
 
+/// The branches that a rebase or a bisection will go back to. `HEAD` is detached meanwhile.
+fn branches_in_progress(git_dir: &Path) -> Vec<String> {
+    let read = |file| crate::git::read(&git_dir.join(file));
+    let names = [
+        "rebase-merge/head-name",
+        "rebase-apply/head-name",
+        "BISECT_START",
+    ]
+    .into_iter()
+    .filter_map(read);
+    let full_name = |name: Vec<u8>| {
+        format!(
+            "refs/heads/{}",
+            String::from_utf8_lossy(&name)
+                .trim()
+                .trim_start_matches("refs/heads/")
+        )
+    };
+    names.map(full_name).collect()
+}
+
+/// The ids in the stash's log, which has every entry.
+fn stash_entries(side: Side, common: &Path) -> Vec<String> {
+    let log = side
+        .read(&common.join("logs/refs/stash"), crate::git::LARGEST_FILE)
+        .unwrap_or_default();
+    let log = String::from_utf8_lossy(&log);
+    let ids = log.lines().filter_map(|line| line.split(' ').nth(1));
+    ids.filter(|id| id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .map(String::from)
+        .collect()
+}
+
 /// Before the first commit, it is the empty tree.
 fn tree_of(git: &Git, head: &Head) -> Result<String> {
     head.commit.clone().map_or_else(
@@ -337,7 +405,12 @@ struct Lander<'a> {
 impl Lander<'_> {
     fn is_forward(&self, reference: &str, id: &str) -> bool {
         match self.ours.get(reference) {
-            Some(ours) => self.host.git.is_ancestor(ours, id),
+            Some(ours) => {
+                // What the operator has dropped from the branch must not come back.
+                let base = self.diverged.base.0.get(reference);
+                self.host.git.is_ancestor(ours, id)
+                    && base.is_none_or(|base| base == ours || self.host.git.is_ancestor(base, ours))
+            }
             // The operator has deleted it, or has a ref in whose place it would need a folder.
             None => !self.diverged.base.0.contains_key(reference) && self.is_free(reference),
         }
@@ -451,19 +524,30 @@ impl Lander<'_> {
             }
         } else if is_their_head {
             self.land_aside(short_name(reference), &format!("nemogate/{name}"), id);
-        } else if is_branch || reference == "refs/stash" {
+        } else if is_branch {
+            let branch = short_name(reference);
             self.land_aside(
-                short_name(reference),
-                &format!(
-                    "nemogate/{name}-{}",
-                    short_name(reference).replace('/', "-")
-                ),
+                branch,
+                &format!("nemogate/{name}-{}", branch.replace('/', "-")),
                 id,
             );
+        } else if !reference.starts_with("refs/remotes/") {
+            let what = short_name(reference);
+            let branch =
+                self.new_branch(&format!("nemogate/{name}-{}", what.replace('/', "-")), id);
+            self.landing
+                .messages
+                .push(format!("the review's {what} is kept as {branch}"));
         }
     }
 
     fn land_aside(&mut self, what: &str, branch: &str, id: &str) {
+        let branch = self.new_branch(branch, id);
+        self.landing.messages.push(format!("the review's commits on {what} are on {branch}, because yours cannot simply move forward; to take them: git merge {branch}"));
+    }
+
+    /// Gives the name that it has got.
+    fn new_branch(&mut self, branch: &str, id: &str) -> String {
         // A name may have what no branch's may.
         let branch = branch.replace('.', "-");
         let numbered = (2..100).map(|number| format!("{branch}-{number}"));
@@ -480,8 +564,7 @@ impl Lander<'_> {
             .find(is_usable)
             .unwrap_or(format!("refs/nemogate/{id}"));
         self.update(&reference, id);
-        let branch = short_name(&reference);
-        self.landing.messages.push(format!("the review's commits on {what} are on {branch}, because yours cannot simply move forward; to take them: git merge {branch}"));
+        short_name(&reference).into()
     }
 }
 

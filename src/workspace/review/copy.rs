@@ -15,8 +15,9 @@ use crate::text::OsText;
 use crate::workspace::area::{Area, Checkout, parent};
 use crate::workspace::checkpoint::{self, Appender, Checkpoint, Pack};
 use crate::workspace::guard::survey_as_it_stands;
+use crate::workspace::repositories::repository_at;
 use crate::workspace::scan::{Depth, Scan, is_out_of_reach};
-use crate::workspace::secrets::{self, LARGEST_READ, Redaction};
+use crate::workspace::secrets::{self, LARGEST_READ};
 use crate::workspace::snapshot::{Content, Snapshot};
 use crate::workspace::survey::{Places, Role};
 use crate::workspace::version::{Side, Version};
@@ -26,11 +27,13 @@ use crate::workspace::{Rulebook, layer, summary};
 const MOST_FILES_COPIED: usize = 5000;
 const MOST_BYTES_COPIED: u64 = 128 << 20;
 
-/// Takes a checkpoint, and makes a copy of it at `folder`. The caller has the store's lock.
+/// Takes a checkpoint, and makes a copy of it at `folder`. `earlier` are the review's copies so far, whose
+/// repositories may lie in this one. The caller has the store's lock.
 pub fn make(
     checkout: &Checkout,
     book: &Rulebook,
     roots: &[PathBuf],
+    earlier: &[Branch],
     folder: &Path,
 ) -> Result<Branch> {
     let Checkout { area, tree, .. } = checkout;
@@ -70,7 +73,20 @@ pub fn make(
         );
     }
     fill(&copy, side, &overlaid, &replaced)?;
-    replaced.extend(skip_hidden_files(area, &copy, &hidden)?);
+    let own = hidden
+        .keys()
+        .map(|path| &**path)
+        .chain(area.hidden.iter().map(|path| &**path));
+    let mut all_hidden: Vec<(&Area, &Path)> = own.map(|path| (area, path)).collect();
+    for branch in earlier {
+        let paths = branch
+            .hidden
+            .iter()
+            .map(|(path, _)| path)
+            .chain(&branch.area.hidden);
+        all_hidden.extend(paths.map(|path| (&branch.area, &**path)));
+    }
+    replaced.extend(skip_hidden_files(area, &copy, &all_hidden)?);
     // After a power cut, a file that is missing or empty would pass for the sandbox's work.
     nix::unistd::syncfs(std::fs::File::open(folder)?)?;
 
@@ -197,39 +213,53 @@ fn fill(
 fn skip_hidden_files(
     area: &Area,
     copy: &Tree,
-    secrets: &BTreeMap<PathBuf, Redaction>,
+    hidden: &[(&Area, &Path)],
 ) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
-    let hidden: Vec<&Path> = secrets
-        .keys()
-        .map(|path| &**path)
-        .chain(area.hidden.iter().map(|path| &**path))
-        .collect();
-    let mut written = BTreeMap::new();
-    let repository =
-        Repository::at(copy.path(), copy.path()).filter(|found| found.through.is_none());
-    let Some(repository) = repository.filter(|_| !hidden.is_empty()) else {
-        return Ok(written);
-    };
-    let mut index = Index::of(&repository);
-    let tracked: Vec<PathBuf> = hidden
-        .iter()
-        .flat_map(|path| index.files_under(path))
-        .map(Path::to_owned)
-        .collect();
-    tracked
-        .iter()
-        .for_each(|path| index.set_skipped(path, true));
-    if !tracked.is_empty() {
-        written.insert(".git/index".into(), index.to_bytes());
+    let mut by_git_dir: BTreeMap<PathBuf, (Repository, Vec<&Path>)> = BTreeMap::new();
+    for (owner, path) in hidden {
+        let repository_of = |top| {
+            Some((
+                repository_at(&owner.root, top)?,
+                path.strip_prefix(top).ok()?,
+            ))
+        };
+        if let Some((repository, inside)) = parent(path).ancestors().find_map(repository_of) {
+            by_git_dir
+                .entry(repository.git_dir.clone())
+                .or_insert((repository, Vec::new()))
+                .1
+                .push(inside);
+        }
     }
-    let exclude = Path::new(".git/info/exclude");
-    let mut text = copy.read(exclude, LARGEST_FILE)?.unwrap_or_default();
-    text.extend(
-        hidden
+    let mut written = BTreeMap::new();
+    for (repository, paths) in by_git_dir.values() {
+        let in_copy = |path: &Path| {
+            Some(path.strip_prefix(&area.root).ok()?.to_owned())
+                .filter(|path| copy.kind(path).is_ok_and(|kind| kind.is_some()))
+        };
+        let Some((git_dir, common)) = in_copy(&repository.git_dir).zip(in_copy(&repository.common))
+        else {
+            continue;
+        };
+        let mut index = Index::of(repository);
+        let tracked: Vec<PathBuf> = paths
             .iter()
-            .flat_map(|path| [b"\n/", &crate::git::literal_pattern(path)[..], b"\n"].concat()),
-    );
-    written.insert(exclude.into(), text);
+            .flat_map(|path| index.files_under(path))
+            .map(Path::to_owned)
+            .collect();
+        tracked
+            .iter()
+            .for_each(|path| index.set_skipped(path, true));
+        if !tracked.is_empty() {
+            written.insert(git_dir.join("index"), index.to_bytes());
+        }
+        let exclude = common.join("info/exclude");
+        let found = copy.read(&exclude, LARGEST_FILE)?.unwrap_or_default();
+        let patterns = paths
+            .iter()
+            .flat_map(|path| [b"\n/", &crate::git::literal_pattern(path)[..], b"\n"].concat());
+        written.entry(exclude).or_insert(found).extend(patterns);
+    }
     for (path, content) in &written {
         copy.put_file(path, 0o644, &content[..])?;
     }

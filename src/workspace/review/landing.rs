@@ -82,6 +82,12 @@ impl Opened<'_> {
                     && (area != 0 || !left_out.contains(&*change.path))
             };
             for change in changes[area].iter().filter(is_chosen) {
+                if let Some(new_path) = moved_placeholder(copy, change, &changes[area]) {
+                    let (old_path, new_path) =
+                        (crate::text::path(&change.path), crate::text::path(new_path));
+                    applied.messages.push(format!("{old_path} is hidden, and stays; {new_path} has only its placeholders, so move the real one there yourself"));
+                    continue;
+                }
                 let version = match merge(copy, part, change) {
                     Merged::Keep => continue,
                     Merged::Write(version) => version,
@@ -218,6 +224,25 @@ impl Opened<'_> {
         }
         Ok(count)
     }
+}
+
+/// Where the sandbox has moved its copy of a hidden file, if `change` is the removal of one.
+fn moved_placeholder<'a>(copy: &Copy, change: &Change, all: &'a [Change]) -> Option<&'a Path> {
+    let is_hidden = copy
+        .branch
+        .hidden
+        .iter()
+        .any(|(path, _)| **path == *change.path);
+    if change.new.is_some() || !is_hidden {
+        return None;
+    }
+    let shown = copy.at_start().version(&change.path);
+    let is_it = |other: &&Change| {
+        other.new.is_some()
+            && (other.path.file_name() == change.path.file_name()
+                || are_same(other.new.as_ref(), shown.as_ref()))
+    };
+    all.iter().find(is_it).map(|other| &*other.path)
 }
 
 fn merge<'a>(copy: &'a Copy, part: &'a Part, change: &Change<'a>) -> Merged<'a> {

@@ -179,7 +179,13 @@ impl Review {
         for (index, area) in areas.iter().enumerate() {
             let checkout = Checkout::open(state, area.clone())?;
             let _turn = checkout.store.lock()?;
-            let copied = copy::make(&checkout, book, &roots, &review.copy_of(index));
+            let copied = copy::make(
+                &checkout,
+                book,
+                &roots,
+                &review.record.branches,
+                &review.copy_of(index),
+            );
             let branch = copied.inspect_err(|_| drop(files::remove_tree(&review.folder)))?;
             review.record.branches.push(branch);
             if index + 1 == areas.len() {
@@ -267,7 +273,7 @@ impl Review {
     pub fn finish(mut self, is_tainted: bool, is_after_crash: bool) -> Result<Findings> {
         self.record.is_tainted |= is_tainted;
         for branch in &mut self.record.branches {
-            if let Some(root) = super::guard::find_again(&branch.area) {
+            if let Some(root) = super::Store::find_folder(&branch.area.root, &branch.area.key) {
                 branch.area.root = root.into();
             }
         }

@@ -94,18 +94,38 @@ pub fn examine(
 
 fn finding(book: &Rulebook, path: &Path, content: &[u8]) -> Result<Finding> {
     let has = |text: &str| memmem::find(content, text.as_bytes()).is_some();
-    Ok(if !tokens_in(book, content)?.is_empty() {
-        Finding::Token
-    } else if memmem::find(content, format!("{PLACEHOLDER}1").as_bytes()).is_some() {
-        Finding::Placeholder
-    } else if book.rules().secrets.files.matches(path)
-        && (has("BEGIN CERTIFICATE") || has("PUBLIC KEY"))
-        && !has("PRIVATE")
-    {
-        Finding::Public
-    } else {
-        Finding::Nothing
-    })
+    let sets_a_password =
+        || book.rules().secrets.scripts.matches(path) && assigns_a_secret(content);
+    Ok(
+        if sets_a_password() || !tokens_in(book, content)?.is_empty() {
+            Finding::Token
+        } else if memmem::find(content, format!("{PLACEHOLDER}1").as_bytes()).is_some() {
+            Finding::Placeholder
+        } else if book.rules().secrets.files.matches(path)
+            && (has("BEGIN CERTIFICATE") || has("PUBLIC KEY"))
+            && !has("PRIVATE")
+        {
+            Finding::Public
+        } else {
+            Finding::Nothing
+        },
+    )
+}
+
+/// Whether a shell script gives a literal value to a variable that is named like a secret.
+fn assigns_a_secret(script: &[u8]) -> bool {
+    String::from_utf8_lossy(script)
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .any(|(name, value)| {
+            let name = name.to_ascii_uppercase();
+            let value = value.trim().trim_matches(['"', '\'']);
+            ["PASS", "SECRET", "TOKEN", "KEY"]
+                .iter()
+                .any(|word| name.contains(word))
+                && value.len() >= 6
+                && !value.starts_with('$')
+        })
 }
 
 /// Only in text: a program that has a token built in would not run without it.
@@ -145,7 +165,7 @@ impl Redaction {
         let names = &book.rules().secrets;
         if names.files.matches(name) {
             Self::Whole
-        } else if names.env.matches(name) {
+        } else if names.env.matches(name) || names.scripts.matches(name) {
             Self::Env
         } else {
             Self::Tokens

@@ -10,35 +10,25 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Edits, Part};
-use crate::git::Git;
+use super::{Edits, Part, RefUpdates};
 use crate::parallel;
 use crate::staging::{Kind, Tree};
 use crate::state::{RunId, State, files};
 use crate::text::{self, OsText};
 use crate::workspace::area::parent;
-use crate::workspace::layer;
 use crate::workspace::snapshot::Stat;
 use crate::workspace::version::Version;
+use crate::workspace::{Store, layer};
 
 const FORMAT_VERSION: u32 = 1;
 const FILE: &str = "intent.json";
-
-/// What is to become of one repository's refs.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RefUpdates {
-    pub git_dir: OsText,
-    /// Each ref's name, the id that it must still have (empty for none), and its new one.
-    pub updates: Vec<(String, String, String)>,
-    /// The branch that `HEAD` is to name.
-    pub head: Option<String>,
-    pub message: String,
-}
 
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
     /// Until then, nothing but the staging folders has been touched.
     is_staged: bool,
+    /// The operator has been told that a folder is missing.
+    is_reported: bool,
     areas: Vec<AreaSteps>,
     refs: Vec<RefUpdates>,
 }
@@ -46,6 +36,8 @@ struct Record {
 #[derive(Serialize, Deserialize)]
 struct AreaSteps {
     root: OsText,
+    /// Of its store, by which it is known when it has been renamed.
+    key: String,
     /// Holds each step's new file as `new-N`, and then what that has replaced as `old-N`.
     staging: OsText,
     steps: Vec<Step>,
@@ -67,6 +59,13 @@ enum Action {
     MakeFolder,
     Write,
     SetMode { old: Option<u32>, new: u32 },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Attempt {
+    First,
+    /// A path that has been changed since is left as it is.
+    AfterCrash,
 }
 
 /// `transactions/ID/`, which is locked for as long as its owner lives.
@@ -122,6 +121,7 @@ impl Intent {
         let steps = steps_for(part, edits);
         self.record.areas.push(AreaSteps {
             root: root.into(),
+            key: part.checkout.area.key.clone(),
             staging: staging.clone().into(),
             steps,
         });
@@ -166,16 +166,11 @@ impl Intent {
             self.record.is_staged = false;
             return Err(error.context("nothing was changed"));
         }
-        self.finish(false)
-    }
-
-    /// After a crash, a file that has been changed since is left as it is.
-    fn finish(&mut self, is_after_crash: bool) -> Result<()> {
         let forward = || -> Result<()> {
             self.record
                 .areas
                 .iter()
-                .try_for_each(|area| area.forward(is_after_crash))?;
+                .try_for_each(|area| area.forward(Attempt::First))?;
             self.record.refs.iter().try_for_each(RefUpdates::carry_out)
         };
         let result = forward();
@@ -185,6 +180,45 @@ impl Intent {
         }
         self.record.is_staged = false;
         result.context("nothing was changed")
+    }
+
+    /// Only ever goes forward: the operator may have worked on what is already in place.
+    fn resume(&mut self) -> Result<()> {
+        for area in self
+            .record
+            .areas
+            .iter()
+            .filter(|area| area.staging.exists())
+        {
+            area.forward(Attempt::AfterCrash)?;
+        }
+        for refs in &self.record.refs {
+            if refs.carry_out().is_err() {
+                let branches = refs.land_aside()?.join(", ");
+                text::say(format_args!(
+                    "your branch has moved meanwhile, so the review's commits are on {branches}"
+                ));
+            }
+        }
+        self.record.is_staged = false;
+        Ok(())
+    }
+
+    /// Follows the folders that have been renamed. Gives one that it cannot find.
+    fn relocate(&mut self) -> Option<OsText> {
+        for area in &mut self.record.areas {
+            let Some(root) = Store::find_folder(&area.root, &area.key) else {
+                return Some(area.root.clone());
+            };
+            let git_dirs = self.record.refs.iter_mut().map(|refs| &mut refs.git_dir);
+            let old_root = area.root.clone();
+            for path in git_dirs.chain([&mut area.staging, &mut area.root]) {
+                if let Ok(inside) = path.strip_prefix(&old_root) {
+                    *path = root.join(inside).into();
+                }
+            }
+        }
+        None
     }
 
     fn clear_up(&self) -> Result<()> {
@@ -258,6 +292,43 @@ fn steps_for(part: &Part, edits: &Edits) -> Vec<Step> {
         .collect()
 }
 
+impl Step {
+    fn take(&self, number: usize, host: &Tree, staging: &Tree) -> Result<()> {
+        let path = &self.path;
+        let new = staged("new", number);
+        let old = staged("old", number);
+        match self.action {
+            // What the operator has put there since stays, and the folder with it.
+            Action::RemoveFolder { .. } => drop(host.remove_empty_folder(path)),
+            Action::MakeFolder => host.make_folders(path)?,
+            Action::SetMode { new, .. } => host.set_mode(path, new)?,
+            Action::Write if staging.stat(&new)?.is_none() => {}
+            Action::RemoveFile if staging.stat(&old)?.is_some() => {}
+            Action::Write | Action::RemoveFile => {
+                let found = host.stat(path)?;
+                let is_as_expected = found
+                    .as_ref()
+                    .is_none_or(|found| Some(identity(found.into())) == self.expected);
+                ensure!(is_as_expected, "{path} has changed meanwhile");
+                if self.action == Action::Write {
+                    host.make_folders(parent(path))?;
+                    let Some(owner) = found.clone().or(host.stat(parent(path))?) else {
+                        bail!("{path} has no folder")
+                    };
+                    staging.set_owner_if_allowed(&new, owner.uid(), owner.gid());
+                }
+                if found.is_some() {
+                    host.move_to(path, staging, &old)?;
+                }
+                if self.action == Action::Write {
+                    staging.move_to(&new, host, path)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 impl AreaSteps {
     fn open(&self) -> Result<(Tree, Tree)> {
         Ok((
@@ -267,49 +338,14 @@ impl AreaSteps {
     }
 
     /// Taking a step twice is the same as taking it once.
-    fn forward(&self, is_after_crash: bool) -> Result<()> {
+    fn forward(&self, attempt: Attempt) -> Result<()> {
         let (host, staging) = self.open()?;
-        for (
-            number,
-            Step {
-                path,
-                action,
-                expected,
-            },
-        ) in self.steps.iter().enumerate()
-        {
-            let new = staged("new", number);
-            let old = staged("old", number);
-            match *action {
-                // What the operator has put there since stays, and the folder with it.
-                Action::RemoveFolder { .. } => drop(host.remove_empty_folder(path)),
-                Action::MakeFolder => host.make_folders(path)?,
-                Action::SetMode { new, .. } => host.set_mode(path, new)?,
-                Action::Write if staging.stat(&new)?.is_none() => {}
-                Action::RemoveFile if staging.stat(&old)?.is_some() => {}
-                Action::Write | Action::RemoveFile => {
-                    let found = host.stat(path)?;
-                    if found
-                        .as_ref()
-                        .is_some_and(|found| Some(identity(found.into())) != *expected)
-                    {
-                        ensure!(is_after_crash, "{path} has changed meanwhile");
-                        continue;
-                    }
-                    if *action == Action::Write {
-                        host.make_folders(parent(path))?;
-                        let Some(owner) = found.clone().or(host.stat(parent(path))?) else {
-                            bail!("{path} has no folder")
-                        };
-                        staging.set_owner_if_allowed(&new, owner.uid(), owner.gid());
-                    }
-                    if found.is_some() {
-                        host.move_to(path, &staging, &old)?;
-                    }
-                    if *action == Action::Write {
-                        staging.move_to(&new, &host, path)?;
-                    }
+        for (number, step) in self.steps.iter().enumerate() {
+            match step.take(number, &host, &staging) {
+                Err(error) if attempt == Attempt::AfterCrash => {
+                    text::say(format_args!("left {} as it is: {error:#}", step.path))
                 }
+                result => result?,
             }
         }
         self.flush(&host)
@@ -353,34 +389,6 @@ impl AreaSteps {
     }
 }
 
-impl RefUpdates {
-    fn carry_out(&self) -> Result<()> {
-        let git = Git::at(&self.git_dir);
-        let mut present = git.refs()?;
-        present.extend(git.head().commit.map(|commit| ("HEAD".into(), commit)));
-        let mut commands = String::new();
-        for (name, old, new) in self
-            .updates
-            .iter()
-            .filter(|(name, _, new)| present.get(name) != Some(new))
-        {
-            commands += &match (name.as_str(), old.as_str()) {
-                ("HEAD", _) => format!("option no-deref\nupdate HEAD {new} {old}\n"),
-                (_, "") => format!("create {name} {new}\n"),
-                _ => format!("update {name} {new} {old}\n"),
-            };
-        }
-        git.run(
-            &["update-ref", "-m", &self.message, "--stdin"],
-            commands.as_bytes(),
-        )?;
-        if let Some(branch) = &self.head {
-            git.run(&["symbolic-ref", "-m", &self.message, "HEAD", branch], b"")?;
-        }
-        Ok(())
-    }
-}
-
 /// Finishes what a killed `undo` or `changes apply` had begun. Every command does this first.
 pub fn finish_interrupted(state: &State) -> Result<()> {
     let parent = state.root.join("transactions");
@@ -401,16 +409,23 @@ pub fn finish_interrupted(state: &State) -> Result<()> {
             record,
             _lock: lock,
         };
-        intent
-            .record
-            .areas
-            .retain(|area| area.root.exists() && area.staging.exists());
-        if intent.record.is_staged {
-            intent
-                .finish(true)
-                .with_context(|| format!("cannot finish {name}, which was interrupted"))?;
-            text::say(format_args!("finished {name}, which was interrupted"));
+        if !intent.record.is_staged {
+            continue;
         }
+        if let Some(missing) = intent.relocate() {
+            if !intent.record.is_reported {
+                text::say(format_args!(
+                    "{name} was interrupted, and {missing} is gone; if you have moved it, move it back for the rest"
+                ));
+                intent.record.is_reported = true;
+                intent.save()?;
+            }
+            continue;
+        }
+        intent
+            .resume()
+            .with_context(|| format!("cannot finish {name}, which was interrupted"))?;
+        text::say(format_args!("finished {name}, which was interrupted"));
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Writing to the operator's folders at their word: all of it or none, between two checkpoints.
 
 mod intent;
+mod refs;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -8,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-pub use intent::{RefUpdates, finish_interrupted};
+pub use intent::finish_interrupted;
+pub use refs::RefUpdates;
 
 use super::area::{Area, Checkout, parent};
 use super::checkpoint::history::{self, Cause, Event, Moment};

@@ -34,6 +34,10 @@ const REPLACED_WITHIN: Duration = Duration::from_millis(50);
 /// who has made any one of them.
 const BUSY: usize = 25;
 const RECENT: Duration = Duration::from_millis(500);
+/// The same goes for this many writes outside the workspace.
+const NOISY: usize = 3;
+/// A write is counted before its event is sent, so the two may fall in different rounds.
+const EVENT_DELAY: Duration = Duration::from_millis(10);
 /// In a row.
 const MOST_FAILURES: usize = 20;
 
@@ -47,6 +51,10 @@ struct Watcher<'a> {
     written: u64,
     /// When the last rounds with changes were, oldest first. A large batch counts as several.
     rounds: VecDeque<Instant>,
+    /// When a round last found both changes and writes.
+    wrote_at: Option<Instant>,
+    /// When the sandbox last wrote somewhere else, such as to a log in its home, oldest first.
+    other_writes: VecDeque<Instant>,
     /// The last look left something to do.
     is_unfinished: bool,
 }
@@ -109,6 +117,8 @@ impl<'a> Watcher<'a> {
             layers: guard.areas.iter().map(open).collect::<Result<_>>()?,
             written: 0,
             rounds: VecDeque::new(),
+            wrote_at: None,
+            other_writes: VecDeque::new(),
             is_unfinished: false,
         })
     }
@@ -168,6 +178,10 @@ impl<'a> Watcher<'a> {
             self.events.read(&mut batch)?;
         }
         self.count(batch.count);
+        self.other_writes.retain(|time| time.elapsed() < RECENT);
+        if batch.changed.is_empty() && written != self.written {
+            self.other_writes.push_back(Instant::now());
+        }
         if batch.has_overflowed {
             return self.scan_everything(Depth::Files).map(drop);
         }
@@ -180,6 +194,9 @@ impl<'a> Watcher<'a> {
                 concerns_a_layer || self.is_unfinished,
             )?;
             drop(guard);
+            if written != self.written {
+                self.wrote_at = Some(Instant::now());
+            }
             // Events gather meanwhile, which saves a busy sandbox most of the rounds.
             std::thread::sleep(Duration::from_millis(if self.is_busy() { 2 } else { 0 }));
         }
@@ -193,6 +210,16 @@ impl<'a> Watcher<'a> {
             events.div_ceil(20).min(BUSY),
         ));
         self.rounds.drain(..self.rounds.len().saturating_sub(BUSY));
+    }
+
+    /// Whether the sandbox's writes point to it as the maker of what has just changed.
+    fn has_just_written(&self) -> bool {
+        let is_recent = self
+            .wrote_at
+            .is_some_and(|time| time.elapsed() < EVENT_DELAY);
+        !self.is_busy()
+            && self.other_writes.len() < NOISY
+            && (is_recent || self.activity.bytes_written() != self.written)
     }
 
     fn is_busy(&self) -> bool {
@@ -305,7 +332,7 @@ impl<'a> Watcher<'a> {
             let visit = Visit {
                 is_tainted: *is_tainted,
                 was_idle_at: &was_idle_at,
-                has_written: !self.is_busy() && self.activity.bytes_written() != self.written,
+                has_written: self.has_just_written(),
                 freeze: &|| self.shared.freeze(),
                 ..Visit::new(&event.id, Phase::Live, &roots)
             };
