@@ -7,14 +7,17 @@
 //! A site that appears during a run was not covered, and either side may have written it. What is not
 //! harmless there is *taken*: moved from the host into the layer.
 
+mod admit;
 mod checkouts;
 mod config;
 mod covers;
 mod git_lists;
+mod guests;
 mod hidden;
 mod publish;
 mod state;
 mod sync;
+mod take;
 mod tracked;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,14 +28,13 @@ use anyhow::Result;
 pub use git_lists::GIT_CONFIG;
 pub use state::flush_guest;
 
-use super::area::{Checkout, Mode, parent};
+use super::area::Checkout;
 use super::judge::Judge;
 use super::named::Named;
-use super::repositories::IgnoreLists;
 use super::secrets::Redaction;
 use super::snapshot::{self, Snapshot, under};
-use super::survey::{Places, Role, Survey};
-use super::version::{Side, Version};
+use super::survey::{Role, Survey};
+use super::version::Version;
 use super::{Rulebook, Store};
 use crate::staging::Tree;
 use crate::state::RunId;
@@ -80,14 +82,6 @@ impl<'a> Visit<'a> {
     }
 }
 
-/// Which sandboxes could have written the host's version of a site.
-#[derive(Clone, Copy, PartialEq)]
-enum Exposure {
-    None,
-    OwnSandbox,
-    OtherSandboxes,
-}
-
 /// An area's layer, for as long as its store is locked.
 pub struct Layer<'a> {
     checkout: &'a Checkout,
@@ -116,10 +110,6 @@ pub struct News {
     pub has_changed: bool,
     /// The tracked files of which git has a newer version than the host.
     pub behind: Vec<PathBuf>,
-}
-
-fn is_a_submodules(path: &Path) -> bool {
-    path.starts_with(".git/modules")
 }
 
 fn private(path: &Path) -> PathBuf {
@@ -176,118 +166,6 @@ impl<'a> Layer<'a> {
             visit,
             state,
         })
-    }
-
-    /// Makes sites of what a survey has found. `before` is the area as it stood when the run began.
-    pub fn admit(
-        &mut self,
-        survey: &Survey,
-        present: Side,
-        before: &Snapshot,
-        named: &Named,
-    ) -> Result<()> {
-        if self.checkout.area.mode == Mode::Live {
-            for (path, role) in &survey.protected {
-                if self.visit.phase == Phase::Start && is_a_submodules(path) {
-                    self.state
-                        .sites
-                        .entry(path.clone())
-                        .and_modify(|site| site.is_disposable = false);
-                }
-                let known = self.state.sites.get(path).copied();
-                if known
-                    .is_some_and(|site| site.role == *role || self.state.holds_anything_in(path))
-                {
-                    continue;
-                }
-                if self.is_operators(path, *role, present.snapshot) {
-                    self.vouched_for.insert(path.clone());
-                }
-                let is_disposable = self.is_disposable(path, *role, present, before);
-                self.state.sites.insert(
-                    path.clone(),
-                    Site {
-                        role: *role,
-                        is_disposable,
-                    },
-                );
-            }
-        }
-        self.admit_secrets(survey, present.snapshot, named)
-    }
-
-    /// Whether a path that has just become a site cannot be another live run's plant.
-    fn is_operators(&self, path: &Path, role: Role, snapshot: &Snapshot) -> bool {
-        let is_older_than = |guest: &Guest| {
-            let folders = snapshot.folders_from(path).map(|(_, folder)| folder);
-            let inside = folders.flat_map(|folder| {
-                folder
-                    .entries
-                    .iter()
-                    .map(|entry| entry.stat)
-                    .chain([folder.stat])
-            });
-            inside
-                .chain(snapshot.get(path).map(|entry| entry.stat))
-                .all(|stat| stat.changed < guest.started)
-        };
-        // Another run may well be allowed to write what only this one protects.
-        self.visit.phase == Phase::Start
-            && (matches!(role, Role::Named | Role::Instructions)
-                || self.guests.values().all(is_older_than))
-    }
-
-    fn is_disposable(&self, path: &Path, role: Role, present: Side, before: &Snapshot) -> bool {
-        let area = &self.checkout.area;
-        let folder = match role {
-            Role::Settings => self
-                .book
-                .rules()
-                .protected
-                .start_of(path)
-                .unwrap_or(parent(path)),
-            Role::GitConfig | Role::Hooks => parent(path),
-            _ => return false,
-        };
-        // A mount in the middle of a clone would make git fail, so a new one is covered from the next run on.
-        if is_a_submodules(path) {
-            return before.folder(folder).is_none();
-        }
-        // The workspace's own.
-        if area.is_git_dir || folder.as_os_str().is_empty() || folder.starts_with(".git") {
-            return false;
-        }
-        let stat = present
-            .snapshot
-            .folder(folder)
-            .map(|folder| folder.stat)
-            .unwrap_or_default();
-        let has_moved = || {
-            before.folders.iter().any(|(old, listed)| {
-                listed.stat.inode == stat.inode
-                    && under(&self.saved.sites, old).any(|(_, site)| !site.is_disposable)
-            })
-        };
-        let is_new = before.folder(folder).is_none()
-            && !(self.visit.was_idle_at)(stat.changed)
-            && !has_moved();
-        let place = Places::new(area, present.snapshot, self.book).of(folder);
-        // A repository's own lists do not say whether it is ignored.
-        let top = if folder.ends_with(".git") {
-            parent(folder)
-        } else {
-            folder
-        };
-        let is_built = || {
-            place.is_build
-                && IgnoreLists::new(&self.checkout.state, present)
-                    .ignored_folder(top)
-                    .is_some()
-        };
-        let is_in_a_worktree = folder
-            .ancestors()
-            .any(|above| self.book.rules().shared.matches(above));
-        is_new || place.is_dependency || is_in_a_worktree || is_built()
     }
 
     /// Takes the host's present version of a path for the operator's own.
@@ -435,97 +313,6 @@ impl<'a> Layer<'a> {
             .iter()
             .map(|(path, site)| (path.clone(), site.role))
             .collect()
-    }
-
-    /// Notes this run's coming, its covers or its going, and forgets runs that a power cut has ended.
-    fn register(&mut self) -> Result<()> {
-        let Checkout {
-            store, state, area, ..
-        } = self.checkout;
-        let own = self.visit.run;
-        let has_left = |run: &&RunId| {
-            if *run == own {
-                self.visit.phase == Phase::End
-            } else {
-                !state.is_unfinished(run)
-            }
-        };
-        if self.visit.phase != Phase::Command
-            && area.mode != Mode::Review
-            && self.news.problems.is_empty()
-        {
-            for run in self
-                .guests
-                .keys()
-                .filter(has_left)
-                .cloned()
-                .collect::<Vec<_>>()
-            {
-                state::remove_guest(store, &run)?;
-                self.guests.remove(&run);
-            }
-        }
-        if !matches!(self.visit.phase, Phase::Start | Phase::Live) || area.mode == Mode::Review {
-            return Ok(());
-        }
-        let mut guest = self.guests.get(own).cloned().unwrap_or(Guest {
-            started: snapshot::now(),
-            ..Guest::default()
-        });
-        guest
-            .covered
-            .retain(|site, _| self.state.sites.contains_key(site));
-        for site in self
-            .state
-            .sites
-            .keys()
-            .filter(|site| self.needs_cover(site))
-        {
-            // A sandbox that has had a site uncovered may still have it open.
-            if self.visit.phase == Phase::Start || self.vouched_for.contains(site) {
-                guest.covered.insert(site.clone(), self.folder_inode(site));
-            }
-        }
-        if self.guests.get(own) != Some(&guest) {
-            state::save_guest(store, own, &guest)?;
-            self.guests.insert(own.clone(), guest);
-        }
-        Ok(())
-    }
-
-    fn folder_inode(&self, site: &Path) -> u64 {
-        let folder = self.checkout.tree.stat(parent(site)).ok().flatten();
-        folder.map_or(0, |folder| snapshot::Stat::from(&folder).inode)
-    }
-
-    fn exposure(&self, site: &Path, role: Role) -> Exposure {
-        if role == Role::Secret || self.vouched_for.contains(site.as_os_str()) {
-            return Exposure::None;
-        }
-        let has_covered = |guest: &Guest| {
-            site.ancestors().any(|above| {
-                let covered = guest.covered.get(above.as_os_str());
-                covered.is_some_and(|inode| {
-                    *inode == self.folder_inode(above) && !self.is_shared_between(above, site)
-                })
-            })
-        };
-        let mut exposure = Exposure::None;
-        for (run, _) in self.guests.iter().filter(|(_, guest)| !has_covered(guest)) {
-            if run == self.visit.run {
-                exposure = Exposure::OwnSandbox;
-            } else if !matches!(role, Role::Named | Role::Instructions) {
-                return Exposure::OtherSandboxes;
-            }
-        }
-        exposure
-    }
-
-    /// Whether a folder on the way from `site` down to `path` is the host's own inside.
-    fn is_shared_between(&self, site: &Path, path: &Path) -> bool {
-        path.ancestors()
-            .take_while(|above| *above != site)
-            .any(|above| self.book.rules().shared.matches(above))
     }
 
     fn drop_finished_sites(&mut self) -> Result<()> {

@@ -7,7 +7,9 @@
 mod changes;
 mod commits;
 mod copy;
+mod lander;
 mod landing;
+mod listing;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
