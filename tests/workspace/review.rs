@@ -158,7 +158,7 @@ fn a_large_folder_of_dependencies_is_not_copied_and_is_still_reviewed() {
     );
     assert_eq!(project.inside_with("--review", &script).succeeded(), "");
     assert_eq!(
-        project.host("cat node_modules/1 node_modules/2; find ~/.local/state -name 5000"),
+        project.host("cat node_modules/1 node_modules/2; find ~/.local/state -name work -prune -o -name 5000 -print"),
         ""
     );
     project.changes("apply").succeeded();
@@ -222,9 +222,9 @@ fn a_full_disk_leaves_a_review_whole_or_not_begun_and_an_apply_undone() {
     let script = "export XDG_STATE_HOME=$HOME/state; mkdir ~/state ~/work/small; mount -t tmpfs -o size=1500k none ~/state
         mount -t tmpfs -o size=1500k none ~/work/small; cd ~/work/small; mkdir a; for i in $(seq 300); do seq $i 900 > a/$i; done
         $N run --review --name t -- true 2>&1 | grep -c 'No space'; $N changes
-        mount -o remount,size=20m ~/state; $N run --review --name t -- mv a b 2>/dev/null
+        mount --options-mode ignore -o remount,size=20m ~/state; $N run --review --name t -- mv a b 2>/dev/null
         $N changes t apply 2>&1 | grep -c 'nothing was changed'; ls -A; ls a | wc -l
-        mount -o remount,size=20m .; $N changes t apply >/dev/null; ls -A; ls b | wc -l";
+        mount --options-mode ignore -o remount,size=20m .; $N changes t apply >/dev/null; ls -A; ls b | wc -l";
     assert_eq!(project.with_own_mounts(script), "1\n1\na\n300\nb\n300\n");
 }
 

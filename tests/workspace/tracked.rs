@@ -197,3 +197,21 @@ fn an_edit_to_the_hosts_old_version_reverts_no_pulled_change() {
         " M .envrc\nnew\nold\nmine\n"
     );
 }
+
+#[test]
+fn a_stash_passes_over_either_sides_edit_to_a_mounted_file() {
+    let stash = "echo work >> a; git stash -q; git stash pop -q; cat .envrc";
+    let project = Project::git("echo old | tee .envrc > a");
+    assert_eq!(
+        project
+            .inside(&format!("echo agent > .envrc; {stash}"))
+            .succeeded(),
+        "agent\n"
+    );
+    assert_eq!(project.host("git status --short"), " M a\n");
+
+    let project = Project::git("echo old | tee .envrc > a");
+    project.host("echo mine > .envrc");
+    assert_eq!(project.inside(stash).succeeded(), "mine\n");
+    assert_eq!(project.host("git status --short"), " M .envrc\n M a\n");
+}

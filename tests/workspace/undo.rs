@@ -277,7 +277,7 @@ fn a_full_disk_stops_the_run_before_it_starts_and_an_undo_before_it_writes() {
         $N run -- rm data 2>&1 | grep -c no-checkpoint; ls
         echo small > data; $N run -- sh -c 'rm data; echo 1 > new' 2>/dev/null; head -c 3M /dev/urandom > new
         $N undo 2>&1 | grep -c 'nothing was changed'; ls
-        mount -o remount,size=20m ~/state; $N undo >/dev/null 2>&1; ls";
+        mount --options-mode ignore -o remount,size=20m ~/state; $N undo >/dev/null 2>&1; ls";
     assert_eq!(project.with_own_mounts(script), "1\ndata\n1\nnew\ndata\n");
 }
 

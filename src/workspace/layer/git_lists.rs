@@ -3,6 +3,7 @@
 //! | List | Who reads it | What it keeps from happening |
 //! |---|---|---|
 //! | sparse-checkout | inside | git fails to replace a mounted file, and then commits its old content |
+//! | an attributes file | inside | `git stash` takes in such a file, and `git stash pop` fails on it |
 //! | an ignore file | inside | `git add -A` makes a hidden secret tracked |
 //! | `info/exclude` | both | `git add -A` adds a placeholder, or a file whose removal is held |
 
@@ -42,6 +43,7 @@ impl Layer<'_> {
                 .unwrap_or_default();
             self.update_excludes(work_tree, &mut lists)?;
             let mut settings = self.update_sparse_patterns(work_tree, &mut lists)?;
+            settings.extend(self.pin_excluded(work_tree)?);
             settings.extend(self.ignore_secrets(work_tree)?);
             if !settings.is_empty() {
                 let file = self.put_list(&work_tree.top, "config", settings)?;
@@ -231,18 +233,54 @@ impl Layer<'_> {
         if lines.is_empty() || !self.has_guests() {
             return Ok(Vec::new());
         }
+        self.extend_users_list(work_tree, "excludesfile", "ignore", &lines)
+    }
+
+    /// Gives the settings that make git inside read each excluded file as the index has it. A skip-worktree
+    /// bit would do that too, but it would also hide the operator's edits from their own git.
+    fn pin_excluded(&self, work_tree: &WorkTree) -> Result<Vec<u8>> {
+        let excluded = self
+            .state
+            .tracked
+            .iter()
+            .filter(|(_, tracked)| tracked.is_excluded);
+        let has_no_space = |pattern: &Vec<u8>| !pattern.iter().any(u8::is_ascii_whitespace);
+        let patterns = excluded
+            .filter_map(|(path, _)| work_tree.spell(path))
+            .map(literal_pattern)
+            .filter(has_no_space);
+        let lines: Vec<u8> = patterns
+            .flat_map(|pattern| [b"/", &pattern[..], b" filter=nemogate\n"].concat())
+            .collect();
+        if lines.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut settings =
+            self.extend_users_list(work_tree, "attributesfile", "attributes", &lines)?;
+        let filter = Key::new("filter", Some(b"nemogate"), "clean");
+        settings.extend(edit::section(
+            &filter,
+            b"git cat-file blob :0:%f 2>/dev/null || cat",
+        ));
+        Ok(settings)
+    }
+
+    /// Gives the value of `core.SETTING` for a list that has the user's global lines, and then these.
+    fn extend_users_list(
+        &self,
+        work_tree: &WorkTree,
+        setting: &str,
+        kind: &str,
+        lines: &[u8],
+    ) -> Result<Vec<u8>> {
         let home = &self.checkout.state.home;
         let users = git::read_unless_planted(
-            &Settings::load(home, None).user_list(home, "excludesfile", "ignore"),
+            &Settings::load(home, None).user_list(home, setting, kind),
             self.visit.roots,
         );
-        let file = self.put_list(
-            &work_tree.top,
-            "ignore",
-            [&users[..], b"\n", &lines].concat(),
-        )?;
+        let file = self.put_list(&work_tree.top, kind, [&users[..], b"\n", lines].concat())?;
         Ok(edit::section(
-            &Key::new("core", None, "excludesfile"),
+            &Key::new("core", None, setting),
             file.as_os_str().as_bytes(),
         ))
     }

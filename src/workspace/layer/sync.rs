@@ -292,6 +292,13 @@ impl Layer<'_> {
         let agrees = fingerprint(&file.record.private) == fingerprint(&file.record.host);
         if file.sandbox_has_changed() && !agrees {
             self.publish_superseded(file)?;
+            // After a kill in what follows, the new private file must not pass for a later version of that one.
+            let forgotten = Record {
+                redaction: file.record.redaction,
+                ..Record::default()
+            };
+            self.state.files.insert(file.path.into(), forgotten);
+            self.save()?;
         }
         if file.host_has_changed() {
             if file.record.host.is_some() {
