@@ -29,6 +29,8 @@ def output(command: list[str], folder: Path) -> str:
 
 def bubblewrap(folder: Path) -> list[str]:
     """The mounts of the plan. In place of an overlay or a generated file, it makes a plain bind, which is less work."""
+    # A first run makes the private layer's folder.
+    output([*RUN, *TRUE], folder)
     plan = json.loads(output([NEMOGATE, "plan", "--json", *TRUE], folder))
     words = ["/usr/bin/bwrap", "--unshare-all", "--clearenv", "--chdir", str(folder)]
     for step in plan["steps"]:

@@ -11,10 +11,17 @@ use serde::Deserialize;
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "Vec<String>")]
 pub struct Patterns {
-    /// By the low five bits of their last byte, which both cases of a letter share.
+    /// By the class of their last byte.
     by_ending: [Vec<String>; 32],
     /// Those that end in `*`.
     open_ended: Vec<String>,
+    /// For each of `by_ending`, together with `open_ended`: a bit for the first byte of each one's last name.
+    first_bytes: [u32; 32],
+}
+
+/// Both cases of a letter share it.
+fn class_of(byte: u8) -> usize {
+    usize::from(byte & 31)
 }
 
 impl From<Vec<String>> for Patterns {
@@ -22,10 +29,21 @@ impl From<Vec<String>> for Patterns {
         let mut sorted = Self::default();
         for pattern in patterns {
             let pattern = pattern.trim_matches('/').to_owned();
-            match pattern.as_bytes().last() {
-                None => {}
-                Some(b'*') => sorted.open_ended.push(pattern),
-                Some(last) => sorted.by_ending[usize::from(last & 31)].push(pattern),
+            let name = pattern.rsplit('/').next().unwrap_or_default().as_bytes();
+            let Some((&first, &last)) = name.first().zip(name.last()) else {
+                continue;
+            };
+            let bit = if first == b'*' {
+                u32::MAX
+            } else {
+                1 << class_of(first)
+            };
+            if last == b'*' {
+                sorted.first_bytes.iter_mut().for_each(|bits| *bits |= bit);
+                sorted.open_ended.push(pattern);
+            } else {
+                sorted.first_bytes[class_of(last)] |= bit;
+                sorted.by_ending[class_of(last)].push(pattern);
             }
         }
         sorted
@@ -36,9 +54,11 @@ impl Patterns {
     /// If one matches the end of `folder/name`: the folder in which the match begins.
     pub fn start_in<'a>(&self, folder: &'a Path, name: &OsStr) -> Option<&'a Path> {
         let name = name.as_bytes();
-        let candidates = self.by_ending[usize::from(name.last()? & 31)]
-            .iter()
-            .chain(&self.open_ended);
+        let ending = class_of(*name.last()?);
+        if self.first_bytes[ending] & (1 << class_of(name[0])) == 0 {
+            return None;
+        }
+        let candidates = self.by_ending[ending].iter().chain(&self.open_ended);
         candidates.into_iter().find_map(|pattern| {
             let mut parts = pattern.as_bytes().rsplit(|byte| *byte == b'/');
             if !matches(parts.next()?, name) {

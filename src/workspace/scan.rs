@@ -260,6 +260,23 @@ impl<'a> Scan<'a> {
     }
 }
 
+/// What one folder holds.
+pub fn stats_in(tree: &Tree, folder: &Path) -> Result<Vec<(OsString, Stat)>> {
+    let Some(listing) = tree.folder(folder)? else {
+        return Ok(Vec::new());
+    };
+    let mut stats = Vec::new();
+    for name in files::if_present(names_in(&listing))?.unwrap_or_default() {
+        let stat = match fstatat(&listing, &*name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            Ok(found) => Some(Stat::from(found)),
+            // It has gone, or the folder is readable and yet closed.
+            Err(_) => tree.stat(&folder.join(&name))?.as_ref().map(Stat::from),
+        };
+        stats.extend(stat.map(|stat| (name, stat)));
+    }
+    Ok(stats)
+}
+
 fn names_in(listing: &Listing) -> io::Result<Vec<OsString>> {
     let mut names = Vec::new();
     listing.each(|name, _| {

@@ -12,6 +12,7 @@ use super::named::Named;
 use super::patterns::Patterns;
 use super::repositories::is_git_dir;
 use super::snapshot::{Content, Entry, Finding, Folder, Snapshot};
+use crate::parallel;
 use crate::resolve::resolve;
 use crate::staging::Kind;
 use crate::text::OsText;
@@ -62,6 +63,9 @@ pub struct Survey {
     /// Files that have another name somewhere.
     pub hard_linked: Vec<PathBuf>,
 }
+
+/// A whole survey is shared out among the cores in this many parts.
+const PARTS: usize = 16;
 
 /// What a folder is, or lies in.
 #[derive(Clone, Copy, Default)]
@@ -147,7 +151,25 @@ pub struct Surveyor<'a> {
 
 impl<'a> Surveyor<'a> {
     pub fn all(&self) -> Survey {
-        self.of(self.snapshot.folders.keys().map(|path| &**path))
+        let folders: Vec<&Path> = self.snapshot.folders.keys().map(|path| &**path).collect();
+        let names: usize = self
+            .snapshot
+            .folders
+            .values()
+            .map(|folder| folder.entries.len())
+            .sum();
+        let parts: Vec<&[&Path]> = folders
+            .chunks(folders.len().div_ceil(PARTS).max(1))
+            .collect();
+        let mut survey = Survey::default();
+        for part in parallel::map(&parts, names / 10, |part| self.of(part.iter().copied())) {
+            survey.protected.extend(part.protected);
+            survey.protected_links.extend(part.protected_links);
+            survey.secrets.extend(part.secrets);
+            survey.channels.extend(part.channels);
+            survey.hard_linked.extend(part.hard_linked);
+        }
+        survey
     }
 
     pub fn of(&self, folders: impl Iterator<Item = &'a Path>) -> Survey {

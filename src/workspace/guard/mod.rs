@@ -228,6 +228,12 @@ impl Guard {
                 &self.problems,
             );
         }
+        if !is_after_crash {
+            // The process is about to exit, which frees a large snapshot sooner than dropping it would.
+            for guarded in areas {
+                std::mem::forget(guarded.snapshot);
+            }
+        }
         findings
     }
 

@@ -8,10 +8,11 @@ use anyhow::Result;
 use super::guests::Exposure;
 use super::state::{Fingerprint, Record, Seen, Site, fingerprint};
 use super::{Layer, Phase, base, private};
-use crate::staging::{Kind, Limits, Tree};
+use crate::staging::{Kind, Tree};
 use crate::workspace::Mode;
 use crate::workspace::area::parent;
 use crate::workspace::judge::Proposal;
+use crate::workspace::scan;
 use crate::workspace::secrets::{LARGEST_READ, Redaction};
 use crate::workspace::snapshot::{Stat, under};
 use crate::workspace::survey::Role;
@@ -163,14 +164,19 @@ impl Layer<'_> {
     /// The files and links of a site, in a tree that has the area's root at `prefix`.
     fn files_of(&self, site: &Path, tree: &Tree, prefix: &Path) -> Result<BTreeMap<PathBuf, Stat>> {
         let mut found = BTreeMap::new();
-        tree.visit(&prefix.join(site), Limits::NONE, |path, metadata| {
-            let path = path.strip_prefix(prefix)?;
-            let is_part = self.is_part_of(site, path);
-            if is_part && matches!(Kind::of(metadata), Kind::File | Kind::Link) {
-                found.insert(path.into(), Stat::from(metadata));
+        let top = tree.stat(&prefix.join(site))?;
+        let mut pending = Vec::from_iter(top.map(|top| (site.to_owned(), Stat::from(&top))));
+        while let Some((path, stat)) = pending.pop() {
+            match stat.kind() {
+                _ if !self.is_part_of(site, &path) => {}
+                Kind::File | Kind::Link => drop(found.insert(path, stat)),
+                Kind::Folder => {
+                    let inner = scan::stats_in(tree, &prefix.join(&path))?.into_iter();
+                    pending.extend(inner.map(|(name, stat)| (path.join(name), stat)));
+                }
+                Kind::Special => {}
             }
-            Ok(is_part)
-        })?;
+        }
         Ok(found)
     }
 
