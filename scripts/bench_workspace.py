@@ -91,4 +91,5 @@ def measure(files: int) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if all([measure(int(files)) for files in sys.argv[1:] or ["10000", "300000"]]) else 1)
+    results = [measure(int(files)) for files in sys.argv[1:] or ["10000", "300000"]]
+    sys.exit(0 if all(results) else 1)
