@@ -248,3 +248,15 @@ fn moving_a_hidden_files_folder_removes_no_secret() {
     project.changes("apply --protected").succeeded();
     assert_eq!(project.host("cat svc/.env api/a"), "KEY=secret\na\n");
 }
+
+#[test]
+fn an_edit_that_the_review_committed_and_the_operator_stashed_is_not_reverted() {
+    let project = Project::git("echo old > a");
+    project.host("echo mine > a");
+    project
+        .inside_with("--review", "git commit -qam agent")
+        .succeeded();
+    project.host("git stash -q");
+    project.changes("apply").succeeded();
+    assert_eq!(project.host("git status --short; cat a"), "mine\n");
+}

@@ -43,6 +43,8 @@ pub(super) struct Landing {
     pub index: Option<Version<'static>>,
     /// If it does not: the files, relative to the top, whose changes are in commits that it lacks.
     pub committed_elsewhere: BTreeSet<PathBuf>,
+    /// If it does: the files that those commits change.
+    pub committed_here: BTreeSet<PathBuf>,
     pub messages: Vec<String>,
 }
 
@@ -218,6 +220,7 @@ impl Diverged {
             refs,
             index: None,
             committed_elsewhere: BTreeSet::new(),
+            committed_here: BTreeSet::new(),
             messages: Vec::new(),
         };
         let mut lander = Lander {
@@ -231,7 +234,9 @@ impl Diverged {
         let (base, theirs) = (&self.base.1, &self.theirs.1);
         let has_moved = theirs != base && theirs.commit.is_some();
         let follows = has_moved && lander.follow(&ours.1, &checked_out)?;
-        if has_moved && !follows {
+        if follows {
+            lander.landing.committed_here = self.paths_between(&host.git)?;
+        } else if has_moved {
             lander.landing.committed_elsewhere = self.paths_between(&host.git)?;
         }
         for (reference, id) in self

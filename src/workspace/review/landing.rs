@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::changes::{Change, Copy, Opened, is_implied, settings_of};
 use super::commits::Diverged;
-use crate::git::{LARGEST_FILE, blob_id, credentials, edit};
+use crate::git::{Index, LARGEST_FILE, blob_id, credentials, edit};
 use crate::staging::Node;
 use crate::workspace::area::{Area, Mode};
 use crate::workspace::checkpoint::history::Cause;
@@ -68,6 +68,12 @@ impl Opened<'_> {
                     .iter()
                     .map(|path| (repository, repository.top.1.join(path))),
             );
+            edits[0].extend(stashed_since(
+                &self.copies[0],
+                &transaction.parts[0],
+                repository,
+                &landing.committed_here,
+            ));
             applied.messages.extend(landing.messages);
             refs.push(landing.refs);
         }
@@ -224,6 +230,34 @@ impl Opened<'_> {
         }
         Ok(count)
     }
+}
+
+/// The operator's own edits that the review has committed as they were, and that the operator has put aside
+/// since. They come back with the commit, which the next one would otherwise revert.
+fn stashed_since<'a>(
+    copy: &'a Copy,
+    part: &'a Part,
+    repository: &Diverged,
+    committed: &BTreeSet<PathBuf>,
+) -> Edits<'a> {
+    let index = Index::of(&repository.repository);
+    let mut edits = Edits::new();
+    for inside in committed {
+        let path = repository.top.1.join(inside);
+        let base = Side::past(&copy.base, &copy.pack).version(&path);
+        let ours = part.present().version(&path);
+        let is_as_it_was = are_same(base.as_ref(), copy.at_present().version(&path).as_ref());
+        let is_clean = || match &ours {
+            Some(ours) => ours
+                .read(1 << 30)
+                .is_some_and(|content| Some(index.id_for(&content)) == index.id_of(inside)),
+            None => !index.tracks(inside),
+        };
+        if is_as_it_was && !are_same(base.as_ref(), ours.as_ref()) && is_clean() {
+            edits.insert(path, base.map(|base| base.dated(None)));
+        }
+    }
+    edits
 }
 
 /// Where the sandbox has moved its copy of a hidden file, if `change` is the removal of one.
