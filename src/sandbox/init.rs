@@ -227,7 +227,7 @@ impl Init<'_> {
         };
         match order {
             GuardOrder::Covers(covers) => {
-                Stage::Watch.run(|| self.covers.replace_guarded(covers))?
+                Stage::Mounts.layer(|| Stage::Watch.run(|| self.covers.replace_guarded(covers)))?
             }
             GuardOrder::Freeze => {
                 self.frozen_for_guard = self.frozen_for_guard.take().or_else(|| Some(Frozen::all()))
