@@ -3,11 +3,14 @@
 
 use std::cell::RefCell;
 use std::fs;
+use std::time::Duration;
 
 use crate::workspace::snapshot;
 
 /// A sandbox with more threads than this is taken to be busy, at no further cost.
 const MOST_THREADS: usize = 128;
+
+const REAPING_TRIES: usize = 15;
 
 pub struct Activity {
     init: i32,
@@ -70,18 +73,37 @@ impl Activity {
     /// Changes when a process writes to a file. It is a hint only: the count of a process that nobody waits
     /// for is lost.
     pub fn bytes_written(&self) -> u64 {
+        self.count_writes().0
+    }
+
+    /// Like [`Activity::bytes_written`], with a short wait for a process that has just ended: its count
+    /// cannot be read until its parent has taken it over.
+    pub fn bytes_written_once_reaped(&self) -> u64 {
+        for _ in 0..REAPING_TRIES {
+            if let (written, true) = self.count_writes() {
+                return written;
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        self.bytes_written()
+    }
+
+    /// Also tells whether every process could be read.
+    fn count_writes(&self) -> (u64, bool) {
         let mut written = 0;
-        self.each_thread(|process, thread| {
+        let mut is_complete = true;
+        let walked = self.each_thread(|process, thread| {
             if process == thread {
                 let counts = fs::read_to_string(format!("/proc/{process}/io")).unwrap_or_default();
-                written += counts
+                let count = counts
                     .lines()
-                    .find_map(|line| line.strip_prefix(self.counter)?.parse().ok())
-                    .unwrap_or(0);
+                    .find_map(|line| line.strip_prefix(self.counter)?.parse::<u64>().ok());
+                is_complete &= count.is_some();
+                written += count.unwrap_or(0);
             }
             Some(())
         });
-        written
+        (written, is_complete && walked.is_some())
     }
 
     /// `None` if one is running, or cannot be examined.

@@ -219,7 +219,9 @@ impl<'a> Watcher<'a> {
             .is_some_and(|time| time.elapsed() < EVENT_DELAY);
         !self.is_busy()
             && self.other_writes.len() < NOISY
-            && (is_recent || self.activity.bytes_written() != self.written)
+            && (is_recent
+                || self.activity.bytes_written() != self.written
+                || self.activity.bytes_written_once_reaped() != self.written)
     }
 
     fn is_busy(&self) -> bool {
