@@ -376,6 +376,14 @@ impl Layer<'_> {
             let content = version.read(16 * LARGEST_READ)?;
             Some(Version::of_bytes(content, version.file()?.mode).dated(version.file()?.modified))
         });
+        let is_empty = copy
+            .as_ref()
+            .and_then(Version::file)
+            .is_some_and(|copy| copy.size == 0);
+        if is_empty && file.about.role == Role::Hooks && self.visit.phase == Phase::Live {
+            // It is being written, and is judged once it has content.
+            return Ok(());
+        }
         let objection = if file.record.redaction.is_some() {
             Some(Role::Secret.reason().into())
         } else if written.is_some() && copy.is_none() {
