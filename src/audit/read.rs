@@ -123,9 +123,10 @@ pub fn last_record(path: &Path) -> Result<Option<Record>> {
         let mut tail = Vec::new();
         (&file).take(window).read_to_end(&mut tail)?;
         let mut lines = tail.rsplit(|&byte| byte == b'\n').skip(1);
-        if let Some(line) = lines
-            .next()
-            .filter(|_| start == 0 || lines.next().is_some())
+        let last = lines.next();
+        let is_whole = start == 0 || lines.next().is_some();
+        if let Some(line) = last
+            && is_whole
         {
             return Record::parse(line).map(Some);
         }

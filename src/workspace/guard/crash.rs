@@ -1,6 +1,5 @@
 //! The last check of a run whose supervisor was killed.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,7 +9,7 @@ use crate::state::{RunId, State};
 use crate::workspace::Rulebook;
 use crate::workspace::area::{Area, Checkout};
 use crate::workspace::checkpoint::Checkpoint;
-use crate::workspace::checkpoint::history::{self};
+use crate::workspace::checkpoint::history;
 use crate::workspace::summary::Findings;
 
 pub fn finish_after_crash(
@@ -21,11 +20,7 @@ pub fn finish_after_crash(
 ) -> Result<Findings> {
     let book = Arc::new(Rulebook::recalled(launch.rules.as_deref())?);
     let mut guard = Guard::new(run, launch, book.clone(), is_tainted);
-    let roots: Vec<PathBuf> = launch
-        .areas
-        .iter()
-        .map(|area| area.root.to_path_buf())
-        .collect();
+    let roots = launch.roots();
     for area in &launch.areas {
         // If it has been moved far away, the next run there finds that this one never left, and checks it.
         let Some(root) = crate::workspace::Store::find_folder(&area.root, &area.key) else {

@@ -43,6 +43,15 @@ pub struct Launch {
     pub rules: Option<String>,
 }
 
+impl Launch {
+    fn roots(&self) -> Vec<PathBuf> {
+        self.areas
+            .iter()
+            .map(|area| area.root.to_path_buf())
+            .collect()
+    }
+}
+
 pub struct Guard {
     pub(super) book: Arc<Rulebook>,
     pub(super) event: Event,
@@ -63,11 +72,7 @@ impl Guard {
         is_tainted: bool,
     ) -> Result<Self> {
         let mut guard = Self::new(run, launch, book, is_tainted);
-        let roots: Vec<PathBuf> = launch
-            .areas
-            .iter()
-            .map(|area| area.root.to_path_buf())
-            .collect();
+        let roots = launch.roots();
         for area in &launch.areas {
             let checkout = Checkout::open(state, area.clone())?;
             let started = guard.start_area(checkout, &roots);

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::changes::{Change, Copy, Opened, is_implied};
-use crate::text::{self};
+use crate::text;
 use crate::workspace::area::parent;
 use crate::workspace::diff::{self, Folding, Output};
 use crate::workspace::past::Selection;
@@ -13,6 +13,16 @@ use crate::workspace::summary::Listed;
 use crate::workspace::version::Version;
 
 impl Opened<'_> {
+    fn folding<'a>(&'a self, copy: &'a Copy, selection: &'a Selection) -> Folding<'a> {
+        Folding::new(
+            &self.review.state,
+            &copy.host.area,
+            &self.book,
+            copy.at_start(),
+            selection,
+        )
+    }
+
     /// One line for each protected change, file, ignored folder and ref. Protected ones come first.
     pub fn listing(&self) -> Result<Vec<Listed>> {
         let everything = Selection::default();
@@ -27,13 +37,7 @@ impl Opened<'_> {
                 note,
             };
             let changes = self.changes_in(copy)?;
-            let mut folding = Folding::new(
-                &self.review.state,
-                &copy.host.area,
-                &self.book,
-                copy.at_start(),
-                &everything,
-            );
+            let mut folding = self.folding(copy, &everything);
             for change in changes.iter().filter(|change| !is_implied(copy, change)) {
                 let reason = change
                     .protection
@@ -70,13 +74,7 @@ impl Opened<'_> {
     pub fn diff(&self, selection: &Selection, output: Output) -> Result<()> {
         for copy in &self.copies {
             let changes = self.changes_in(copy)?;
-            let mut folding = Folding::new(
-                &self.review.state,
-                &copy.host.area,
-                &self.book,
-                copy.at_start(),
-                selection,
-            );
+            let mut folding = self.folding(copy, selection);
             for change in changes.iter().filter(|change| {
                 selection.includes(copy.host.root(), &change.path) && !is_implied(copy, change)
             }) {
