@@ -209,7 +209,7 @@ impl Guard {
         for guarded in &mut areas {
             let visit = Visit {
                 is_tainted: self.is_tainted,
-                has_written: !is_after_crash,
+                has_written: &|| !is_after_crash,
                 ..Visit::new(&self.event.id, Phase::End, &roots)
             };
             let root = guarded.checkout.root().to_owned();

@@ -35,7 +35,7 @@ pub(super) struct Finder<'a> {
     pub snapshot: &'a Snapshot,
     pub phase: Phase,
     /// See [`Visit::has_written`](super::Visit::has_written).
-    pub has_written: bool,
+    pub has_written: &'a dyn Fn() -> bool,
 }
 
 impl Finder<'_> {
@@ -216,7 +216,7 @@ impl Finder<'_> {
         let Some(seen) = Seen::now(&self.checkout.tree, path).ok().flatten() else {
             return false;
         };
-        if self.has_written {
+        if (self.has_written)() {
             state
                 .own_secrets
                 .insert(path.into(), seen.fingerprint.clone());

@@ -61,7 +61,7 @@ pub struct Visit<'a> {
     /// the operator's work.
     pub was_idle_at: &'a dyn Fn(i64) -> bool,
     /// The sandbox has just written to a file, and so is probably the maker of a new secret.
-    pub has_written: bool,
+    pub has_written: &'a dyn Fn() -> bool,
     pub roots: &'a [PathBuf],
     /// Is called before anything is taken. The sandbox must then stand still until it has its covers.
     pub freeze: &'a dyn Fn() -> Result<()>,
@@ -76,7 +76,7 @@ impl<'a> Visit<'a> {
             roots,
             is_tainted: false,
             was_idle_at: &|_| false,
-            has_written: false,
+            has_written: &|| false,
             freeze: &|| Ok(()),
         }
     }
@@ -144,7 +144,7 @@ pub fn would_hide(
         book,
         snapshot,
         phase: Phase::Start,
-        has_written: false,
+        has_written: &|| false,
     };
     finder.update(&mut state, survey, named)?;
     Ok(state.hidden_from(&checkout.area))

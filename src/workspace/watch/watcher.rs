@@ -334,7 +334,7 @@ impl<'a> Watcher<'a> {
             let visit = Visit {
                 is_tainted: *is_tainted,
                 was_idle_at: &was_idle_at,
-                has_written: self.has_just_written(),
+                has_written: &|| self.has_just_written(),
                 freeze: &|| self.shared.freeze(),
                 ..Visit::new(&event.id, Phase::Live, &roots)
             };
