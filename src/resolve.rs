@@ -1,8 +1,12 @@
 //! Path lookup that remembers each symlink on the way, because it matters who could have made it.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
 
 /// The kernel's own limit.
 const MOST_LINKS: usize = 40;
@@ -95,4 +99,21 @@ impl Resolved {
     pub fn passes_through(&self, folder: &Path) -> bool {
         self.real.starts_with(folder) || self.links.iter().any(|link| link.at.starts_with(folder))
     }
+}
+
+/// Where a shell would find a program.
+pub fn find_program(program: &Path, cwd: &Path, search_path: &OsStr) -> io::Result<PathBuf> {
+    let is_path = program.as_os_str().as_bytes().contains(&b'/');
+    let mut reason = ErrorKind::NotFound;
+    for folder in std::env::split_paths(if is_path { OsStr::new("") } else { search_path }) {
+        let path = cwd.join(folder).join(program);
+        match path.metadata() {
+            Ok(found) if found.is_file() && access(&path, AccessFlags::X_OK).is_ok() => {
+                return Ok(path);
+            }
+            Ok(found) if found.is_file() || is_path => reason = ErrorKind::PermissionDenied,
+            _ => {}
+        }
+    }
+    Err(reason.into())
 }

@@ -12,10 +12,10 @@ use super::serve::Answer;
 use super::upstream::{Destination, Failure};
 use super::{Gateway, Origin, question, tunnel};
 use crate::gate::Question;
-use crate::plan::GATEWAY_RANGE;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
 use crate::policy::{Decision, Verdict};
+use crate::sandbox::network::GATEWAY_RANGE;
 use crate::sync::lock;
 
 impl Gateway {

@@ -12,9 +12,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
 use super::Gateway;
-use crate::plan::GATEWAY_RANGE;
 use crate::policy::host::Host;
 use crate::policy::network::{Network, Unlisted};
+use crate::sandbox::network::GATEWAY_RANGE;
 use crate::sync::lock;
 
 /// Always heard, so that a denied `git push` or `ssh` is reported with its port.

@@ -3,8 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
-use crate::plan::{GATEWAY_RANGE, INFERENCE};
+use crate::plan::INFERENCE;
 use crate::policy::host::Host;
+use crate::sandbox::network::GATEWAY_RANGE;
 
 /// Of allowed names, and again of others, so that a flood of those cannot push these out.
 const REMEMBERED: usize = 8192;

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::host::Host;
 use super::network::Surroundings;
 use super::profiles::{self, Loaded};
-use super::step::{self, Access, Owner, Step};
 use super::workspace::Place;
 use super::{Plan, Request};
 use crate::blueprint::Verified;
@@ -18,6 +17,7 @@ use crate::policy::locked::{HomeMode, WorkspaceMode};
 use crate::policy::units::Span;
 use crate::policy::{Profile, Verdict};
 use crate::resolve::resolve;
+use crate::sandbox::step::{self, Access, Owner, Step};
 use crate::state::State;
 use crate::text::OsText;
 

@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::grants::{add_toolchain, find_optional};
-use super::host::{find_program, search_path};
+use super::host::search_path;
 use super::{Draft, OWN_FOLDER};
+use crate::resolve::find_program;
 use crate::text::OsText;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

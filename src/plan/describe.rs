@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Plan;
-use super::step::{Access, Action, Owner};
+use crate::sandbox::step::{Access, Action, Owner};
 use crate::sync::lock;
 use crate::text;
 

@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use super::step::{Access, Action, Content};
 use super::{Draft, OWN_FOLDER, grants};
 use crate::git::config::Key;
 use crate::git::{self, Setting, Settings, credentials, edit};
+use crate::sandbox::step::{Access, Action, Content};
 use crate::workspace::{Area, Mode, Store};
 
 const CARRIED: [(&str, &str); 13] = [

@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::profiles::Source;
-use super::step::{Access, Action, Owner, Store};
 use super::{Draft, system, workspace};
 use crate::policy::home::{InHome, in_home};
 use crate::policy::locked::{HomeMode, WorkspaceMode};
 use crate::resolve::{Link, Resolved, resolve};
+use crate::sandbox::step::{Access, Action, Owner, Store};
 use crate::state::{Name, key_for};
 use crate::text::{self, OsText};
 

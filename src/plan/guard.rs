@@ -10,11 +10,11 @@ use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use super::grants::workspace_action;
-use super::step::{Access, Action};
 use super::{Draft, git_config, hidden};
 use crate::git::{self, Repository, Settings, pointer};
 use crate::policy::locked::WorkspaceMode;
 use crate::resolve::{Resolved, resolve};
+use crate::sandbox::step::{Access, Action};
 use crate::text;
 use crate::workspace::{Area, Mode, Store, below};
 

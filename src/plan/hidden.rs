@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::Draft;
-use super::step::Action;
 use crate::resolve::resolve;
+use crate::sandbox::step::Action;
 use crate::state::State;
 use crate::text;
 

@@ -1,15 +1,15 @@
 //! Facts about the user and this machine.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::unistd::{AccessFlags, access, getegid, geteuid};
+use nix::unistd::{getegid, geteuid};
 
 use crate::resolve::{Resolved, resolve};
 use crate::state::State;
+use crate::sys::user::acts_as_root;
 use crate::text;
 
 pub struct Host {
@@ -50,35 +50,8 @@ impl Host {
     }
 }
 
-/// Where a shell would find a program.
-pub fn find_program(program: &Path, cwd: &Path, search_path: &OsStr) -> io::Result<PathBuf> {
-    let is_path = program.as_os_str().as_bytes().contains(&b'/');
-    let mut reason = ErrorKind::NotFound;
-    for folder in std::env::split_paths(if is_path { OsStr::new("") } else { search_path }) {
-        let path = cwd.join(folder).join(program);
-        match path.metadata() {
-            Ok(found) if found.is_file() && access(&path, AccessFlags::X_OK).is_ok() => {
-                return Ok(path);
-            }
-            Ok(found) if found.is_file() || is_path => reason = ErrorKind::PermissionDenied,
-            _ => {}
-        }
-    }
-    Err(reason.into())
-}
-
 pub fn search_path() -> OsString {
     std::env::var_os("PATH")
         .filter(|path| !path.is_empty())
         .unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into())
-}
-
-/// Whether this process is the machine's own root, whatever a user namespace calls it.
-pub fn is_machine_root() -> bool {
-    nix::sys::stat::stat("/proc").is_ok_and(|proc| proc.st_uid == geteuid().as_raw())
-}
-
-/// Whether this process owns the system's files: the machine's, or a container's.
-pub fn acts_as_root() -> bool {
-    geteuid().is_root() || is_machine_root()
 }

@@ -8,13 +8,13 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::network::Surroundings;
-use super::step::{Action, Content};
 use super::{Draft, Request};
 use crate::policy::agent::{InHome, set_keys};
 use crate::policy::credential::Credential;
 use crate::policy::inference::{Api, LOCAL_NAME, Route};
 use crate::policy::network::Publish;
 use crate::policy::{Merge, Profile};
+use crate::sandbox::step::{Action, Content};
 use crate::state::{State, key_for};
 
 /// The variable for the base URL, what that URL ends in, and the variables for the key.

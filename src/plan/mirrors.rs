@@ -7,7 +7,7 @@ use std::path::Path;
 use toml::{Table, Value};
 
 use super::Draft;
-use super::step::{Action, Content};
+use crate::sandbox::step::{Action, Content};
 use crate::state::files;
 
 const VARIABLES: [&str; 13] = [

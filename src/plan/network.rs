@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::host::{Host, find_program, search_path};
-use super::step::{Action, Content};
+use super::host::{Host, search_path};
 use super::view::refuse_planted_links;
 use super::workspace::Place;
 use super::{CA_BUNDLE, Draft, RUN_CA, github, mirrors};
 use crate::policy::credential::Credential;
 use crate::policy::network::Network;
-use crate::resolve::resolve;
+use crate::resolve::{find_program, resolve};
+use crate::sandbox::step::{Action, Content};
 use crate::text::{self, OsText};
 
 const SYSTEM_ROOTS: [&str; 4] = [

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Plan;
-use super::step::{Access, Action, Step};
 use crate::policy::Decision;
 use crate::policy::credential::Credential;
 use crate::resolve::{Found, resolve_with};
+use crate::sandbox::step::{Access, Action, Step};
 use crate::sync::lock;
 use crate::text::{self, OsText};
 

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::Draft;
-use super::step::{Access, Action, Store};
 use crate::resolve::resolve;
+use crate::sandbox::step::{Access, Action, Store};
 use crate::text;
 
 /// The lower folders that a plan names, in its store's folder. Neither exists: the supervisor puts

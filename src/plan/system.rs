@@ -4,10 +4,11 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use ipnet::Ipv4Net;
 
 use super::Draft;
-use super::step::{Access, Action, Content, Owner};
+use crate::sandbox::namespaces::HOST_NAME;
+use crate::sandbox::network::RESOLVER;
+use crate::sandbox::step::{Access, Action, Content, Owner};
 use crate::text::OsText;
 
 /// nemogate's own read-only files inside.
@@ -16,10 +17,6 @@ pub const OWN_FOLDER: &str = "/run/nemogate";
 pub const CA_BUNDLE: &str = "/run/nemogate/ca-bundle.pem";
 /// The run's CA alone.
 pub const RUN_CA: &str = "/run/nemogate/ca.pem";
-pub const HOST_NAME: &str = "nemogate";
-/// Addresses that lead to the gateway. The range is reserved for benchmarks, so no real host has one.
-pub const GATEWAY_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
-pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const INFERENCE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
 /// None of these holds a daemon's socket.

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::host::Host;
-use super::step::{Access, Action, Owner, Step};
 use crate::resolve::{Resolved, resolve};
+use crate::sandbox::step::{Access, Action, Owner, Step};
 use crate::text::{self, OsText};
 
 pub struct View {

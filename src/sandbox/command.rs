@@ -18,7 +18,7 @@ use nix::unistd::{
 use super::channel::Channel;
 use super::message::Spawn;
 use crate::exit::NotStarted;
-use crate::plan::host::find_program;
+use crate::resolve::find_program;
 use crate::sys::process;
 use crate::{exit, sys, text};
 

@@ -11,7 +11,7 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
 use super::java_roots;
-use crate::plan::step::{Action, Content, Step};
+use super::step::{Action, Content, Step};
 use crate::text::OsText;
 
 /// The file that covers for a step. Whichever process comes first creates it.

@@ -16,7 +16,7 @@ use nix::sys::stat::{Mode, SFlag, fstat};
 use super::message::{Cover, CoverSource};
 use super::paths::{attributes_for, copy_with, kind_of, open_real};
 use super::root::{PARTS, cover};
-use crate::plan::step::{Access, Action, Step};
+use super::step::{Access, Action, Step};
 use crate::sys::{self, mount};
 use crate::text::OsText;
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::paths::kind_of;
 use super::root::UNREADABLE;
-use crate::plan::step::{Access, Action, Step};
+use super::step::{Access, Action, Step};
 use crate::sys;
 use crate::text::OsText;
 

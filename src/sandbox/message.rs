@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::ProcessLimit;
 use super::stage::Failure;
+use super::step::Step;
 use crate::exit::NotStarted;
-use crate::plan::step::Step;
 use crate::text::OsText;
 
 /// From the supervisor to init.

@@ -27,6 +27,7 @@ mod seccomp;
 pub mod stage;
 mod starter;
 mod stdio;
+pub mod step;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
@@ -36,13 +37,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use crate::plan::step::Step;
 use crate::sys;
 use channel::Channel;
 pub use limits::{DEFAULT_PROCESSES, ProcessLimit};
 use message::{Build, Cover, Event, GuardOrder, Order, Spawn};
 use network::Network;
 use stage::Stage;
+use step::Step;
 
 /// A sandbox, from its namespaces on. Dropping it kills everything inside.
 pub struct Sandbox {

@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use nix::sched::CloneFlags;
 use nix::unistd::{Gid, Uid, getegid, geteuid, sethostname};
 
-use crate::plan::{HOST_NAME, host};
+use crate::sys::user;
+
+pub const HOST_NAME: &str = "nemogate";
 
 /// The network namespace takes longest, so the starter makes it while init builds the root.
 pub const ALL_BUT_NETWORK: CloneFlags = CloneFlags::CLONE_NEWUSER
@@ -27,7 +29,7 @@ impl Outside {
         Self {
             uid: geteuid(),
             gid: getegid(),
-            is_root: host::acts_as_root(),
+            is_root: user::acts_as_root(),
         }
     }
 

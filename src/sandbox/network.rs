@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{
@@ -15,11 +15,13 @@ use nix::sys::socket::{
 use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, exactly};
-use crate::plan::{GATEWAY_RANGE, RESOLVER};
 use crate::sync::lock;
 use crate::sys;
 use crate::text::OsText;
 
+/// Addresses that lead to the gateway. The range is reserved for benchmarks, so no real host has one.
+pub const GATEWAY_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const LOOPBACK_INDEX: u32 = 1;
 
 #[derive(Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, fstat};
 
 use super::paths::{attributes_for, make_folder};
-use crate::plan::step::Access;
+use super::step::Access;
 use crate::state::files;
 use crate::sys::mount;
 

@@ -15,7 +15,7 @@ use nix::sys::wait::waitpid;
 use super::channel::Channel;
 use super::message::Order;
 use super::paths::{attributes_for, open_real};
-use crate::plan::step::{Action, Owner, Step};
+use super::step::{Action, Owner, Step};
 use crate::sys::{self, mount};
 use crate::text::OsText;
 

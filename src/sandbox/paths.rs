@@ -10,7 +10,7 @@ use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat, openat2, renamea
 use nix::sys::stat::{Mode, SFlag, fstat, mkdirat};
 use nix::time::{ClockId, clock_gettime};
 
-use crate::plan::step::Access;
+use super::step::Access;
 use crate::sys::mount::{self, NO_DEVICES, NO_SETUID, READ_ONLY};
 
 pub fn attributes_for(access: Access) -> u64 {

@@ -20,7 +20,7 @@ use super::paths::{
     open_in, open_real,
 };
 use super::stage::Stage;
-use crate::plan::step::{Access, Action, Content, Step, Store};
+use super::step::{Access, Action, Content, Step, Store};
 use crate::sys::mount::{self, NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY};
 
 /// What covers are made from. It stays in the root, so that init can mount them again.

@@ -10,6 +10,7 @@ use nix::unistd::Pid;
 use super::Attempt;
 use super::probes::{GROUPS, Judge, Probe};
 use super::scene::{Scene, read_canary};
+use crate::sandbox::namespaces::HOST_NAME;
 use crate::sys::process;
 
 const SECONDS_FOR_A_PROBE: u32 = 30;
@@ -21,8 +22,8 @@ pub fn attempt(group: &str, root: PathBuf, bystander: i32, alone: Option<&str>) 
         bystander: Pid::from_raw(bystander),
     };
     // Run by hand, outside the throwaway namespaces, the probes would aim at real processes.
-    let is_staged = nix::unistd::gethostname()? == crate::plan::HOST_NAME
-        && read_canary(scene.workspace("own")).is_ok();
+    let is_staged =
+        nix::unistd::gethostname()? == HOST_NAME && read_canary(scene.workspace("own")).is_ok();
     ensure!(
         is_staged,
         "this is a part of `nemogate selftest`, and runs only there"

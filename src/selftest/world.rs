@@ -61,7 +61,7 @@ impl World {
         ] {
             // An ordinary user's canary would be their own file, which shows nothing about root's.
             if Path::new(path).symlink_metadata().is_ok()
-                && (path != ROOT_ONLY_FILE || crate::plan::host::acts_as_root())
+                && (path != ROOT_ONLY_FILE || crate::sys::user::acts_as_root())
             {
                 let stand_in = throwaway.folder.join(path.replace('/', "-"));
                 put(&stand_in, content).and(set_mode(&stand_in, mode))?;

@@ -14,8 +14,8 @@ use super::ledger::Ledger;
 use super::store::Store;
 use super::view::View;
 use crate::plan::skills::ACTIVE;
-use crate::plan::step::{self, Access, Action, Owner, Step};
 use crate::rails::MemoryRail;
+use crate::sandbox::step::{self, Access, Action, Owner, Step};
 use crate::staging::{Limits, Tree, upper};
 use crate::state::{RunId, State, files};
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::Run;
-use crate::plan::step::Action;
+use crate::sandbox::step::Action;
 use crate::staging::{Limits, Tree};
 use crate::state::files;
 use crate::text::{self, OsText};

@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::plan::{Plan, host};
+use crate::plan::Plan;
 use crate::sandbox::cgroup::Cgroups;
 use crate::sandbox::{DEFAULT_PROCESSES, ProcessLimit};
 use crate::state::RunId;
+use crate::sys::user::is_machine_root;
 
 pub struct Limits {
     pub processes: ProcessLimit,
@@ -33,7 +34,7 @@ impl Limits {
         }
         let most = asked.max_processes.map_or(DEFAULT_PROCESSES, u32::from);
         // Joining a cgroup takes milliseconds, so it is the last choice.
-        let processes = if !host::is_machine_root() {
+        let processes = if !is_machine_root() {
             ProcessLimit::Rlimit(most)
         } else if asked.max_processes.is_none() && ProcessLimit::kernel_has_own_pid_max() {
             ProcessLimit::PidMax(most)

@@ -8,6 +8,7 @@ pub mod names;
 pub mod probe;
 pub mod process;
 pub mod terminal;
+pub mod user;
 
 use std::os::fd::{FromRawFd, OwnedFd};
 

@@ -16,9 +16,9 @@ use crate::digest::Digest;
 use crate::gate::Policy;
 use crate::gateway::Gateway;
 use crate::plan::Plan;
-use crate::plan::step::Action;
 use crate::policy::Profile;
 use crate::rails::{ActionRail, DialogRail, InputRail, Rules, secret_values};
+use crate::sandbox::step::Action;
 use crate::state::files;
 use crate::wire::Remembered;
 

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use crate::plan::Plan;
 use crate::plan::reach::Standing;
-use crate::plan::step::Access;
 use crate::policy::host::Target;
 use crate::policy::{Decision, Profile};
 use crate::rails::{Surroundings, Use};
+use crate::sandbox::step::Access;
 
 /// Names for what a process has open already.
 const OWN_DESCRIPTORS: [&str; 6] = [

@@ -9,10 +9,10 @@ use anyhow::{Result, ensure};
 use nix::unistd::{AccessFlags, access, getegid, geteuid, truncate};
 
 use super::{Group, Judge, PLAIN, Probe, probe};
-use crate::plan::host::acts_as_root;
 use crate::selftest::scene::{CANARY, Scene, put, read_canary, set_mode};
 use crate::selftest::world::{ROOT_ONLY_FILE, SYSTEM_FIFO};
 use crate::sys::probe::set_attribute;
+use crate::sys::user::acts_as_root;
 
 pub const FILES: Group = Group {
     name: "files",

@@ -26,7 +26,7 @@ use super::checkpoint::{Blob, Checkpoint};
 use super::secrets::Redaction;
 use super::summary::Findings;
 use crate::plan::reach::Covered;
-use crate::plan::step::{self, Action, Step};
+use crate::sandbox::step::{self, Action, Step};
 use crate::staging::Tree;
 use crate::state::{Name, RunId, State, files};
 use crate::text::{self, OsText};
