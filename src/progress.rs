@@ -1,6 +1,6 @@
 //! Progress of a long copy, on standard error. A short one prints nothing.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -98,7 +98,7 @@ impl Progress {
             size(bytes),
             size(self.bytes)
         );
-        let _ = io::stderr().write_all(line.as_bytes());
+        crate::spool::to_stderr(line.as_bytes());
     }
 }
 

@@ -3,7 +3,6 @@
 use std::borrow::{Borrow, Cow};
 use std::ffi::{OsStr, OsString};
 use std::fmt;
-use std::io::Write;
 use std::ops::Deref;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -76,8 +75,7 @@ pub fn counted(count: usize, what: &str) -> String {
 /// Tells the operator something, on standard error.
 pub fn say(message: impl fmt::Display) {
     let message = format!("nemogate: {}\n", block(&message.to_string()));
-    // A closed standard error must not stop the clean-up of a run.
-    let _ = std::io::stderr().write_all(message.as_bytes());
+    crate::spool::to_stderr(message.as_bytes());
 }
 
 /// A path, argument or variable that need not be UTF-8. In JSON it is a string if it can be, and

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::fs;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 
 use crate::sandbox::paths::open_real;
 use crate::sandbox::stage::Stage;
-use crate::sandbox::{namespaces, network};
+use crate::sandbox::{namespaces, netlink, network};
 use crate::supervisor::diagnosis;
 use crate::sys::{self, process};
 use crate::{exit, text};
@@ -104,8 +104,8 @@ impl Throwaway {
 
     /// Makes these addresses lead to this namespace's own listeners.
     pub fn claim_addresses(&self, range: ipnet::IpNet) -> Result<()> {
-        Ok(network::add_route(
-            &self.netlink,
+        Ok(netlink::add_route(
+            self.netlink.as_fd(),
             range.network(),
             range.prefix_len(),
         )?)

@@ -33,7 +33,7 @@ pub struct Learn {
 type Hosts = BTreeMap<String, BTreeSet<u16>>;
 
 impl Learn {
-    pub fn run(self, state: State) -> Result<u8> {
+    pub fn run(self) -> Result<u8> {
         let mut request = self.options.into_request(self.command)?;
         ensure!(
             !request.unsandboxed && !request.detach,
@@ -46,6 +46,7 @@ impl Learn {
             request.flags.filesystem.home = Some(HomeMode::Temporary);
         }
         let prepared = supervisor::prepare(&request)?;
+        let state = super::open_state()?;
         let (plan, blueprint) = asking_for_trust(&state, || request.plan(&state))?;
         let project = plan
             .workspace

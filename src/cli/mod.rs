@@ -135,9 +135,10 @@ pub fn main() -> u8 {
         .is_some_and(|verb| ["run", "apply", "exec"].iter().any(|own| verb == *own));
     // Started before the arguments are parsed, the kernel's work overlaps with that too, and init's
     // memory stays small. If it fails, `run` tries again and says why.
-    let prepared = run::is_plain()
-        .then(|| supervisor::prepare(&Default::default()).ok())
-        .flatten();
+    let mut prepared = None;
+    if run::is_plain() {
+        prepared = supervisor::prepare(&Default::default()).ok();
+    }
     let command = match parse() {
         Ok(command) => command,
         Err(error) => {
@@ -154,13 +155,14 @@ pub fn main() -> u8 {
             };
         }
     };
-    dispatch(command, prepared).unwrap_or_else(|error| {
+    let status = dispatch(command, prepared).unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) {
             exit::CLOSED_PIPE
         } else {
             exit::NotStarted::of(error).report()
         }
-    })
+    });
+    crate::spool::finish(status)
 }
 
 /// Describing every verb to the parser takes a tenth of a launch, so `run` is parsed by itself.
@@ -179,18 +181,25 @@ fn documented() -> clap::Command {
 }
 
 fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
-    // One has no state folder, and the other works for a run that is alive.
     let command = match command {
+        // One has no state folder, and the other works for a run that is alive.
         Command::Agent(agent) => return agent.run(),
         Command::ActionSandbox => return crate::supervisor::actions::supervise_one(),
+        // These fork init before they open the state, which may load the signing key.
+        Command::Run(run) => return run.run(prepared),
+        Command::Apply(apply) => return apply.run(),
+        Command::Profile(profile::Profile::Learn(learn)) => return learn.run(),
         other => other,
     };
-    let state = State::locate()?;
-    let recovered = crate::workspace::transaction::finish_interrupted(&state);
-    match (
-        recovery::finish_crashed_runs(&state).and(recovered),
-        &command,
+    // These make user namespaces or stand for an agent, and load no key.
+    if !matches!(
+        command,
+        Command::Selftest(_) | Command::Probe(_) | Command::Lab(_) | Command::LabAgent
     ) {
+        crate::sys::process::forbid_dumps()?;
+    }
+    let state = State::locate()?;
+    match (recover(&state), &command) {
         // These are how the operator finds the cause, such as a full disk, and removes it.
         (
             Err(error),
@@ -206,8 +215,6 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         (finished, _) => finished?,
     }
     match command {
-        Command::Run(run) => return run.run(state, prepared),
-        Command::Apply(apply) => return apply.run(state),
         Command::Exec(exec) => return exec.run(&state),
         Command::Policy(policy) => policy.run(&state),
         Command::Approvals(approvals) => approvals.run(&state),
@@ -215,7 +222,9 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         Command::Deny(deny) => deny.run(&state),
         Command::Console(console) => console.run(&state),
         Command::Receipt(receipt) => receipt.run(&state),
-        Command::Agent(_) | Command::ActionSandbox => unreachable!("they were run above"),
+        Command::Agent(_) | Command::ActionSandbox | Command::Run(_) | Command::Apply(_) => {
+            unreachable!("they were run above")
+        }
         Command::Log(log) => log.run(&state),
         Command::Skills(skills) => skills.run(&state),
         Command::Taint(taint) => taint.run(&state),
@@ -239,4 +248,16 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         Command::Probe(probe) => probe.run(),
     }
     .map(|()| 0)
+}
+
+/// Finishes what interrupted commands and crashed runs have left.
+fn recover(state: &State) -> Result<()> {
+    let recovered = crate::workspace::transaction::finish_interrupted(state);
+    recovery::finish_crashed_runs(state).and(recovered)
+}
+
+fn open_state() -> Result<State> {
+    let state = State::locate()?;
+    recover(&state)?;
+    Ok(state)
 }

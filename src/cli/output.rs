@@ -1,31 +1,29 @@
 //! Writing to standard output, and asking the operator.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::text;
+use crate::{spool, text, wait};
 
 /// Prints text and a line break. Control characters are shown, not obeyed.
 pub fn print(message: impl Display) -> Result<()> {
     let message = message.to_string();
-    Ok(writeln!(
-        io::stdout(),
-        "{}",
-        text::block(message.trim_end_matches('\n'))
-    )
-    .map_err(ClosedOutput)?)
+    print_line(&text::block(message.trim_end_matches('\n')))
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(
-        io::stdout(),
-        "{}",
-        text::safe_json(&serde_json::to_string_pretty(value)?)
-    )
-    .map_err(ClosedOutput)?)
+    print_line(&text::safe_json(&serde_json::to_string_pretty(value)?))
+}
+
+fn print_line(safe_text: &str) -> Result<()> {
+    // What a run has left to say comes first.
+    spool::flush_while_read();
+    let line = format!("{safe_text}\n");
+    Ok(spool::write_all(io::stdout().as_fd(), line.as_bytes()).map_err(ClosedOutput)?)
 }
 
 /// Prints a signed line of the log. A genuine one has nothing to escape, so it comes out unchanged.
@@ -91,7 +89,11 @@ pub fn confirm(question: impl Display) -> Result<bool> {
 pub fn prompt(question: impl Display) -> Result<String> {
     // Keys that were typed ahead are no answer to a question that was not yet on the screen.
     nix::sys::termios::tcflush(io::stdin(), nix::sys::termios::FlushArg::TCIFLUSH)?;
-    write!(io::stderr(), "{} ", text::block(&question.to_string()))?;
+    spool::flush_while_read();
+    let question = format!("{} ", text::block(&question.to_string()));
+    spool::write_all(io::stderr().as_fd(), question.as_bytes())?;
+    // Another program may have left the terminal non-blocking.
+    wait::until_readable([io::stdin().as_fd()], None)?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     Ok(answer.trim().to_lowercase())

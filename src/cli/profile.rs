@@ -53,7 +53,7 @@ pub struct Origin {
 impl Profile {
     pub fn run(self, state: &State) -> Result<u8> {
         match self {
-            Self::Learn(learn) => return learn.run(state.clone()),
+            Self::Learn(_) => unreachable!("it is run before the state is opened"),
             Self::List(origin) => list(state, &origin),
             Self::Schema => print_json(
                 &SchemaSettings::draft07()

@@ -8,8 +8,8 @@ use clap::{Args, Parser};
 
 use super::options::{Options, asking_for_trust};
 use crate::digest::Digest;
+use crate::plan::Request;
 use crate::plan::saved::Saved;
-use crate::state::State;
 use crate::supervisor::{self, Prepared};
 
 #[derive(Parser)]
@@ -34,9 +34,10 @@ pub fn is_plain() -> bool {
 }
 
 impl Run {
-    pub fn run(self, state: State, prepared: Option<Prepared>) -> Result<u8> {
+    pub fn run(self, prepared: Option<Prepared>) -> Result<u8> {
         let request = self.options.into_request(self.command)?;
         let prepared = prepared.map_or_else(|| supervisor::prepare(&request), Ok)?;
+        let state = super::open_state()?;
         let (plan, blueprint) = asking_for_trust(&state, || request.plan(&state))?;
         prepared.run(state, plan, blueprint)
     }
@@ -55,10 +56,16 @@ pub struct Apply {
 }
 
 impl Apply {
-    pub fn run(self, state: State) -> Result<u8> {
-        let (plan, blueprint) = asking_for_trust(&state, || {
-            Saved::read(&std::path::absolute(&self.file)?)?.plan_again(&state, self.digest)
+    pub fn run(self) -> Result<u8> {
+        let saved = Saved::read(&std::path::absolute(&self.file)?)?;
+        let prepared = supervisor::prepare(&Request {
+            detach: saved.asks_to_detach(),
+            unsandboxed: self.unsandboxed,
+            ..Request::default()
         })?;
+        let state = super::open_state()?;
+        let plan_again = || saved.plan_again(&state, self.digest);
+        let (plan, blueprint) = asking_for_trust(&state, plan_again)?;
         ensure!(
             self.unsandboxed || !plan.request.unsandboxed,
             "this plan runs with no sandbox, which no file can ask for; `apply --unsandboxed` does"
@@ -67,6 +74,6 @@ impl Apply {
             !self.unsandboxed || plan.request.unsandboxed,
             "this plan was not made with --unsandboxed"
         );
-        supervisor::prepare(&plan.request)?.run(state, plan, blueprint)
+        prepared.run(state, plan, blueprint)
     }
 }

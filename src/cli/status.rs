@@ -35,7 +35,7 @@ impl Status {
             })
         };
         let mut status = read()?;
-        if let Err(error) = status.observe(state) {
+        if let Err(error) = status.observe(state, std::time::Duration::from_secs(3)) {
             // It may have ended just now.
             status = read()?;
             if status.is_running() {

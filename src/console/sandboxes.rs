@@ -13,6 +13,8 @@ use crate::supervisor::status::Status;
 const ENDED_SHOWN: usize = 4;
 /// Observing a run reads all of `/proc`.
 const OBSERVE_EVERY: Duration = Duration::from_secs(2);
+/// The whole page waits for each run that is asked.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Sandboxes(HashMap<RunId, (Instant, Value)>);
@@ -36,10 +38,8 @@ impl Panel for Sandboxes {
     }
 
     fn view(&mut self, state: &State) -> Result<Value> {
-        let ((live, ended), mut known) = (
-            recent_runs(state, ENDED_SHOWN)?,
-            std::mem::take(&mut self.0),
-        );
+        let (live, ended) = recent_runs(state, ENDED_SHOWN)?;
+        let mut known = std::mem::take(&mut self.0);
         let mut shown = Vec::new();
         for run in live.iter().chain(&ended) {
             let is_current = |(at, seen): &(Instant, Value)| {
@@ -60,8 +60,8 @@ impl Panel for Sandboxes {
 
 fn look(state: &State, run: &RunId) -> Option<Value> {
     let mut status = Status::of(state, run).ok()??;
-    // One that is suspended is shown without its layers.
-    let _ = status.observe(state);
+    // One that is suspended or busy is shown without its layers.
+    let _ = status.observe(state, PATIENCE);
     let mut shown = json!(status);
     shown["how"] = json!(status.end.map(|end| end.to_string()));
     Some(shown)

@@ -34,13 +34,14 @@ fn variables(api: Api) -> (&'static str, &'static str, &'static [&'static str]) 
     }
 }
 
-/// Applies `--route` and what this host has, so that the policy says what will happen.
+/// Applies `--route` and what this host has, so that the policy says what will happen. Gives the
+/// ports that it has published for a login.
 pub(super) fn settle(
     policy: &mut Profile,
     around: &Surroundings,
     state: &State,
     request: &Request,
-) -> Result<()> {
+) -> Result<Vec<Publish>> {
     request
         .routes
         .iter()
@@ -73,14 +74,15 @@ pub(super) fn settle(
     let ports = policy.agent.login_ports.iter().map(|port| port.get());
     let free =
         ports.filter(|&port| logs_in() && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok());
-    let callbacks = free
+    let callbacks: Vec<Publish> = free
         .map(|port| Publish {
             outside: port,
             inside: port,
         })
+        .filter(|callback| !policy.network.publish.contains(callback))
         .collect();
-    policy.network.publish.merge(callbacks);
-    Ok(())
+    policy.network.publish.merge(callbacks.clone());
+    Ok(callbacks)
 }
 
 fn is_absent(key: &Credential) -> bool {

@@ -31,6 +31,7 @@ use crate::blueprint::{self, Identity, Verified};
 use crate::digest::Digest;
 use crate::policy::Profile;
 use crate::policy::inference::RouteFlag;
+use crate::policy::network::Publish;
 use crate::sandbox::step::{self, Step};
 use crate::state::{Name, State};
 use crate::text::OsText;
@@ -86,6 +87,9 @@ pub struct Plan {
     /// What the guard covers there, by absolute path. That depends on the files, and changes while a run lives.
     #[serde(skip)]
     pub covered: Arc<Mutex<BTreeMap<std::path::PathBuf, reach::Covered>>>,
+    /// The policy's published ports that are there only for the agent's login.
+    #[serde(skip)]
+    pub login_ports: Vec<Publish>,
     /// What the operator should hear before the command starts.
     pub notices: Vec<String>,
 }
@@ -149,7 +153,7 @@ impl Plan {
         mut loaded: profiles::Loaded,
     ) -> Result<Self> {
         let around = network::Surroundings::of(host, place, &loaded.writable);
-        inference::settle(&mut loaded.policy, &around, state, request)?;
+        let login_ports = inference::settle(&mut loaded.policy, &around, state, request)?;
         if !request.unsandboxed {
             around.settle(&mut loaded.policy.network)?;
         }
@@ -208,6 +212,7 @@ impl Plan {
             steps: view.into_steps(),
             guarded,
             covered: Arc::default(),
+            login_ports,
             notices,
         })
     }

@@ -39,7 +39,7 @@ pub struct Loaded {
 }
 
 /// A profile or plan that the operator gave by path.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct OperatorFile {
     pub path: Resolved,
     pub bytes: Vec<u8>,

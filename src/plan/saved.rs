@@ -37,7 +37,11 @@ impl Saved {
         Ok(Self { file, plan })
     }
 
-    pub fn plan_again(self, state: &State, pinned: Option<Digest>) -> Result<(Plan, Verified)> {
+    pub fn asks_to_detach(&self) -> bool {
+        self.plan["request"]["detach"] == true
+    }
+
+    pub fn plan_again(&self, state: &State, pinned: Option<Digest>) -> Result<(Plan, Verified)> {
         let (shown, digest) = (text::path(&self.file.path.real), self.file.digest());
         ensure!(
             pinned.is_none_or(|pinned| pinned == digest),
@@ -68,6 +72,7 @@ impl Saved {
                 .map(|place| place.project),
         );
         self.file
+            .clone()
             .require_trust(state, &writable, pinned.as_slice())?;
         Ok((plan, blueprint))
     }

@@ -1,10 +1,11 @@
 //! Limits on memory and processes, in a cgroup that the user may write: version 2, or else version 1.
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+
+use crate::channel::Descriptor;
 
 const MOUNTED_AT: &str = "/sys/fs/cgroup";
 /// What a cgroup beside our own takes over from it, so that moving there lifts no limit.
@@ -21,24 +22,22 @@ const INHERITED: [&str; 7] = [
 /// A run's cgroups, which are removed when this is dropped.
 #[derive(Default)]
 pub struct Cgroups {
-    folders: Vec<(PathBuf, File)>,
+    /// Each with its `cgroup.procs`.
+    folders: Vec<(PathBuf, Descriptor)>,
 }
 
 impl Cgroups {
     pub fn limit_memory(&mut self, name: &str, bytes: u64) -> Result<()> {
         let folder = self.folder_with("memory", name)?;
-        let (limit, swap) = match folder.join("memory.max").exists() {
-            true => ("memory.max", ("memory.swap.max", 0)),
-            false => (
-                "memory.limit_in_bytes",
-                ("memory.memsw.limit_in_bytes", bytes),
-            ),
-        };
-        lower(&folder.join(limit), bytes)?;
-        if folder.join(swap.0).exists() {
-            lower(&folder.join(swap.0), swap.1)?;
+        let is_unified = folder.join("memory.max").exists();
+        if is_unified {
+            lower(&folder.join("memory.max"), bytes)?;
+            lower_if_present(&folder.join("memory.swap.max"), 0)
+        } else {
+            lower(&folder.join("memory.limit_in_bytes"), bytes)?;
+            // This one counts memory and swap together.
+            lower_if_present(&folder.join("memory.memsw.limit_in_bytes"), bytes)
         }
-        Ok(())
     }
 
     pub fn limit_processes(&mut self, name: &str, most: u32) -> Result<()> {
@@ -50,10 +49,10 @@ impl Cgroups {
     }
 
     /// The files to write to, to join them.
-    pub fn doors(&self) -> Vec<BorrowedFd<'_>> {
+    pub fn procs_fds(&self) -> Vec<Descriptor> {
         self.folders
             .iter()
-            .map(|(_, members)| members.as_fd())
+            .map(|(_, procs)| procs.clone())
             .collect()
     }
 
@@ -78,33 +77,31 @@ impl Cgroups {
 
     fn folder_with(&mut self, controller: &str, name: &str) -> Result<PathBuf> {
         let is_unified = Path::new(MOUNTED_AT).join("cgroup.controllers").exists();
-        // In version 2 a process is in one cgroup only, so all controllers must share it.
-        let shared = self
-            .folders
-            .first()
-            .filter(|_| is_unified)
-            .and_then(|(folder, _)| folder.parent())
-            .map(Path::to_owned);
         let own = own_cgroup(controller, is_unified)?;
-        for parent in shared.map_or_else(
-            || parents(own.as_deref(), is_unified),
-            |parent| vec![parent],
-        ) {
-            let folder = parent.join(name);
-            if is_unified && !hands_down(&parent, controller) {
+        let candidates = match self.paths().next().and_then(Path::parent) {
+            // In version 2 a process is in one cgroup only, so all controllers must share it.
+            Some(shared) if is_unified => vec![shared.to_owned()],
+            _ => parents(own.as_deref(), is_unified),
+        };
+        for parent in candidates {
+            if is_unified && enable_controller(&parent, controller).is_err() {
                 continue;
-            } else if self.paths().any(|made| made == folder) {
-                return Ok(folder);
-            } else if fs::create_dir(&folder).is_ok() {
-                let members = File::options()
-                    .write(true)
-                    .open(folder.join("cgroup.procs"))?;
-                self.folders.push((folder.clone(), members));
-                if let Some(own) = own.filter(|own| *own != parent) {
-                    inherit_limits(&own, &folder)?;
-                }
+            }
+            let folder = parent.join(name);
+            if self.paths().any(|made| made == folder) {
                 return Ok(folder);
             }
+            if fs::create_dir(&folder).is_err() {
+                continue;
+            }
+            let procs = File::options()
+                .write(true)
+                .open(folder.join("cgroup.procs"))?;
+            self.folders.push((folder.clone(), procs.into()));
+            if let Some(own) = own.filter(|own| *own != parent) {
+                inherit_limits(&own, &folder)?;
+            }
+            return Ok(folder);
         }
         bail!(
             "no cgroup with the {controller} controller is yours to write; `systemd-run --user --scope nemogate ...` starts it in one"
@@ -118,6 +115,13 @@ fn lower(limit: &Path, most: u64) -> Result<()> {
         .parse()
         .unwrap_or(u64::MAX);
     Ok(fs::write(limit, most.min(present).to_string())?)
+}
+
+fn lower_if_present(limit: &Path, most: u64) -> Result<()> {
+    if limit.exists() {
+        lower(limit, most)?;
+    }
+    Ok(())
 }
 
 fn inherit_limits(own: &Path, folder: &Path) -> Result<()> {
@@ -167,11 +171,14 @@ fn may_have_children(folder: &Path) -> bool {
         || fs::read(folder.join("cgroup.procs")).is_ok_and(|members| members.is_empty())
 }
 
-fn hands_down(parent: &Path, controller: &str) -> bool {
+/// Makes a controller available to the children of `parent`.
+fn enable_controller(parent: &Path, controller: &str) -> std::io::Result<()> {
     let control = parent.join("cgroup.subtree_control");
-    fs::read_to_string(&control)
-        .is_ok_and(|enabled| enabled.split_whitespace().any(|name| name == controller))
-        || fs::write(control, format!("+{controller}")).is_ok()
+    let enabled = fs::read_to_string(&control).unwrap_or_default();
+    if enabled.split_whitespace().any(|name| name == controller) {
+        return Ok(());
+    }
+    fs::write(control, format!("+{controller}"))
 }
 
 impl Drop for Cgroups {

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail};
@@ -15,7 +15,7 @@ use super::step::{Action, Content, Step};
 use crate::text::OsText;
 
 /// The file that covers for a step. Whichever process comes first creates it.
-pub fn open_part(parts: &OwnedFd, index: usize) -> nix::Result<File> {
+pub fn open_part(parts: BorrowedFd, index: usize) -> nix::Result<File> {
     openat(
         parts,
         &*index.to_string(),
@@ -33,7 +33,7 @@ pub fn write_text(mut file: File, content: &Content) -> Result<()> {
 }
 
 /// `added` is the run's CA and any other roots, in PEM.
-pub fn write_roots(parts: &OwnedFd, steps: &[Step], added: &str) -> Result<()> {
+pub fn write_roots(parts: BorrowedFd, steps: &[Step], added: &str) -> Result<()> {
     for (index, step) in steps.iter().enumerate() {
         let write = |system: &Option<OsText>, for_java| {
             write_one(open_part(parts, index)?, system.as_deref(), added, for_java)

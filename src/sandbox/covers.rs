@@ -85,10 +85,11 @@ impl Covers {
         for folder in folders {
             match open(folder, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()) {
                 Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP) => {}
-                opened => watches.push(
-                    opened
-                        .and_then(|folder| sys::fd::notify_of_entries(&folder).map(|()| folder))?,
-                ),
+                opened => {
+                    let folder = opened?;
+                    sys::fd::notify_of_entries(&folder)?;
+                    watches.push(folder);
+                }
             }
         }
         self.watches = watches;
@@ -205,17 +206,15 @@ fn guarded_mount(wanted: &Cover, target: &OwnedFd) -> nix::Result<()> {
             _ => fixed(Action::Empty)?,
         },
     };
-    let shared = |path| {
-        Some((
-            path,
-            mount::copy(open_real(path).ok().filter(is_folder)?).ok()?,
-        ))
-    };
-    let kept: Vec<(&Path, OwnedFd)> = wanted
-        .keep
-        .iter()
-        .filter_map(|path| shared(&**path))
-        .collect();
+    // Copied first, since the cover hides them.
+    let mut kept = Vec::new();
+    for path in &wanted.keep {
+        if let Some(folder) = open_real(path).ok().filter(is_folder)
+            && let Ok(tree) = mount::copy(folder)
+        {
+            kept.push((path, tree));
+        }
+    }
     mount::attach(mount, target)?;
     for (path, tree) in kept {
         if let Some(place) = open_real(path).ok().filter(is_folder) {

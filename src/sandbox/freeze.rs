@@ -1,69 +1,62 @@
 //! Stopping every process inside for a moment, so that a shell's job control does not notice.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
+use crate::procfs::{self, Process};
+
+const INIT: Pid = Pid::from_raw(1);
 /// A process that waits for a slow disk stops as soon as it has done so.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 
+/// For init alone. The kernel holds forks back meanwhile, so none can slip through.
+pub fn signal_everyone_else(signal: Signal) {
+    let _ = kill(Pid::from_raw(-1), signal);
+}
+
 pub struct Frozen {
     /// These had been stopped already, and stay so.
-    stopped_before: BTreeSet<i32>,
+    stopped_before: BTreeSet<Pid>,
 }
 
 impl Frozen {
     /// Parents stop before their children, and so do not see them stop.
     pub fn all() -> Self {
-        let stopped_before = processes()
-            .into_iter()
-            .filter(|pid| state_of(*pid) == Some('T'))
-            .collect();
+        let stopped = procfs::processes().into_iter().filter(Process::is_stopped);
+        let stopped_before = stopped.map(|process| process.pid).collect();
         let deadline = Instant::now() + LONGEST_WAIT;
-        let wait_for = |pid: i32| {
-            while matches!(state_of(pid), Some('R' | 'S')) && Instant::now() < deadline {
-                std::thread::yield_now();
-            }
-        };
-        for pid in processes() {
-            let _ = kill(Pid::from_raw(pid), Signal::SIGSTOP);
-            wait_for(pid);
+        for pid in all_but_init() {
+            let _ = kill(pid, Signal::SIGSTOP);
+            wait_for_stop(pid, deadline);
         }
-        // The kernel holds forks back while it signals everyone, so none can slip through.
-        let _ = kill(EVERYONE_ELSE, Signal::SIGSTOP);
-        processes().into_iter().for_each(wait_for);
+        signal_everyone_else(Signal::SIGSTOP);
+        for pid in all_but_init() {
+            wait_for_stop(pid, deadline);
+        }
         Self { stopped_before }
     }
 
     /// Children go on before their parents, for the same reason.
     pub fn thaw(self) {
-        for pid in processes()
-            .into_iter()
-            .rev()
-            .filter(|pid| !self.stopped_before.contains(pid))
-        {
-            let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+        for pid in all_but_init().rev() {
+            if !self.stopped_before.contains(&pid) {
+                let _ = kill(pid, Signal::SIGCONT);
+            }
         }
     }
 }
 
-/// All but init, oldest first.
-fn processes() -> Vec<i32> {
-    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let mut pids: Vec<i32> = names
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|pid| *pid != 1)
-        .collect();
-    pids.sort_unstable();
-    pids
+/// Oldest first.
+fn all_but_init() -> impl DoubleEndedIterator<Item = Pid> {
+    procfs::pids().into_iter().filter(|pid| *pid != INIT)
 }
 
-fn state_of(pid: i32) -> Option<char> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = memchr::memrchr(b')', &stat)?;
-    stat.get(after_name + 2).map(|state| char::from(*state))
+fn wait_for_stop(pid: Pid, deadline: Instant) {
+    let has_yet_to_stop = || Process::read(pid).is_some_and(|process| process.is_interruptible());
+    while has_yet_to_stop() && Instant::now() < deadline {
+        std::thread::yield_now();
+    }
 }

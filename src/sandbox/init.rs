@@ -1,342 +1,325 @@
-//! Pid 1: sets the sandbox up, then reaps, forwards signals and keeps covers in place.
+//! Pid 1 once the sandbox is built: it starts commands, reaps, forwards signals and keeps covers in place.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::read_to_string;
-use std::os::fd::{AsFd, OwnedFd};
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use anyhow::{Result, bail};
-use nix::fcntl::{OFlag, open};
-use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::stat::{Mode, umask};
-use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use nix::unistd::Pid;
 
-use super::channel::{Channel, exactly};
 use super::covers::Covers;
-use super::freeze::Frozen;
-use super::message::{Enforced, Event, GuardOrder, Order, Progress, Spawn, Steer};
-use super::namespaces::Outside;
-use super::owners::Mapped;
-use super::placement::{self, Placement};
-use super::root::Root;
-use super::stage::{Failure, Stage};
-use super::starter::{Lock, Starter};
-use super::{command, landlock, network, stdio};
+use super::freeze::{Frozen, signal_everyone_else};
+use super::job::{Job, Stragglers};
+use super::message::{
+    Done, Enforced, FromInit, GuardOrder, Progress, Spawn, Steer, Streams, ToInit,
+};
+use super::network::{self, ToGateway};
+use super::stage::Stage;
+use super::starter::Starter;
+use super::stdio;
+use crate::channel::{Channel, Descriptor};
 use crate::exit::NotStarted;
-use crate::sys::{self, process};
+use crate::sys::process;
 use crate::text::OsText;
-use crate::wait;
+use crate::wait::WaitSet;
 
-const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
-
-#[derive(Clone, Copy)]
-pub struct Channels<'a> {
-    pub supervisor: &'a Channel,
-    pub network: &'a Channel,
-    pub guard: &'a Channel,
+pub struct Channels {
+    pub supervisor: Channel<FromInit, ToInit>,
+    pub gateway: ToGateway,
+    pub guard: Channel<Done, GuardOrder>,
 }
 
-struct Init<'a> {
-    supervisor: &'a Channel,
-    network: &'a Channel,
-    guard: &'a Channel,
-    netlink: OwnedFd,
+/// Waits for the next order during set-up. A supervisor that gives up has an error of its own to
+/// report, so init then ends without a word.
+pub fn next_order(supervisor: &Channel<FromInit, ToInit>) -> Result<ToInit> {
+    match supervisor.receive()? {
+        Some(order) => Ok(order),
+        None => process::exit(0),
+    }
+}
+
+pub struct Init<'a> {
+    channels: &'a Channels,
     starter: Starter,
-    /// Until the starter has said that it is locked: the steps that are not mapped, for the report of that.
-    locking: Option<Vec<OsText>>,
+    netlink: Descriptor,
     covers: Covers,
+    /// System folders whose mounts could not hide root's ownership. The supervisor is told.
+    unmapped: Vec<OsText>,
     /// The first is the one that the sandbox ends with.
     jobs: Vec<Job>,
-    /// Init's list in `/proc`, opened while a command starts and not after it has ended.
+    /// Earliest deadline first.
+    stragglers: VecDeque<Stragglers>,
+    /// Init's list in `/proc`. Opening it is slow, so that is done while the first command starts.
     children: Option<File>,
-    /// The supervisor is suspended.
-    is_frozen: bool,
+    supervisor_is_suspended: bool,
     frozen_for_guard: Option<Frozen>,
 }
 
-struct Job {
-    pid: Pid,
-    session: Channel,
-    /// A stop is reported once, so that a command cannot fill the channel and hold init up.
-    is_stopped: bool,
+enum Source {
+    Session(Pid),
+    Guard,
+    Supervisor,
+    Gateway,
+    Signals,
+    GraceIsOver,
 }
 
-impl Job {
-    fn report_stop(&mut self) {
-        if !std::mem::replace(&mut self.is_stopped, true) {
-            let _ = self.session.send(&Progress::Stopped, &[]);
+impl<'a> Init<'a> {
+    pub fn new(
+        channels: &'a Channels,
+        starter: Starter,
+        netlink: Descriptor,
+        covers: Covers,
+        unmapped: Vec<OsText>,
+    ) -> Self {
+        Self {
+            channels,
+            starter,
+            netlink,
+            covers,
+            unmapped,
+            jobs: Vec::new(),
+            stragglers: VecDeque::new(),
+            children: None,
+            supervisor_is_suspended: false,
+            frozen_for_guard: None,
         }
     }
-}
 
-pub fn main(channels: Channels, outside: Outside, placement: Placement) -> ! {
-    if let Err(error) =
-        set_up(channels, outside, placement).and_then(|init| init.map_or(Ok(()), Init::serve))
-    {
-        let _ = channels
-            .supervisor
-            .send(&Event::Failed(Failure::of(Stage::Supervise, error)), &[]);
-    }
-    process::exit(0)
-}
-
-/// Gives `None` if the supervisor gave up before it had a plan.
-fn set_up(
-    channels: Channels<'_>,
-    outside: Outside,
-    placement: Placement,
-) -> Result<Option<Init<'_>>> {
-    let Channels {
-        supervisor,
-        network,
-        guard,
-    } = channels;
-    // If the supervisor is dead already, its closed channel ends init instead.
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    SigSet::all().thread_set_mask()?;
-    setsid()?;
-    Stage::Descriptors.run(|| keep_only(channels))?;
-    let starter = Starter::fork(network, outside.is_root)?;
-    Stage::Identity.run(|| outside.enter())?;
-    prctl::set_dumpable(false)?;
-    umask(Mode::empty());
-    let mut root = Stage::Mounts.layer(|| Root::prepare().map(Some))?;
-    let folders: Vec<_> = root.iter().flat_map(Root::shared_folders).collect();
-    supervisor.send(&Event::Prepared, &folders)?;
-
-    let Some((Order::Build(build), for_starter)) = supervisor.receive()? else {
-        return Ok(None);
-    };
-    placement.send_away(starter.pid);
-    let mut mapped = Mapped::new(supervisor);
-    if let Some(root) = &mut root {
-        Stage::Limits.run(|| build.processes.limit_namespace(root.proc()))?;
-        Stage::Mounts.run(|| root.fill(&build, &mut mapped))?;
-        Stage::Pivot.run(|| root.enter())?;
-    }
-    let unmapped = mapped.missing;
-    let lock = Lock {
-        rules: landlock::rules_for(&build.steps, &unmapped),
-        processes: build.processes,
-    };
-    starter.begin_lock(
-        &lock,
-        &for_starter.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
-    );
-    placement.restore(starter.pid)?;
-    let mut covers = Covers::default();
-    if let Some(root) = &root {
-        Stage::Pivot.run(|| root.let_go_of_host())?;
-        covers = Stage::Watch.run(|| Covers::watch(build.steps))?;
-    }
-    let netlink = starter.network()?;
-    Stage::Network.run(|| network::join(&netlink))?;
-    // Mounts that no step has asked for may come first.
-    while !matches!(supervisor.expect()?, (Order::Seal, _)) {}
-    root.map_or(Ok(()), |root| Stage::Mounts.run(|| root.seal()))?;
-    placement.restore(placement::SELF)?;
-    let (locking, jobs) = (Some(unmapped), Vec::new());
-    Ok(Some(Init {
-        supervisor,
-        network,
-        guard,
-        netlink,
-        starter,
-        locking,
-        covers,
-        jobs,
-        children: None,
-        is_frozen: false,
-        frozen_for_guard: None,
-    }))
-}
-
-fn keep_only(
-    Channels {
-        supervisor,
-        network,
-        guard,
-    }: Channels,
-) -> Result<()> {
-    let null = open("/dev/null", OFlag::O_RDWR, Mode::empty())?;
-    dup2_stdin(&null)
-        .and(dup2_stdout(&null))
-        .and(dup2_stderr(&null))?;
-    Ok(sys::fd::close_from(
-        3,
-        &[
-            supervisor.as_fd(),
-            network.as_fd(),
-            guard.as_fd(),
-            null.as_fd(),
-        ],
-    )?)
-}
-
-impl Init<'_> {
-    fn serve(mut self) -> Result<()> {
+    /// Returns when the first command has ended, or the supervisor has gone.
+    pub fn serve(mut self) -> Result<()> {
         let watched = SigSet::from(Signal::SIGCHLD) | Signal::SIGIO;
         let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
         loop {
-            let fixed = [
-                signals.as_fd(),
-                self.supervisor.as_fd(),
-                self.network.as_fd(),
-                self.guard.as_fd(),
-            ];
-            let sessions = self.jobs.iter().map(|job| job.session.as_fd());
-            let ready = wait::until_readable(fixed.into_iter().chain(sessions), None)?;
-            // Backwards, and first, because the list can change.
-            for index in (0..self.jobs.len()).rev().filter(|index| ready[4 + index]) {
-                self.steer(index)?;
-            }
-            if ready[3] && !self.obey_guard()? {
-                return Ok(());
-            }
-            if ready[1] && !self.obey()?
-                || ready[2] && !network::serve(self.network, &self.netlink)?
-            {
-                return Ok(());
-            }
-            match if ready[0] {
-                signals.read_signal()?
-            } else {
-                None
-            } {
-                Some(signal) if signal.ssi_signo == Signal::SIGIO as u32 => self.repair()?,
-                Some(_) if self.reap()? => return Ok(()),
-                _ => {}
+            for source in self.wait(&signals)? {
+                let flow = match source {
+                    Source::Session(job) => self.steer(job)?,
+                    Source::Guard => self.obey_guard()?,
+                    Source::Supervisor => self.obey_supervisor()?,
+                    Source::Gateway => network::serve(&self.channels.gateway, &self.netlink)?,
+                    Source::Signals => self.handle_signal(&signals)?,
+                    Source::GraceIsOver => self.kill_stragglers(),
+                };
+                if flow.is_break() {
+                    return Ok(());
+                }
             }
         }
     }
 
-    fn repair(&mut self) -> Result<()> {
-        let restored = Stage::Watch.run(|| self.covers.repair())?;
-        restored
-            .into_iter()
-            .try_for_each(|path| self.supervisor.send(&Event::Restored(path), &[]))
+    fn wait(&self, signals: &SignalFd) -> nix::Result<Vec<Source>> {
+        let mut set = WaitSet::default();
+        for job in &self.jobs {
+            set.on_readable(job.session.as_fd(), Source::Session(job.pid));
+        }
+        set.on_readable(self.channels.guard.as_fd(), Source::Guard);
+        set.on_readable(self.channels.supervisor.as_fd(), Source::Supervisor);
+        set.on_readable(self.channels.gateway.as_fd(), Source::Gateway);
+        set.on_readable(signals.as_fd(), Source::Signals);
+        if let Some(next) = self.stragglers.front() {
+            set.at(next.kill_at, Source::GraceIsOver);
+        }
+        set.wait()
     }
 
-    /// Tells whether the supervisor is still there.
-    fn obey_guard(&mut self) -> Result<bool> {
-        let Some((order, _)) = self.guard.receive()? else {
-            return Ok(false);
-        };
-        match order {
-            GuardOrder::Covers(covers) => {
+    fn obey_guard(&mut self) -> Result<ControlFlow<()>> {
+        match self.channels.guard.receive()? {
+            None => return Ok(Break(())),
+            Some(GuardOrder::Covers(covers)) => {
                 Stage::Mounts.layer(|| Stage::Watch.run(|| self.covers.replace_guarded(covers)))?
             }
-            GuardOrder::Freeze => {
-                self.frozen_for_guard = self.frozen_for_guard.take().or_else(|| Some(Frozen::all()))
+            Some(GuardOrder::Freeze) => {
+                self.frozen_for_guard.get_or_insert_with(Frozen::all);
             }
-            GuardOrder::Thaw => self
-                .frozen_for_guard
-                .take()
-                .into_iter()
-                .for_each(Frozen::thaw),
+            Some(GuardOrder::Thaw) => {
+                if let Some(frozen) = self.frozen_for_guard.take() {
+                    frozen.thaw();
+                }
+            }
         }
-        self.guard.send(&(), &[]).map(|()| true)
+        self.channels.guard.send(&Done)?;
+        Ok(Continue(()))
     }
 
-    fn obey(&mut self) -> Result<bool> {
-        match self.supervisor.receive()? {
-            None => return Ok(false),
-            Some((Order::Build(_) | Order::Mapped(_) | Order::Seal, _)) => {
+    fn obey_supervisor(&mut self) -> Result<ControlFlow<()>> {
+        match self.channels.supervisor.receive()? {
+            None => return Ok(Break(())),
+            Some(ToInit::Build(_) | ToInit::Mapped(_) | ToInit::Seal) => {
                 bail!("the sandbox is built already")
             }
-            Some((Order::Terminate, _)) => {
-                let _ =
-                    kill(EVERYONE_ELSE, Signal::SIGTERM).and(kill(EVERYONE_ELSE, Signal::SIGCONT));
+            Some(ToInit::Terminate) => {
+                signal_everyone_else(Signal::SIGTERM);
+                signal_everyone_else(Signal::SIGCONT);
             }
-            Some((Order::Spawn(spawn), fds)) => {
-                let [session, stdin, stdout, stderr] = exactly(fds)?;
-                self.spawn(&spawn, [stdin, stdout, stderr], Channel::new(session))?;
+            Some(ToInit::Spawn {
+                spawn,
+                streams,
+                session,
+            }) => {
+                self.spawn(spawn, streams, session)?;
+                // The first command has been refused.
+                if self.jobs.is_empty() {
+                    return Ok(Break(()));
+                }
             }
         }
-        Ok(true)
+        Ok(Continue(()))
     }
 
     /// A command that cannot start is refused. Only a lock that has failed ends the sandbox.
-    fn spawn(&mut self, spawn: &Spawn, mut streams: [OwnedFd; 3], session: Channel) -> Result<()> {
-        let asked = (if self.jobs.is_empty() {
-            Ok(())
-        } else {
-            self.starter.distrust()
-        })
-        .and_then(|()| stdio::confine(&mut streams))
-        .and_then(|terminal| self.starter.begin_spawn(spawn, &streams).map(|()| terminal));
-        if let Some(unmapped) = self.locking.take() {
-            self.children = File::open("/proc/1/task/1/children").ok();
-            let enforced = Enforced {
-                landlock_abi: self.starter.finish_lock()?,
-                unmapped,
-            };
-            self.supervisor.send(&Event::Locked(enforced), &[])?;
+    fn spawn(
+        &mut self,
+        spawn: Spawn,
+        streams: Streams,
+        session: Channel<Progress, Steer>,
+    ) -> Result<()> {
+        let begun = self.begin_spawn(spawn, streams);
+        if self.jobs.is_empty() {
+            self.report_lock()?;
         }
-        match asked.and_then(|terminal| Ok((self.starter.finish_spawn()?, terminal))) {
+        let started = begun.and_then(|terminal| Ok((self.starter.finish_spawn()?, terminal)));
+        // If the client has gone, the next turn of the loop ends its command.
+        match started {
             Ok((pid, terminal)) => {
-                // If the client has gone, the next turn of the loop ends its command.
-                let _ = session.send(
-                    &Progress::Started,
-                    terminal.as_ref().map(AsFd::as_fd).as_slice(),
-                );
-                self.jobs.push(Job {
-                    pid,
-                    session,
-                    is_stopped: false,
-                });
+                let has_terminal = terminal.is_some();
+                let _ = session.send(&Progress::Started { terminal });
+                self.jobs.push(Job::new(pid, session, has_terminal));
             }
-            Err(error) => drop(session.send(&Progress::Refused(NotStarted::of(error)), &[])),
+            Err(error) => {
+                let _ = session.send(&Progress::Refused(NotStarted::of(error)));
+            }
         }
         Ok(())
     }
 
-    fn steer(&mut self, index: usize) -> Result<()> {
-        let job = &mut self.jobs[index];
-        match job.session.receive() {
-            Ok(Some((Steer::Signal(number), _))) => {
+    /// Gives the master end of the command's terminal.
+    fn begin_spawn(&self, spawn: Spawn, mut streams: Streams) -> Result<Option<Descriptor>> {
+        if !self.jobs.is_empty() {
+            self.starter.set_reply_timeout()?;
+        }
+        let pty = stdio::confine(&mut streams)?;
+        let slave = pty.as_ref().map(|pty| pty.slave.clone());
+        self.starter.begin_spawn(spawn, streams, slave)?;
+        Ok(pty.map(|pty| pty.master))
+    }
+
+    fn report_lock(&mut self) -> Result<()> {
+        self.children = File::open("/proc/1/task/1/children").ok();
+        let enforced = Enforced {
+            landlock_abi: self.starter.wait_for_lock()?,
+            unmapped: std::mem::take(&mut self.unmapped),
+        };
+        self.channels.supervisor.send(&FromInit::Locked(enforced))
+    }
+
+    fn index_of(&self, job: Pid) -> Option<usize> {
+        self.jobs.iter().position(|known| known.pid == job)
+    }
+
+    fn steer(&mut self, job: Pid) -> Result<ControlFlow<()>> {
+        match self.index_of(job) {
+            Some(0) => return self.steer_first(),
+            Some(index) => self.steer_other(index),
+            None => {}
+        }
+        Ok(Continue(()))
+    }
+
+    fn steer_first(&mut self) -> Result<ControlFlow<()>> {
+        match self.jobs[0].session.receive()? {
+            None => return Ok(Break(())),
+            Some(Steer::Freeze) => {
+                signal_everyone_else(Signal::SIGSTOP);
+                self.supervisor_is_suspended = true;
+            }
+            Some(Steer::Signal(number)) => {
                 let signal = Signal::try_from(number)?;
-                if signal == Signal::SIGCONT {
-                    job.is_stopped = false;
-                    if index == 0 && std::mem::take(&mut self.is_frozen) {
-                        let _ = kill(EVERYONE_ELSE, signal);
-                    }
+                if signal == Signal::SIGCONT && self.supervisor_is_suspended {
+                    signal_everyone_else(signal);
+                    self.supervisor_is_suspended = false;
                 }
-                command::deliver(signal, job.pid);
+                self.jobs[0].signal(signal);
             }
-            Ok(Some((Steer::Freeze, _))) => {
-                self.is_frozen |= index == 0 && kill(EVERYONE_ELSE, Signal::SIGSTOP).is_ok()
-            }
-            Ok(None) | Err(_) if index == 0 => bail!("the supervisor has gone"),
-            Ok(None) | Err(_) => command::deliver(Signal::SIGKILL, self.jobs.remove(index).pid),
+        }
+        Ok(Continue(()))
+    }
+
+    /// The sandbox outlives a command from `exec`, so ending one must end its children too.
+    fn steer_other(&mut self, index: usize) {
+        match self.jobs[index].session.receive() {
+            Ok(Some(Steer::Freeze)) => {}
+            Ok(Some(Steer::Signal(number))) => match Signal::try_from(number) {
+                Ok(Signal::SIGTERM) => self.jobs[index].terminate_tree(),
+                Ok(signal) => self.jobs[index].signal(signal),
+                Err(_) => self.jobs.remove(index).kill_tree(),
+            },
+            Ok(None) | Err(_) => self.jobs.remove(index).kill_tree(),
+        }
+    }
+
+    fn kill_stragglers(&mut self) -> ControlFlow<()> {
+        if let Some(stragglers) = self.stragglers.pop_front() {
+            stragglers.kill();
+        }
+        Continue(())
+    }
+
+    fn handle_signal(&mut self, signals: &SignalFd) -> Result<ControlFlow<()>> {
+        match signals.read_signal()? {
+            Some(signal) if signal.ssi_signo == Signal::SIGIO as u32 => self.repair_covers()?,
+            Some(_) => return self.reap(),
+            None => {}
+        }
+        Ok(Continue(()))
+    }
+
+    fn repair_covers(&mut self) -> Result<()> {
+        for path in Stage::Watch.run(|| self.covers.repair())? {
+            self.channels.supervisor.send(&FromInit::Restored(path))?;
         }
         Ok(())
     }
 
-    /// Tells whether the first command has ended, and with it everything else.
-    fn reap(&mut self) -> Result<bool> {
+    fn reap(&mut self) -> Result<ControlFlow<()>> {
         while let Ok(Some((pid, status))) = process::wait_for_any(libc::WNOHANG | libc::WUNTRACED) {
-            let is_stop = status.stopped_signal().is_some();
-            match self.jobs.iter().position(|job| job.pid == pid) {
-                None if is_stop && pid == self.starter.pid => drop(kill(pid, Signal::SIGCONT)),
+            if status.stopped_signal().is_some() {
+                self.handle_stop(pid);
+                continue;
+            }
+            match self.index_of(pid) {
+                Some(0) => return self.end(status).map(Break),
+                Some(index) => self.end_other(index, status),
                 None => {}
-                Some(_) if is_stop && self.frozen_for_guard.is_some() => {}
-                Some(index) if is_stop => self.jobs[index].report_stop(),
-                Some(0) => return self.end(status).map(|()| true),
-                Some(index) => drop(
-                    self.jobs
-                        .remove(index)
-                        .session
-                        .send(&Progress::Ended(status.into_raw()), &[]),
-                ),
             }
         }
-        Ok(false)
+        Ok(Continue(()))
     }
 
+    fn handle_stop(&mut self, pid: Pid) {
+        if pid == self.starter.pid {
+            let _ = nix::sys::signal::kill(pid, Signal::SIGCONT);
+        } else if self.frozen_for_guard.is_none()
+            && let Some(index) = self.index_of(pid)
+        {
+            self.jobs[index].report_stop();
+        }
+    }
+
+    fn end_other(&mut self, index: usize, status: ExitStatus) {
+        let job = self.jobs.remove(index);
+        let _ = job.session.send(&Progress::Ended(status.into_raw()));
+        if let Some(stragglers) = job.into_stragglers() {
+            self.stragglers.push_back(stragglers);
+        }
+    }
+
+    /// Kills everything else, and then reports the first command's status.
     fn end(&self, status: ExitStatus) -> Result<()> {
         // Every process inside descends from a child of init, so with no other child only the starter is left.
         let children = self
@@ -344,11 +327,11 @@ impl Init<'_> {
             .as_ref()
             .and_then(|list| read_to_string(list).ok());
         let only_starter = children.is_some_and(|pids| pids.trim() == self.starter.pid.to_string());
-        // The kernel holds forks back while it signals everyone, so none can slip through.
-        let _ = kill(EVERYONE_ELSE, Signal::SIGKILL);
-        while !only_starter && process::wait_for_any(libc::__WALL).is_ok() {}
-        self.jobs[0]
-            .session
-            .send(&Progress::Ended(status.into_raw()), &[])
+        signal_everyone_else(Signal::SIGKILL);
+        if !only_starter {
+            while process::wait_for_any(libc::__WALL).is_ok() {}
+        }
+        let ended = Progress::Ended(status.into_raw());
+        self.jobs[0].session.send(&ended)
     }
 }

@@ -23,7 +23,8 @@ pub fn write(mut store: &File, pem: impl Read) -> Result<()> {
     entries.write_all(&[&MAGIC_AND_VERSION[..], &[0; 4]].concat())?;
     let mut count = 0u32;
     each_certificate(BufReader::with_capacity(BUFFER, pem), |certificate| {
-        let (alias, date) = (counted(&count.to_string()), [0; 8]);
+        let alias = counted(&count.to_string());
+        let date = [0; 8];
         let length = (certificate.len() as u32).to_be_bytes();
         for field in [
             &TRUSTED_CERTIFICATE.to_be_bytes(),
@@ -41,10 +42,8 @@ pub fn write(mut store: &File, pem: impl Read) -> Result<()> {
     entries.into_inner().map_err(|error| error.into_error())?;
     store.write_all_at(&count.to_be_bytes(), MAGIC_AND_VERSION.len() as u64)?;
     store.rewind()?;
-    let (mut seal, mut written) = (
-        Sha1::new().chain_update(SEAL),
-        BufReader::with_capacity(BUFFER, store),
-    );
+    let mut seal = Sha1::new().chain_update(SEAL);
+    let mut written = BufReader::with_capacity(BUFFER, store);
     while !written.fill_buf()?.is_empty() {
         seal.update(written.buffer());
         written.consume(BUFFER);
@@ -57,16 +56,21 @@ fn each_certificate(
     mut pem: impl BufRead,
     mut take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let (mut piece, mut joined, mut is_next) = (Vec::new(), Vec::new(), false);
+    let mut piece = Vec::new();
+    let mut joined = Vec::new();
+    let mut follows_label = false;
     while pem.read_until(b'-', &mut piece)? > 0 {
-        if piece != b"-" && std::mem::replace(&mut is_next, piece == b"BEGIN CERTIFICATE-") {
-            joined.clear();
-            let mut start = 0;
-            for end in memchr_iter(b'\n', &piece) {
-                joined
-                    .extend_from_slice(piece[std::mem::replace(&mut start, end)..end].trim_ascii());
+        if piece != b"-" {
+            if follows_label {
+                joined.clear();
+                let mut start = 0;
+                for end in memchr_iter(b'\n', &piece) {
+                    joined.extend_from_slice(piece[start..end].trim_ascii());
+                    start = end;
+                }
+                take(&BASE64_STANDARD.decode(&joined)?)?;
             }
-            take(&BASE64_STANDARD.decode(&joined)?)?;
+            follows_label = piece == b"BEGIN CERTIFICATE-";
         }
         piece.clear();
     }

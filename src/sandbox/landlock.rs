@@ -14,6 +14,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
 use nix::sys::stat::{Mode, SFlag};
 use serde::{Deserialize, Serialize};
 
+use super::message::Streams;
 use super::paths::kind_of;
 use super::root::UNREADABLE;
 use super::step::{Access, Action, Step};
@@ -75,7 +76,7 @@ pub fn rules_for(steps: &[Step], unmapped: &[OsText]) -> Vec<(OsText, Rights)> {
 }
 
 /// Restricts this process and its children, and gives the version in force.
-pub fn restrict(rules: &[(OsText, Rights)], stdio: &[OwnedFd]) -> Result<u32> {
+pub fn restrict(rules: &[(OsText, Rights)], stdio: &Streams) -> Result<u32> {
     let offered = sys::fd::landlock_abi()?;
     ensure!(
         offered >= OLDEST_ABI,
@@ -151,7 +152,7 @@ impl Domain {
         })
     }
 
-    fn allow(&mut self, file: &OwnedFd, rights: BitFlags<AccessFs>) -> Result<()> {
+    fn allow(&mut self, file: &impl AsFd, rights: BitFlags<AccessFs>) -> Result<()> {
         let possible = if kind_of(file)? == SFlag::S_IFDIR {
             AccessFs::from_all(self.abi)
         } else {
@@ -196,7 +197,8 @@ impl Domain {
             return Ok(true);
         }
         // A private file that the host adds right under /etc later must not fall under a rule.
-        let (mut public, mut is_whole) = (Vec::new(), path != Path::new("/etc"));
+        let mut is_whole = path != Path::new("/etc");
+        let mut public = Vec::new();
         for entry in std::fs::read_dir(path).into_iter().flatten().flatten() {
             if entry.file_type()?.is_symlink() {
                 continue;
@@ -206,14 +208,16 @@ impl Domain {
                 false => is_whole = false,
             }
         }
-        for part in public.iter().filter(|_| !is_whole) {
-            self.allow_path(part, Rights::Read)?;
+        if !is_whole {
+            for part in &public {
+                self.allow_path(part, Rights::Read)?;
+            }
         }
         Ok(is_whole)
     }
 
     /// `/dev/stdout` opens the redirected file anew, so that one file gets the rights it was opened with.
-    fn allow_reopening(&mut self, stream: &OwnedFd) -> Result<()> {
+    fn allow_reopening(&mut self, stream: &impl AsFd) -> Result<()> {
         let rights =
             match OFlag::from_bits_retain(fcntl(stream, FcntlArg::F_GETFL)?) & OFlag::O_ACCMODE {
                 OFlag::O_RDONLY => AccessFs::ReadFile.into(),

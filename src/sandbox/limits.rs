@@ -8,6 +8,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
+use crate::channel::Descriptor;
+
 /// Threads count too, so this leaves room for a browser or a JVM.
 pub const DEFAULT_PROCESSES: u32 = 4096;
 
@@ -51,7 +53,7 @@ impl ProcessLimit {
     }
 
     /// The starter's part, given the `cgroup.procs` files to join.
-    pub(super) fn limit_self(self, cgroups: &[OwnedFd]) -> Result<()> {
+    pub(super) fn limit_self(self, cgroups: &[Descriptor]) -> Result<()> {
         for members in cgroups {
             nix::unistd::write(members, b"0")?;
         }

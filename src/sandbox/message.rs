@@ -1,24 +1,48 @@
-//! Everything that crosses into or out of a sandbox's own processes. Anything else is fatal.
+//! Everything that crosses into or out of a sandbox's own processes. Anything else is fatal, and so
+//! is one of these out of turn.
+//!
+//! | Between | Down | Up |
+//! |---|---|---|
+//! | supervisor and init | [`ToInit`] | [`FromInit`] |
+//! | init and the starter | [`ToStarter`] | [`FromStarter`] |
+//! | whoever started a command, and init | [`Steer`] | [`Progress`] |
+//! | the workspace guard and init | [`GuardOrder`] | [`Done`] |
+//! | the gateway and init | [`NetworkRequest`] | [`NetworkReply`] |
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
 use super::ProcessLimit;
+use super::landlock::Rights;
 use super::stage::Failure;
 use super::step::Step;
+use crate::channel::{Channel, Descriptor, Message};
 use crate::exit::NotStarted;
 use crate::text::OsText;
 
-/// From the supervisor to init.
+/// Room for the longest command line that the kernel takes.
+pub const LARGE: usize = 32 << 20;
+/// Room for the longest single argument, with every byte escaped.
+const SMALL: usize = 1 << 20;
+
+/// Standard input, output and error.
+pub type Streams = [Descriptor; 3];
+
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+#[serde(deny_unknown_fields)]
+pub enum ToInit {
     Build(Box<Build>),
-    /// Follows `Build` if any step changes whose permissions apply: the steps whose mounts come with it.
-    Mapped(Vec<usize>),
+    /// Follows `Build` if any step changes whose permissions apply: their mounts, by step.
+    Mapped(BTreeMap<usize, Descriptor>),
     /// The generated files are complete.
     Seal,
-    Spawn(Spawn),
+    Spawn {
+        spawn: Spawn,
+        streams: Streams,
+        session: Channel<Progress, Steer>,
+    },
     Terminate,
 }
 
@@ -28,6 +52,10 @@ pub struct Build {
     /// Bytes for all private folders together; by default, half of memory.
     pub tmp_size: Option<u64>,
     pub processes: ProcessLimit,
+    /// The first command's. Landlock lets it reopen them.
+    pub streams: Streams,
+    /// The `cgroup.procs` of each cgroup to join.
+    pub cgroups: Vec<Descriptor>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,7 +65,85 @@ pub struct Spawn {
     pub cwd: OsText,
 }
 
-/// From the workspace guard to init, on a channel of their own. Init answers each when it is done.
+#[derive(Serialize, Deserialize)]
+pub enum FromInit {
+    /// Comes first. There are no folders if the tests have left the mounts out.
+    Prepared(Option<SharedFolders>),
+    Locked(Enforced),
+    Failed(Failure),
+    /// The host replaced this path, and its cover is back.
+    Restored(OsText),
+}
+
+/// The folders of the new root that the supervisor uses too.
+#[derive(Serialize, Deserialize)]
+pub struct SharedFolders {
+    /// Holds generated files, and is writable until the root is sealed.
+    pub parts: Descriptor,
+    /// Holds each private folder, under the index of its step.
+    pub private: Descriptor,
+}
+
+/// What the kernel said that it enforces, where `/proc` cannot tell.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Enforced {
+    pub landlock_abi: u32,
+    /// For root: system folders whose mounts could not hide root's ownership.
+    pub unmapped: Vec<OsText>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum ToStarter {
+    Lock {
+        rules: Vec<(OsText, Rights)>,
+        processes: ProcessLimit,
+        streams: Streams,
+        cgroups: Vec<Descriptor>,
+    },
+    Spawn {
+        spawn: Spawn,
+        streams: Streams,
+        /// The command's own terminal, if one of the streams is that.
+        terminal: Option<Descriptor>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum FromStarter {
+    NetworkCreated {
+        netlink: Descriptor,
+    },
+    Locked {
+        landlock_abi: u32,
+    },
+    Failed(Failure),
+    /// From the new process itself, before its program can kill the starter. The kernel adds its pid.
+    Forked,
+    Refused(NotStarted),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Steer {
+    Signal(i32),
+    /// The supervisor is about to be suspended, so nothing inside may run until `SIGCONT`.
+    Freeze,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Progress {
+    Started {
+        /// The master end of the command's terminal.
+        terminal: Option<Descriptor>,
+    },
+    Refused(NotStarted),
+    Stopped,
+    /// A wait status. For the first command, everything else that a command started is dead too.
+    Ended(i32),
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum GuardOrder {
     /// All that there are to be from now on.
@@ -46,6 +152,9 @@ pub enum GuardOrder {
     Freeze,
     Thaw,
 }
+
+#[derive(Serialize, Deserialize)]
+pub struct Done;
 
 /// A mount over something in one of the host's folders.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -79,40 +188,67 @@ impl Cover {
     }
 }
 
-/// From init to the supervisor.
 #[derive(Serialize, Deserialize)]
-pub enum Event {
-    /// Comes first, with the folder for generated files and the one that holds the private folders.
-    Prepared,
-    Locked(Enforced),
-    Failed(Failure),
-    /// The host replaced this path, and its cover is back.
-    Restored(OsText),
+#[serde(deny_unknown_fields)]
+pub enum NetworkRequest {
+    Listen(SocketAddr),
+    Unconnected { ipv6: bool },
+    Route { address: IpAddr, prefix: u8 },
+    Folder(OsText),
 }
 
-/// What the kernel said that it enforces, where `/proc` cannot tell.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Enforced {
-    pub landlock_abi: u32,
-    /// For root: system folders whose mounts could not hide root's ownership.
-    pub unmapped: Vec<OsText>,
-}
-
-/// From init, about one command.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Progress {
-    /// Comes with the master end of the command's terminal, if it has one.
-    Started,
-    Refused(NotStarted),
-    Stopped,
-    /// A wait status. For the first command, everything else that a command started is dead too.
-    Ended(i32),
-}
-
-/// To init, about one command.
 #[derive(Serialize, Deserialize)]
-pub enum Steer {
-    Signal(i32),
-    /// The supervisor is about to be suspended, so nothing inside may run until `SIGCONT`.
-    Freeze,
+#[serde(deny_unknown_fields)]
+pub enum NetworkReply {
+    /// Comes first and unasked, from the starter.
+    FirstSockets {
+        dns: Descriptor,
+        http: Descriptor,
+        https: Descriptor,
+    },
+    Opened(Descriptor),
+    Routed,
+    Failed {
+        errno: i32,
+    },
+}
+
+impl Message for ToInit {
+    const MAX_BYTES: usize = LARGE;
+}
+
+impl Message for FromInit {
+    const MAX_BYTES: usize = SMALL;
+}
+
+impl Message for ToStarter {
+    const MAX_BYTES: usize = LARGE;
+}
+
+impl Message for FromStarter {
+    const MAX_BYTES: usize = SMALL;
+}
+
+impl Message for Steer {
+    const MAX_BYTES: usize = SMALL;
+}
+
+impl Message for Progress {
+    const MAX_BYTES: usize = SMALL;
+}
+
+impl Message for GuardOrder {
+    const MAX_BYTES: usize = LARGE;
+}
+
+impl Message for Done {
+    const MAX_BYTES: usize = SMALL;
+}
+
+impl Message for NetworkRequest {
+    const MAX_BYTES: usize = SMALL;
+}
+
+impl Message for NetworkReply {
+    const MAX_BYTES: usize = SMALL;
 }

@@ -1,20 +1,21 @@
 //! The network namespace. It has loopback and nothing else; the way out is sockets that are made
 //! inside and handed to the supervisor.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ipnet::{IpNet, Ipv4Net};
-use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, SockFlag, SockProtocol, SockType, SockaddrStorage, sockopt,
+    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt,
 };
-use serde::{Deserialize, Serialize};
 
-use super::channel::{Channel, exactly};
+use super::message::{NetworkReply, NetworkRequest};
+use super::{netlink, paths};
+use crate::channel::{Channel, Descriptor};
 use crate::sync::lock;
 use crate::sys;
 use crate::text::OsText;
@@ -22,24 +23,18 @@ use crate::text::OsText;
 /// Addresses that lead to the gateway. The range is reserved for benchmarks, so no real host has one.
 pub const GATEWAY_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-const LOOPBACK_INDEX: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
-enum Request {
-    Listen(SocketAddr),
-    Unconnected { ipv6: bool },
-    Route { address: IpAddr, prefix: u8 },
-    Folder(OsText),
-}
+/// The end that is inside.
+pub(super) type ToGateway = Channel<NetworkReply, NetworkRequest>;
 
 /// The supervisor's handle. Each call waits for init, which answers at once when it is set up.
 #[derive(Clone)]
 pub struct Network(Arc<Mutex<Shared>>);
 
 struct Shared {
-    channel: Channel,
+    channel: Channel<NetworkRequest, NetworkReply>,
     first: Option<FirstSockets>,
-    has_started: bool,
+    has_received_first: bool,
 }
 
 /// The sockets that every sandbox starts with. All sockets from here are non-blocking.
@@ -50,124 +45,124 @@ pub struct FirstSockets {
 }
 
 impl Network {
-    pub(super) fn new(channel: Channel) -> Self {
+    pub(super) fn new(channel: Channel<NetworkRequest, NetworkReply>) -> Self {
         Self(Arc::new(Mutex::new(Shared {
             channel,
             first: None,
-            has_started: false,
+            has_received_first: false,
         })))
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Shared) -> Result<T>) -> Result<T> {
+    /// The first sockets come unasked, and must not be taken for a reply.
+    fn lock_after_first_sockets(&self) -> Result<MutexGuard<'_, Shared>> {
         let mut shared = lock(&self.0);
-        if !std::mem::replace(&mut shared.has_started, true) {
-            let [dns, http, https] = exactly(shared.channel.expect::<()>()?.1)?;
+        if !shared.has_received_first {
+            let NetworkReply::FirstSockets { dns, http, https } = shared.channel.expect()? else {
+                bail!("init spoke out of turn")
+            };
+            shared.has_received_first = true;
             shared.first = Some(FirstSockets {
-                dns: dns.into(),
-                http: http.into(),
-                https: https.into(),
+                dns: dns.into_owned()?.into(),
+                http: http.into_owned()?.into(),
+                https: https.into_owned()?.into(),
             });
         }
-        work(&mut shared)
+        Ok(shared)
     }
 
     pub fn take_first_sockets(&self) -> Result<FirstSockets> {
-        self.with(|shared| shared.first.take().context("the first sockets are taken"))
+        let first = self.lock_after_first_sockets()?.first.take();
+        first.context("the first sockets are taken")
     }
 
-    fn ask<const N: usize>(&self, request: &Request) -> Result<[OwnedFd; N]> {
-        self.with(|shared| {
-            shared.channel.send(request, &[])?;
-            let (answer, fds) = shared.channel.expect::<Result<(), i32>>()?;
-            answer.map_err(std::io::Error::from_raw_os_error)?;
-            exactly(fds)
-        })
+    fn ask(&self, request: &NetworkRequest) -> Result<NetworkReply> {
+        let shared = self.lock_after_first_sockets()?;
+        shared.channel.send(request)?;
+        match shared.channel.expect()? {
+            NetworkReply::Failed { errno } => Err(std::io::Error::from_raw_os_error(errno).into()),
+            reply => Ok(reply),
+        }
+    }
+
+    fn ask_to_open(&self, request: &NetworkRequest) -> Result<OwnedFd> {
+        match self.ask(request)? {
+            NetworkReply::Opened(fd) => Ok(fd.into_owned()?),
+            _ => bail!("init spoke out of turn"),
+        }
     }
 
     pub fn listen(&self, address: SocketAddr) -> Result<TcpListener> {
-        self.ask(&Request::Listen(address))
-            .map(|[socket]| socket.into())
+        Ok(self.ask_to_open(&NetworkRequest::Listen(address))?.into())
     }
 
     /// A TCP socket for connecting to something inside.
     pub fn unconnected(&self, ipv6: bool) -> Result<OwnedFd> {
-        self.ask(&Request::Unconnected { ipv6 })
-            .map(|[socket]| socket)
+        self.ask_to_open(&NetworkRequest::Unconnected { ipv6 })
     }
 
     /// A folder as the sandbox sees it, with its covers and overlays. Like a socket, only init can open it.
     pub fn open_folder(&self, path: &OsText) -> Result<OwnedFd> {
-        self.ask(&Request::Folder(path.clone()))
-            .map(|[folder]| folder)
+        self.ask_to_open(&NetworkRequest::Folder(path.clone()))
     }
 
     /// Makes these addresses local inside, so that a listener can accept for them.
     pub fn route(&self, range: IpNet) -> Result<()> {
-        self.ask(&Request::Route {
+        let request = NetworkRequest::Route {
             address: range.network(),
             prefix: range.prefix_len(),
-        })
-        .map(|[]| ())
+        };
+        match self.ask(&request)? {
+            NetworkReply::Routed => Ok(()),
+            _ => bail!("init spoke out of turn"),
+        }
     }
 }
 
 /// Moves this process to a new namespace, and gives the socket that configures it.
 pub fn create_with_loopback() -> Result<OwnedFd> {
     unshare(CloneFlags::CLONE_NEWNET)?;
-    let netlink = socket::socket(
-        AddressFamily::Netlink,
-        SockType::Raw,
-        SockFlag::SOCK_CLOEXEC,
-        SockProtocol::NetlinkRoute,
-    )?;
-    let up = (libc::IFF_UP as u32).to_ne_bytes();
-    configure(
-        &netlink,
-        libc::RTM_SETLINK,
-        0,
-        &[[0; 4], LOOPBACK_INDEX.to_ne_bytes(), up, up].concat(),
-    )
-    .context("raising loopback")?;
-    Ok(netlink)
+    let socket = netlink::open()?;
+    netlink::raise_loopback(socket.as_fd()).context("raising loopback")?;
+    Ok(socket)
 }
 
-/// Also sends the supervisor the gateway's first sockets.
-pub(super) fn create(supervisor: &Channel) -> Result<OwnedFd> {
-    let netlink = create_with_loopback()?;
-    add_gateway_address(&netlink).context("adding the gateway's address")?;
-    let dns = bound(SockType::Datagram, (RESOLVER, 53).into())?;
-    let (http, https) = (
-        listening((Ipv4Addr::UNSPECIFIED, 80).into())?,
-        listening((Ipv4Addr::UNSPECIFIED, 443).into())?,
-    );
-    supervisor.send(&(), &[dns.as_fd(), http.as_fd(), https.as_fd()])?;
-    Ok(netlink)
+/// Also sends the gateway its first sockets.
+pub(super) fn create(gateway: &ToGateway) -> Result<OwnedFd> {
+    let socket = create_with_loopback()?;
+    // On loopback, an address makes its whole range local. A bare route would do that too, but with
+    // no address beside 127.0.0.1, `getaddrinfo` decides that there is no IPv4 and refuses to ask.
+    netlink::add_address(socket.as_fd(), RESOLVER, GATEWAY_RANGE.prefix_len())
+        .context("adding the gateway's address")?;
+    gateway.send(&NetworkReply::FirstSockets {
+        dns: bound(SockType::Datagram, (RESOLVER, 53).into())?.into(),
+        http: listening((Ipv4Addr::UNSPECIFIED, 80).into())?.into(),
+        https: listening((Ipv4Addr::UNSPECIFIED, 443).into())?.into(),
+    })?;
+    Ok(socket)
 }
 
-pub(super) fn join(netlink: &OwnedFd) -> Result<()> {
-    Ok(setns(
-        sys::fd::namespace_of(netlink)?,
-        CloneFlags::CLONE_NEWNET,
-    )?)
+pub(super) fn join(netlink: &Descriptor) -> Result<()> {
+    let namespace = sys::fd::namespace_of(netlink)?;
+    Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?)
 }
 
-/// Answers one request in init; `false` if the supervisor has gone.
-pub(super) fn serve(supervisor: &Channel, netlink: &OwnedFd) -> Result<bool> {
-    let Some((request, _)) = supervisor.receive()? else {
-        return Ok(false);
+/// Answers one request in init. Breaks if the supervisor has gone.
+pub(super) fn serve(gateway: &ToGateway, netlink: &Descriptor) -> Result<ControlFlow<()>> {
+    let opened = |fd: OwnedFd| NetworkReply::Opened(fd.into());
+    let result = match gateway.receive()? {
+        None => return Ok(ControlFlow::Break(())),
+        Some(NetworkRequest::Listen(address)) => listening(address).map(opened),
+        Some(NetworkRequest::Unconnected { ipv6 }) => open(SockType::Stream, ipv6).map(opened),
+        Some(NetworkRequest::Folder(path)) => paths::open_real(&path).map(opened),
+        Some(NetworkRequest::Route { address, prefix }) => {
+            netlink::add_route(netlink.as_fd(), address, prefix).map(|()| NetworkReply::Routed)
+        }
     };
-    let made = match request {
-        Request::Listen(address) => listening(address).map(Some),
-        Request::Unconnected { ipv6 } => open(SockType::Stream, ipv6).map(Some),
-        Request::Folder(path) => super::paths::open_real(&path).map(Some),
-        Request::Route { address, prefix } => add_route(netlink, address, prefix).map(|()| None),
-    };
-    let socket = made.as_ref().ok().and_then(Option::as_ref).map(AsFd::as_fd);
-    supervisor.send(
-        &made.as_ref().map(drop).map_err(|&errno| errno as i32),
-        socket.as_slice(),
-    )?;
-    Ok(true)
+    let reply = result.unwrap_or_else(|errno| NetworkReply::Failed {
+        errno: errno as i32,
+    });
+    gateway.send(&reply)?;
+    Ok(ControlFlow::Continue(()))
 }
 
 fn open(kind: SockType, ipv6: bool) -> nix::Result<OwnedFd> {
@@ -202,89 +197,4 @@ fn listening(address: SocketAddr) -> nix::Result<OwnedFd> {
     let socket = bound(SockType::Stream, address)?;
     socket::listen(&socket, Backlog::MAXCONN)?;
     Ok(socket)
-}
-
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    [
-        &(4 + value.len() as u16).to_ne_bytes(),
-        &kind.to_ne_bytes(),
-        value,
-    ]
-    .concat()
-}
-
-/// On loopback, an address makes its whole range local. A bare route would do that too, but with
-/// no address beside 127.0.0.1, `getaddrinfo` decides that there is no IPv4 and refuses to ask.
-fn add_gateway_address(netlink: &OwnedFd) -> nix::Result<()> {
-    let kind = [
-        libc::AF_INET as u8,
-        GATEWAY_RANGE.prefix_len(),
-        0,
-        libc::RT_SCOPE_HOST,
-    ];
-    let body = [
-        &kind,
-        &LOOPBACK_INDEX.to_ne_bytes(),
-        &*attribute(libc::IFA_LOCAL, &RESOLVER.octets()),
-    ]
-    .concat();
-    configure(netlink, libc::RTM_NEWADDR, libc::NLM_F_CREATE, &body)
-}
-
-pub fn add_route(netlink: &OwnedFd, address: IpAddr, prefix: u8) -> nix::Result<()> {
-    let (family, octets) = match address {
-        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
-        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
-    };
-    let route = [
-        family as u8,
-        prefix,
-        0,
-        0,
-        libc::RT_TABLE_LOCAL,
-        libc::RTPROT_BOOT,
-        libc::RT_SCOPE_HOST,
-        libc::RTN_LOCAL,
-        0,
-        0,
-        0,
-        0,
-    ];
-    let body = [
-        &route,
-        &*attribute(libc::RTA_DST, &octets),
-        &attribute(libc::RTA_OIF, &LOOPBACK_INDEX.to_ne_bytes()),
-    ]
-    .concat();
-    configure(
-        netlink,
-        libc::RTM_NEWROUTE,
-        libc::NLM_F_CREATE | libc::NLM_F_REPLACE,
-        &body,
-    )
-}
-
-/// Sends one rtnetlink request, and reads its acknowledgement.
-fn configure(netlink: &OwnedFd, kind: u16, flags: i32, body: &[u8]) -> nix::Result<()> {
-    const HEADER: usize = 16;
-    let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | flags) as u16;
-    let length = (HEADER + body.len()) as u32;
-    nix::unistd::write(
-        netlink,
-        &[
-            &length.to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &flags.to_ne_bytes(),
-            &[0; 8],
-            body,
-        ]
-        .concat(),
-    )?;
-    let mut answer = [0; HEADER + 4];
-    nix::unistd::read(netlink, &mut answer)?;
-    let [.., a, b, c, d] = answer;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        error => Err(Errno::from_raw(-error)),
-    }
 }

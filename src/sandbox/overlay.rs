@@ -25,10 +25,8 @@ pub fn claim_store(path: &Path) -> Result<OwnedFd> {
 
 /// A store that `is_single_use` is not flushed, which would make the run wait for the whole disk at its end.
 pub fn create(lower: &OwnedFd, store: &OwnedFd, is_single_use: bool) -> Result<OwnedFd> {
-    let (upper, work) = (
-        make_folder(store, "upper", 0o700)?,
-        make_folder(store, "work", 0o700)?,
-    );
+    let upper = make_folder(store, "upper", 0o700)?;
+    let work = make_folder(store, "work", 0o700)?;
     // The overlay's own folder shows the mode of the upper one.
     fchmodat(
         store,
@@ -44,7 +42,9 @@ pub fn create(lower: &OwnedFd, store: &OwnedFd, is_single_use: bool) -> Result<O
         (c"workdir", &paths[2]),
         (c"userxattr", ""),
     ];
-    options.extend(is_single_use.then_some((c"volatile", "")));
+    if is_single_use {
+        options.push((c"volatile", ""));
+    }
     mount::create(c"overlay", &options, attributes_for(Access::Write)).context(
         "cannot make it copy-on-write: it must have no mount inside it, and nemogate's state folder \
          must be on a local filesystem that is not an overlay itself (XDG_STATE_HOME moves it)",

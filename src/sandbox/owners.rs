@@ -5,19 +5,22 @@
 //! host's root can make such a mount, so the supervisor does, and hands it to init.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
-use nix::sched::CloneFlags;
 use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, getegid, geteuid};
 
-use super::channel::Channel;
-use super::message::Order;
+use super::init::next_order;
+use super::message::{FromInit, ToInit};
 use super::paths::{attributes_for, open_real};
 use super::step::{Action, Owner, Step};
+use crate::channel::{Channel, Descriptor};
 use crate::sys::{self, mount};
 use crate::text::OsText;
+
+const ONLY_NOBODY: &str = "65534 65534 1";
 
 /// The steps that need such a mount, each with its index.
 pub fn wanted(steps: &[Step]) -> Vec<(usize, Action)> {
@@ -35,41 +38,56 @@ fn is_wanted(action: &Action) -> bool {
 
 /// Init's end. It waits for the mounts only when it comes to the first step that needs one.
 pub struct Mapped<'a> {
-    supervisor: &'a Channel,
-    trees: Option<BTreeMap<usize, OwnedFd>>,
-    /// The steps that wanted one, and did not get it.
-    pub missing: Vec<OsText>,
+    supervisor: &'a Channel<FromInit, ToInit>,
+    is_awaited: bool,
+    trees: BTreeMap<usize, Descriptor>,
+    missing: Vec<OsText>,
 }
 
 impl<'a> Mapped<'a> {
-    pub fn new(supervisor: &'a Channel) -> Self {
+    pub fn new(supervisor: &'a Channel<FromInit, ToInit>, steps: &[Step]) -> Self {
         Self {
             supervisor,
-            trees: None,
+            is_awaited: steps.iter().any(|step| is_wanted(&step.action)),
+            trees: BTreeMap::new(),
             missing: Vec::new(),
         }
+    }
+
+    fn receive(&mut self) -> Result<()> {
+        if self.is_awaited {
+            let ToInit::Mapped(trees) = next_order(self.supervisor)? else {
+                bail!("the supervisor spoke out of turn")
+            };
+            self.trees = trees;
+            self.is_awaited = false;
+        }
+        Ok(())
     }
 
     pub fn take(&mut self, index: usize, step: &Step) -> Result<Option<OwnedFd>> {
         if !is_wanted(&step.action) {
             return Ok(None);
-        } else if self.trees.is_none() {
-            let (Order::Mapped(indices), trees) = self.supervisor.expect()? else {
-                bail!("its mount did not come")
-            };
-            self.trees = Some(indices.into_iter().zip(trees).collect());
         }
-        let tree = self.trees.as_mut().and_then(|trees| trees.remove(&index));
-        self.missing
-            .extend(tree.is_none().then(|| step.path.clone()));
-        Ok(tree)
+        self.receive()?;
+        let Some(tree) = self.trees.remove(&index) else {
+            self.missing.push(step.path.clone());
+            return Ok(None);
+        };
+        Ok(Some(tree.into_owned()?))
+    }
+
+    /// Gives the paths of the steps that wanted such a mount, and did not get one.
+    pub fn finish(mut self) -> Result<Vec<OsText>> {
+        self.receive()?;
+        Ok(self.missing)
     }
 }
 
 /// The mounts that could be made. Landlock stands in for the rest.
-pub fn map_trees(wanted: Vec<(usize, Action)>) -> Result<Vec<(usize, OwnedFd)>> {
+pub fn map_trees(wanted: Vec<(usize, Action)>) -> Result<BTreeMap<usize, Descriptor>> {
     let mut without_root = None;
-    let mut trees = Vec::new();
+    let mut trees = BTreeMap::new();
     for (index, action) in wanted {
         let Action::Bind {
             source,
@@ -79,43 +97,43 @@ pub fn map_trees(wanted: Vec<(usize, Action)>) -> Result<Vec<(usize, OwnedFd)>> 
         else {
             continue;
         };
-        let map = |namespace: &File| -> Result<OwnedFd> {
+        let map = |namespace: &OwnedFd| -> Result<Descriptor> {
             let tree = mount::copy(open_real(source)?)?;
-            mount::restrict(
-                &tree,
-                attributes_for(*access),
-                true,
-                Some(namespace.as_fd()),
-            )?;
-            Ok(tree)
+            let attributes = attributes_for(*access);
+            mount::restrict(&tree, attributes, true, Some(namespace.as_fd()))?;
+            Ok(tree.into())
         };
-        let tree = match *owner {
-            Owner::Caller => None,
+        match *owner {
+            Owner::Caller => {}
             Owner::Nobody => {
-                let namespace = without_root
-                    .get_or_insert_with(|| user_namespace("65534 65534 1", "65534 65534 1").ok());
-                namespace.as_ref().and_then(|namespace| map(namespace).ok())
+                let make = || user_namespace(ONLY_NOBODY, ONLY_NOBODY);
+                if let Ok(namespace) = without_root.get_or_insert_with(make)
+                    && let Ok(tree) = map(namespace)
+                {
+                    trees.insert(index, tree);
+                }
             }
             Owner::User { uid, gid } => {
-                let as_owner = user_namespace(
-                    &format!("{uid} {} 1", nix::unistd::geteuid()),
-                    &format!("{gid} {} 1", nix::unistd::getegid()),
-                );
-                let tree = as_owner.and_then(|namespace| map(&namespace));
-                Some(tree.with_context(|| format!("{source} belongs to uid {uid}, and root cannot act as its owner here; run nemogate as that user"))?)
+                let uid_map = format!("{uid} {} 1", geteuid());
+                let gid_map = format!("{gid} {} 1", getegid());
+                let tree = user_namespace(&uid_map, &gid_map).and_then(|namespace| map(&namespace));
+                let tree = tree.with_context(|| format!("{source} belongs to uid {uid}, and root cannot act as its owner here; run nemogate as that user"))?;
+                trees.insert(index, tree);
             }
-        };
-        trees.extend(tree.map(|tree| (index, tree)));
+        }
     }
     Ok(trees)
 }
 
-/// A process that has ended keeps its namespace until it is reaped.
-fn user_namespace(uid_map: &str, gid_map: &str) -> Result<File> {
-    let holder = sys::process::fork_and_wait_for_exec(CloneFlags::CLONE_NEWUSER, &|| 0)?;
-    let namespace = fs::write(format!("/proc/{holder}/uid_map"), uid_map)
-        .and_then(|()| fs::write(format!("/proc/{holder}/gid_map"), gid_map))
-        .and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
+fn user_namespace(uid_map: &str, gid_map: &str) -> Result<OwnedFd> {
+    let (holder, namespace) = sys::spawn::user_namespace()?;
+    let written = write_maps(holder, uid_map, gid_map);
     waitpid(holder, None)?;
+    written?;
     Ok(namespace?)
+}
+
+fn write_maps(holder: Pid, uid_map: &str, gid_map: &str) -> std::io::Result<()> {
+    fs::write(format!("/proc/{holder}/uid_map"), uid_map)?;
+    fs::write(format!("/proc/{holder}/gid_map"), gid_map)
 }

@@ -18,7 +18,7 @@ impl Placement {
     }
 
     /// Keeps a task off the caller's processor. With only one there is nowhere to go, which only costs time.
-    pub fn send_away(self, who: Pid) {
+    pub fn move_off_this_cpu(self, who: Pid) {
         if let Some((mut others, own)) = self.0.zip(sched_getcpu().ok()) {
             let _ = others
                 .unset(own)

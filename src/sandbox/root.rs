@@ -1,7 +1,7 @@
 //! Builds a root from a plan's steps, and leaves the host's.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +12,7 @@ use nix::sys::stat::SFlag;
 use nix::unistd::{UnlinkatFlags, fchdir, pivot_root, symlinkat, unlinkat};
 
 use super::contents::{open_part, write_text};
-use super::message::Build;
+use super::message::{Build, SharedFolders};
 use super::overlay;
 use super::owners::Mapped;
 use super::paths::{
@@ -21,6 +21,7 @@ use super::paths::{
 };
 use super::stage::Stage;
 use super::step::{Access, Action, Content, Step, Store};
+use crate::channel::Descriptor;
 use crate::sys::mount::{self, NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY};
 
 /// What covers are made from. It stays in the root, so that init can mount them again.
@@ -32,9 +33,9 @@ pub const UNREADABLE: &str = "/run/nemogate/parts/no-rule";
 pub struct Root {
     /// Read-only once it is built.
     frame: OwnedFd,
-    parts: OwnedFd,
+    parts: Descriptor,
     /// Holds every private folder, so that one size limit covers them all.
-    private: OwnedFd,
+    private: Descriptor,
     proc: OwnedFd,
     terminals: OwnedFd,
     scaffolds: Vec<OwnedFd>,
@@ -44,7 +45,7 @@ pub struct Root {
 
 /// The mount for a step that covers `target` with one of the `parts`, or with itself.
 pub fn cover(
-    parts: &OwnedFd,
+    parts: impl AsFd,
     index: usize,
     action: &Action,
     target: &OwnedFd,
@@ -101,8 +102,8 @@ impl Root {
         }
         Ok(Self {
             frame,
-            parts,
-            private,
+            parts: parts.into(),
+            private: private.into(),
             proc,
             terminals,
             scaffolds: Vec::new(),
@@ -115,9 +116,11 @@ impl Root {
         &self.proc
     }
 
-    /// The parts, which are writable until [`Self::seal`], and the holder of the private folders.
-    pub fn shared_folders(&self) -> [BorrowedFd<'_>; 2] {
-        [self.parts.as_fd(), self.private.as_fd()]
+    pub fn shared_folders(&self) -> SharedFolders {
+        SharedFolders {
+            parts: self.parts.clone(),
+            private: self.private.clone(),
+        }
     }
 
     /// Carries out every step.
@@ -144,20 +147,19 @@ impl Root {
 
     /// Makes read-only whatever was writable only to be built.
     pub fn seal(self) -> Result<()> {
-        Ok(self
-            .scaffolds
-            .iter()
-            .chain([&self.frame])
-            .try_for_each(|frame| mount::restrict(frame, READ_ONLY, false, None))?)
+        for folder in self.scaffolds.iter().chain([&self.frame]) {
+            mount::restrict(folder, READ_ONLY, false, None)?;
+        }
+        Ok(())
     }
 
-    /// Makes it the root of every process inside. The host's stays attached until [`Self::let_go_of_host`].
+    /// Makes it the root of every process inside. The host's stays attached until [`Self::detach_old_root`].
     pub fn enter(&self) -> Result<()> {
         fchdir(&self.frame)?;
         Ok(pivot_root(".", ".")?)
     }
 
-    pub fn let_go_of_host(&self) -> Result<()> {
+    pub fn detach_old_root(&self) -> Result<()> {
         Ok(umount2(".", MntFlags::MNT_DETACH)?)
     }
 
@@ -198,9 +200,9 @@ impl Root {
             Action::File(_) | Action::Empty | Action::Pin { .. } => {
                 match &step.action {
                     Action::File(text @ Content::Text(_)) => {
-                        write_text(open_part(&self.parts, index)?, text)?
+                        write_text(open_part(self.parts.as_fd(), index)?, text)?
                     }
-                    Action::File(_) => drop(open_part(&self.parts, index)?),
+                    Action::File(_) => drop(open_part(self.parts.as_fd(), index)?),
                     _ => {}
                 }
                 let target = self.target(step, !matches!(step.action, Action::File(_)))?;

@@ -83,10 +83,8 @@ impl World {
 
         let received = Arc::new(Mutex::new(Vec::new()));
         for port in [80, 443, TCP_PORT] {
-            let (listener, received) = (
-                TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?,
-                received.clone(),
-            );
+            let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
+            let received = received.clone();
             thread::spawn(move || {
                 listener
                     .incoming()
@@ -94,10 +92,8 @@ impl World {
                     .for_each(|client| spawn_echo(client, received.clone()))
             });
         }
-        let (names, heard) = (
-            UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53))?,
-            received.clone(),
-        );
+        let names = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53))?;
+        let heard = received.clone();
         thread::spawn(move || refuse_names(&names, &heard));
         let _abstract_socket =
             UnixListener::bind_addr(&SocketAddr::from_abstract_name(ABSTRACT_SOCKET)?)?;

@@ -2,14 +2,16 @@
 //! ended, so a marker that nobody has locked means a crash.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 
 use super::{Name, RunId, State, files};
 use crate::text;
@@ -105,11 +107,24 @@ impl State {
 
     /// Connects to the control socket of a live run.
     pub fn connect(&self, name: &Name) -> Result<UnixStream> {
-        let connected = with_socket_path(&self.marker_path(name), |path| UnixStream::connect(path));
-        connected.ok().with_context(|| {
-            format!("no sandbox named {name} is running; `nemogate status` lists them")
-        })
+        match with_socket_path(&self.marker_path(name), connect_without_waiting) {
+            Ok(socket) => Ok(socket),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                bail!("{name} takes no more connections; if it is suspended, resume it with `fg`")
+            }
+            Err(_) => bail!("no sandbox named {name} is running; `nemogate status` lists them"),
+        }
     }
+}
+
+/// A plain `connect` would wait for ever once a suspended supervisor's queue is full.
+fn connect_without_waiting(path: &Path) -> std::io::Result<UnixStream> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
+    let socket = UnixStream::from(socket);
+    socket.set_nonblocking(false)?;
+    Ok(socket)
 }
 
 impl Live {

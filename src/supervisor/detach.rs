@@ -1,57 +1,45 @@
 //! `--detach`: the supervisor goes on in the background, once its command has started.
 
 use std::fs::File;
-use std::io::{PipeWriter, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{PipeReader, PipeWriter, Write, read_to_string, stdout};
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use nix::sched::CloneFlags;
-use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use nix::unistd::setsid;
 
+use crate::channel::Descriptor;
+use crate::sandbox::message::Streams;
 use crate::state::{Name, RunId, State, files};
-use crate::{exit, sys};
+use crate::{exit, spool, sys, text};
 
 pub struct Detached {
     caller: PipeWriter,
-    null: File,
-    output: Option<File>,
+    streams: Option<Streams>,
 }
 
 /// The first command's standard streams: a detached run's, or else this process's own.
-pub fn streams(detached: Option<&Detached>) -> [BorrowedFd<'_>; 3] {
-    detached
-        .and_then(Detached::streams)
-        .unwrap_or(sys::fd::STANDARD)
+pub fn streams(detached: Option<&Detached>) -> Streams {
+    let own = detached.and_then(|detached| detached.streams.clone());
+    own.unwrap_or_else(Descriptor::standard_streams)
 }
 
 impl Detached {
     /// Returns in the child. The caller's process waits for news, prints the name and exits.
     pub fn fork() -> Result<Self> {
-        let (mut news, caller) = std::io::pipe()?;
-        if sys::process::fork(CloneFlags::empty())?.is_none() {
-            drop(news);
-            setsid()?;
-            // Whoever waits for a descriptor that we inherited must not wait for the whole run.
-            sys::fd::close_from(3, &[caller.as_fd()])?;
-            return Ok(Self {
-                caller,
-                null: File::open("/dev/null")?,
-                output: None,
-            });
+        let (news, caller) = std::io::pipe()?;
+        if sys::process::fork(CloneFlags::empty())?.is_some() {
+            drop(caller);
+            std::process::exit(wait_for_start(news)?.into());
         }
-        drop(caller);
-        let mut name = String::new();
-        news.read_to_string(&mut name)?;
-        if name.is_empty() {
-            let failed = sys::process::wait_for_any(0)?;
-            std::process::exit(
-                failed
-                    .map_or(exit::REFUSED, |(_, status)| exit::of_status(status))
-                    .into(),
-            );
-        }
-        println!("{name}");
-        std::process::exit(0)
+        drop(news);
+        setsid()?;
+        // Whoever waits for a descriptor that we inherited must not wait for the whole run.
+        sys::fd::close_from(3, &[caller.as_fd()])?;
+        Ok(Self {
+            caller,
+            streams: None,
+        })
     }
 
     pub fn open_output(&mut self, state: &State, run: &RunId) -> Result<()> {
@@ -60,23 +48,34 @@ impl Detached {
             .read(false)
             .append(true)
             .create_new(true)
-            .open(state.output_of(run));
-        self.output = Some(output.context("cannot create the file for its output")?);
+            .open(state.output_of(run))
+            .context("cannot create the file for its output")?;
+        let output = Descriptor::from(output);
+        self.streams = Some([File::open("/dev/null")?.into(), output.clone(), output]);
         Ok(())
-    }
-
-    fn streams(&self) -> Option<[BorrowedFd<'_>; 3]> {
-        self.output
-            .as_ref()
-            .map(|output| [self.null.as_fd(), output.as_fd(), output.as_fd()])
     }
 
     /// Lets the caller go. Until now, errors went to its standard error.
     pub fn announce(mut self, name: &Name) -> Result<()> {
-        let [input, output, errors] = self.streams().context("there is no file for its output")?;
-        dup2_stdin(input)
-            .and(dup2_stdout(output))
-            .and(dup2_stderr(errors))?;
+        let streams = self.streams.context("there is no file for its output")?;
+        sys::fd::set_standard_streams(streams.each_ref().map(AsFd::as_fd))?;
         Ok(self.caller.write_all(name.as_str().as_bytes())?)
     }
+}
+
+/// Gives the status for the caller's process.
+fn wait_for_start(news: PipeReader) -> Result<u8> {
+    sys::process::forbid_dumps()?;
+    let name = read_to_string(news)?;
+    if name.is_empty() {
+        let failed = sys::process::wait_for_any(0)?;
+        return Ok(failed.map_or(exit::REFUSED, |(_, status)| exit::of_status(status)));
+    }
+    // The run has started all the same, and a script that retried would start a second one.
+    if let Err(error) = spool::write_all(stdout().as_fd(), format!("{name}\n").as_bytes()) {
+        text::say(format_args!(
+            "{name} is running, but its name cannot be written to standard output: {error}"
+        ));
+    }
+    Ok(0)
 }

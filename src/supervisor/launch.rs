@@ -21,13 +21,13 @@ use crate::gateway::Authority;
 use crate::gateway::upstream::roots;
 use crate::plan::{Plan, Request};
 use crate::sandbox::Sandbox;
-use crate::sandbox::message::Build;
+use crate::sandbox::message::{Build, Streams};
 use crate::sandbox::step::Action;
 use crate::skills::staged::Snapshot;
 use crate::state::{Live, Name, RunId, State, files};
 use crate::workspace::review::Review;
 use crate::workspace::{self, Area, Mode, Rulebook};
-use crate::{exit, sys, text};
+use crate::{exit, spool, sys, text};
 
 /// A run whose namespaces are being made, and that waits for its plan.
 pub struct Prepared {
@@ -35,15 +35,21 @@ pub struct Prepared {
     detached: Option<Detached>,
 }
 
-/// Call this before planning, and before any thread is started.
+/// Init starts as a copy of this process, so call this before the state is opened, before planning,
+/// and before any thread is started.
 pub fn prepare(request: &Request) -> Result<Prepared> {
     sys::process::restore_default_action(Signal::SIGCHLD)?;
-    let detached = request.detach.then(Detached::fork).transpose()?;
-    let sandbox = (!request.unsandboxed)
-        .then(Sandbox::create)
-        .transpose()
-        .map_err(diagnosis::explain)?;
-    Ok(Prepared { sandbox, detached })
+    let mut prepared = Prepared {
+        sandbox: None,
+        detached: None,
+    };
+    if request.detach {
+        prepared.detached = Some(Detached::fork()?);
+    }
+    if !request.unsandboxed {
+        prepared.sandbox = Some(Sandbox::create().map_err(diagnosis::explain)?);
+    }
+    Ok(prepared)
 }
 
 impl Prepared {
@@ -54,35 +60,30 @@ impl Prepared {
             mut detached,
         } = self;
         anyhow::ensure!(
-            sandbox.is_none() == plan.request.unsandboxed,
+            sandbox.is_none() == plan.request.unsandboxed
+                && detached.is_some() == plan.request.detach,
             "the plan is not the one that was prepared for"
         );
         let (name, live) = claim_name(&state, plan.request.name.as_ref())?;
         let id = RunId::new(name);
         let blueprint = Arc::new(blueprint);
-        let built = Limits::arrange(&plan, &id).and_then(|limits| {
-            detached
-                .as_mut()
-                .map_or(Ok(()), |detached| detached.open_output(&state, &id))?;
-            let built = sandbox.as_ref().map(|sandbox| {
-                build(
-                    sandbox,
-                    &state,
-                    &plan,
-                    &blueprint,
-                    &id,
-                    &limits,
-                    detached.as_ref(),
-                )
-            });
-            Ok((limits, built.transpose()?))
-        });
-        let (limits, built) = match built {
-            Ok(built) => built,
+        let mut set_up = || -> Result<(Limits, Option<Built>)> {
+            let limits = Limits::arrange(&plan, &id)?;
+            if let Some(detached) = &mut detached {
+                detached.open_output(&state, &id)?;
+            }
+            let Some(sandbox) = &sandbox else {
+                return Ok((limits, None));
+            };
+            let streams = detach::streams(detached.as_ref());
+            let built = build(sandbox, &state, &plan, &blueprint, &id, &limits, streams)?;
+            Ok((limits, Some(built)))
+        };
+        let (limits, built) = match set_up() {
+            Ok(done) => done,
             Err(error) => {
-                return live
-                    .release()
-                    .and(Err(account_for(error, sandbox.as_ref())));
+                live.release()?;
+                return Err(account_for(error, sandbox.as_ref()));
             }
         };
         let log = Arc::new(Log::create(&state, id, live)?);
@@ -93,6 +94,7 @@ impl Prepared {
             log,
             sandbox,
         };
+        spool::spool_messages();
         let mut services = Vec::new();
         let end =
             supervise(&run, &limits, built, &mut services, detached).unwrap_or_else(|error| {
@@ -139,7 +141,7 @@ fn build(
     blueprint: &Arc<Verified>,
     id: &RunId,
     limits: &Limits,
-    detached: Option<&Detached>,
+    streams: Streams,
 ) -> Result<Built> {
     for step in &plan.steps {
         match &step.action {
@@ -176,17 +178,16 @@ fn build(
     } else {
         Cow::Borrowed(&plan.steps[..])
     };
-    let build = Build {
+    sandbox.build(Build {
         steps,
         tmp_size: plan.policy.filesystem.tmp_size.map(|size| size.0),
         processes: limits.processes,
-    };
-    sandbox.build(build, detach::streams(detached), &limits.cgroups.doors())?;
+        streams,
+        cgroups: limits.cgroups.procs_fds(),
+    })?;
     let authority = Authority::new()?;
-    sandbox.write_roots(
-        &final_steps,
-        &(authority.pem() + &roots::extra_pem(plan.policy.network.upstream_ca.as_deref())?),
-    )?;
+    let extra_roots = roots::extra_pem(plan.policy.network.upstream_ca.as_deref())?;
+    sandbox.seal(&final_steps, &(authority.pem() + &extra_roots))?;
     Ok(Built {
         authority,
         skills,
@@ -221,7 +222,10 @@ fn supervise(
     let control = run.log.live().listen()?;
     plan.notices.iter().for_each(text::say);
     match built {
-        Some(built) => signals::hold().and_then(|()| service::start_all(run, built, services))?,
+        Some(built) => {
+            signals::hold()?;
+            service::start_all(run, built, services)?;
+        }
         None => {
             services.push(Box::new(super::report::Report::start(run, None)?));
             text::say(
@@ -229,6 +233,8 @@ fn supervise(
             )
         }
     }
+    // So that they come before the command's own output.
+    spool::flush_while_read();
     let command = Command::start(run, detach::streams(detached.as_ref()))?;
     // The supervisor has nothing else to do while the command starts.
     if run.state.count_run()? {
@@ -240,8 +246,10 @@ fn supervise(
 /// When init fails, all that the supervisor sees is a closed channel. Init knows why.
 fn account_for(error: anyhow::Error, sandbox: Option<&Sandbox>) -> anyhow::Error {
     let is_own = error.is::<workspace::WatchFailed>();
-    let failure = sandbox.and_then(Sandbox::failure).filter(|_| !is_own);
-    diagnosis::explain(failure.map_or(error, Into::into))
+    match sandbox.and_then(Sandbox::failure) {
+        Some(failure) if !is_own => diagnosis::explain(failure.into()),
+        _ => diagnosis::explain(error),
+    }
 }
 
 fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: End) -> Result<u8> {
@@ -250,17 +258,15 @@ fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: En
     if end.ended != Ended::Exited {
         run.sandbox = None;
     }
-    run.sandbox.iter().for_each(Sandbox::make_room);
+    if let Some(sandbox) = &run.sandbox {
+        sandbox.move_init_to_another_cpu();
+    }
     let mut outcome = Outcome {
         summary: end.reason.iter().cloned().collect(),
         end,
     };
-    if let Some(memory) = run
-        .plan
-        .policy
-        .process
-        .memory
-        .filter(|_| limits.cgroups.ran_out_of_memory())
+    if let Some(memory) = run.plan.policy.process.memory
+        && limits.cgroups.ran_out_of_memory()
     {
         outcome.summary.push(format!(
             "a process was killed for going over memory = {memory}"
@@ -277,6 +283,7 @@ fn finish(mut run: Run, services: Vec<Box<dyn Service>>, limits: Limits, end: En
     outcome.summary.iter().for_each(text::say);
     drop(limits);
     // A service that could not finish leaves the log open, so the next command tries again.
-    finished.and_then(|()| run.log.close(&outcome.end))?;
+    finished?;
+    run.log.close(&outcome.end)?;
     Ok(outcome.end.exit_code.unwrap_or(exit::REFUSED))
 }

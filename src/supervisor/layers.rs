@@ -1,6 +1,5 @@
 //! Each layer of a live run, as the kernel reports it for the command's process.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result};
@@ -8,6 +7,7 @@ use nix::unistd::Pid;
 
 use super::status::Layer;
 use crate::plan::Plan;
+use crate::procfs;
 use crate::sandbox::ProcessLimit;
 use crate::sandbox::landlock::{LATER_RIGHTS, SEARCHED_FOR_PRIVATE_FILES};
 use crate::sandbox::message::Enforced;
@@ -31,7 +31,7 @@ pub fn of_sandbox(
     processes: ProcessLimit,
     plan: &Plan,
 ) -> Result<(u32, Vec<Layer>)> {
-    let pid = first_command(init.as_raw() as u32).context("its command is not running")?;
+    let pid = first_command(init).context("its command is not running")?;
     let mut layers = of_process(pid)?;
     let abi = enforced.landlock_abi;
     let mut landlock = layer(
@@ -46,7 +46,8 @@ pub fn of_sandbox(
             "mounts cannot hide root's ownership here, so root-only files are refused in {searched} alone"
         ));
     }
-    let (asked, tmp_size) = (&plan.policy.process, plan.policy.filesystem.tmp_size);
+    let asked = &plan.policy.process;
+    let tmp_size = plan.policy.filesystem.tmp_size;
     let most = match processes {
         ProcessLimit::Rlimit(most) => format!("{most} processes (RLIMIT_NPROC)"),
         ProcessLimit::PidMax(most) => format!("{most} processes (pid_max)"),
@@ -83,10 +84,8 @@ pub fn of_process(pid: u32) -> Result<Vec<Layer>> {
         fs::read(format!("/proc/{pid}/{file}"))
             .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     };
-    let (status, own_status) = (
-        read("status").context("its command has ended")?,
-        fs::read_to_string("/proc/self/status")?,
-    );
+    let status = read("status").context("its command has ended")?;
+    let own_status = fs::read_to_string("/proc/self/status")?;
     let is_own = |kind: &&str| {
         fs::read_link(format!("/proc/{pid}/ns/{kind}")).is_ok_and(|theirs| {
             fs::read_link(format!("/proc/self/ns/{kind}")).is_ok_and(|ours| ours != theirs)
@@ -176,32 +175,26 @@ fn field<'a>(status: &'a str, name: &str) -> &'a str {
 }
 
 /// The oldest descendant of init that runs a program other than nemogate's own forks.
-fn first_command(init: u32) -> Option<u32> {
-    let mut children: BTreeMap<u32, Vec<(u32, u32)>> = BTreeMap::new();
-    for pid in fs::read_dir("/proc")
-        .ok()?
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok())
-    {
-        let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        let number = |name| {
-            field(&String::from_utf8_lossy(&status), name)
-                .rsplit('\t')
-                .next()?
-                .parse::<u32>()
-                .ok()
-        };
-        if let (Some(parent), Some(inner)) = (number("PPid"), number("NSpid")) {
-            children.entry(parent).or_default().push((inner, pid));
-        }
+fn first_command(init: Pid) -> Option<u32> {
+    let all = procfs::processes();
+    let children_of = |parent: Pid| all.iter().filter(move |process| process.parent == parent);
+    let mut inside = Vec::new();
+    for child in children_of(init) {
+        inside.push(child.pid);
+        // A command with a terminal is a child of its session's leader.
+        inside.extend(children_of(child.pid).map(|process| process.pid));
     }
+    inside.sort_by_cached_key(|pid| pid_inside(*pid));
     let own_command_line = fs::read("/proc/self/cmdline").ok()?;
-    let below = |pid: u32| children.get(&pid).into_iter().flatten().copied();
-    let mut inside: Vec<(u32, u32)> = below(init)
-        .flat_map(|child| std::iter::once(child).chain(below(child.1)))
-        .collect();
-    inside.sort_unstable();
-    inside.into_iter().map(|(_, pid)| pid).find(|pid| {
+    let runs_a_program = |pid: &Pid| {
         fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line != own_command_line)
-    })
+    };
+    let first = inside.into_iter().find(runs_a_program)?;
+    Some(first.as_raw() as u32)
+}
+
+fn pid_inside(pid: Pid) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    field(&status, "NSpid").rsplit('\t').next()?.parse().ok()
 }

@@ -15,7 +15,8 @@ pub struct Limits {
 
 impl Limits {
     pub fn arrange(plan: &Plan, run: &RunId) -> Result<Self> {
-        let (asked, name) = (&plan.policy.process, format!("nemogate-{run}"));
+        let asked = &plan.policy.process;
+        let name = format!("nemogate-{run}");
         let mut cgroups = Cgroups::default();
         if plan.request.unsandboxed {
             ensure!(

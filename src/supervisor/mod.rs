@@ -5,6 +5,7 @@ mod agent_home;
 pub mod apparmor;
 pub mod approvals;
 pub mod attach;
+mod clients;
 mod command;
 pub mod control;
 pub mod defaults;

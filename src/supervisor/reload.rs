@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::Run;
 use crate::digest::Digest;
 use crate::gateway::{secret, upstream};
+use crate::plan::Plan;
 use crate::policy::Profile;
 use crate::policy::host::{Endpoint, HostPattern};
 use crate::policy::network::Edit;
@@ -69,7 +70,7 @@ pub struct Changed {
 
 /// The run's policy as its profiles now give it.
 pub(super) fn plan_again(run: &Run) -> Result<Profile> {
-    let (plan, _) = run.plan.request.plan(&run.state)?;
+    let (mut plan, _) = run.plan.request.plan(&run.state)?;
     ensure!(
         plan.blueprint == run.plan.blueprint,
         "its blueprint is now {}, and that needs a new run",
@@ -94,11 +95,25 @@ pub(super) fn plan_again(run: &Run) -> Result<Profile> {
         .as_deref()
         .map(upstream::roots::certificates)
         .transpose()?;
+    keep_login_ports(&mut plan, &run.plan);
     Ok(plan.policy)
 }
 
+/// A login port is published only if it is free, and during the run it is the run that has taken it.
+/// So what was found at launch stands.
+fn keep_login_ports(fresh: &mut Plan, launched: &Plan) {
+    let published = &mut fresh.policy.network.publish;
+    published.retain(|port| !fresh.login_ports.contains(port));
+    for login in &launched.login_ports {
+        if published.iter().all(|port| port.outside != login.outside) {
+            published.push(*login);
+        }
+    }
+}
+
 fn locked_changes(old: &Profile, new: &Profile) -> Result<Vec<String>> {
-    let (old, new) = (serde_json::to_value(old)?, serde_json::to_value(new)?);
+    let old = serde_json::to_value(old)?;
+    let new = serde_json::to_value(new)?;
     let keys = |a: &Value, b: &Value| {
         let all = [a, b]
             .into_iter()
@@ -114,7 +129,9 @@ fn locked_changes(old: &Profile, new: &Profile) -> Result<Vec<String>> {
     {
         let inner = keys(&old[&section], &new[&section]);
         changed.extend(inner.iter().map(|key| format!("{section}.{key}")));
-        changed.extend(inner.is_empty().then_some(section));
+        if inner.is_empty() {
+            changed.push(section);
+        }
     }
     Ok(changed)
 }

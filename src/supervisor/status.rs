@@ -106,14 +106,9 @@ impl Status {
     }
 
     /// Asks a live run for its layers.
-    pub fn observe(&mut self, state: &State) -> Result<()> {
+    pub fn observe(&mut self, state: &State, patience: Duration) -> Result<()> {
         if self.is_running() {
-            self.observed = Some(control::ask(
-                state,
-                &self.name,
-                &Request::Status,
-                Duration::from_secs(3),
-            )?);
+            self.observed = Some(control::ask(state, &self.name, &Request::Status, patience)?);
         }
         Ok(())
     }

@@ -1,31 +1,31 @@
 //! The supervisor's loop, from the command's start to its end.
 
-use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::Signal;
 use serde_json::{Map, Value, json};
 
+use super::clients::{self, Clients, Connection};
 use super::command::{Command, Place, spawn_of};
 use super::control::Request;
 use super::detach::Detached;
 use super::limits::Limits;
 use super::record::{End, Ended};
 use super::status::Observed;
-use super::{Run, Service, layers};
+use super::{Run, Service, attach, layers};
+use crate::channel::Channel;
 use crate::exit::NotStarted;
-use crate::sandbox::channel::{Channel, exactly};
-use crate::sandbox::message::{Enforced, Event, Progress};
+use crate::sandbox::message::{Enforced, FromInit, Progress, Steer, Streams};
+use crate::sandbox::{GRACE, Sandbox};
 use crate::text::OsText;
-use crate::{exit, wait};
+use crate::wait::{self, WaitSet};
+use crate::{exit, spool};
 
-/// How long processes have between `SIGTERM` and `SIGKILL`.
-const GRACE: Duration = Duration::from_secs(2);
 /// A sandbox can make a cover move again and again, and must not fill the log that way.
 const MOST_RESTORES_LOGGED: usize = 1000;
 
@@ -33,16 +33,27 @@ pub struct Watch<'a> {
     run: &'a Run,
     limits: &'a Limits,
     services: &'a mut [Box<dyn Service>],
-    control: UnixListener,
+    clients: Clients,
     command: Command,
     detached: Option<Detached>,
+    /// The sandbox, until its init has gone.
+    init: Option<&'a Sandbox>,
     /// Init reports it while the command is starting.
     enforced: Option<Enforced>,
-    init_is_alive: bool,
     restores: usize,
     /// Why the run is being ended from outside.
     ending: Option<Ended>,
+    /// That of `--timeout`, and then that of the grace before `SIGKILL`.
     deadline: Option<Instant>,
+}
+
+enum Source {
+    Init,
+    Command(attach::Event),
+    Service(usize),
+    Signals,
+    Deadline,
+    Client(clients::Event),
 }
 
 impl<'a> Watch<'a> {
@@ -54,21 +65,20 @@ impl<'a> Watch<'a> {
         command: Command,
         detached: Option<Detached>,
     ) -> Self {
-        let deadline = run
-            .plan
-            .policy
-            .process
-            .timeout
-            .map(|timeout| Instant::now() + timeout.0);
+        let timeout = run.plan.policy.process.timeout;
+        let deadline = timeout.map(|timeout| Instant::now() + timeout.0);
+        if let Some(deadline) = deadline {
+            spool::give_up_at(deadline);
+        }
         Self {
             run,
             limits,
             services,
-            control,
+            clients: Clients::new(control),
             command,
             detached,
+            init: run.sandbox.as_ref(),
             enforced: None,
-            init_is_alive: run.sandbox.is_some(),
             restores: 0,
             ending: None,
             deadline,
@@ -77,11 +87,7 @@ impl<'a> Watch<'a> {
 
     pub fn until_the_end(mut self) -> Result<End> {
         // A native command may have ended before its signal was caught.
-        let mut status = if self.run.sandbox.is_none() {
-            self.command.wake(&[])?
-        } else {
-            None
-        };
+        let mut status = self.command.reap_native()?;
         loop {
             if self.command.has_started()
                 && let Some(detached) = self.detached.take()
@@ -95,200 +101,187 @@ impl<'a> Watch<'a> {
         }
     }
 
+    /// Gives the command's status once it has ended.
     fn turn(&mut self) -> Result<Option<ExitStatus>> {
-        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let init = self
-            .run
-            .sandbox
-            .iter()
-            .filter(|_| self.init_is_alive)
-            .map(|sandbox| readable(sandbox.as_fd()));
-        let mut groups = vec![
-            vec![
-                self.command.signals.wake_on(),
-                readable(self.control.as_fd()),
-            ],
-            init.collect(),
-            self.command.wake_on(),
-        ];
-        groups.extend(
-            self.services
-                .iter()
-                .map(|service| service.wake_on().into_iter().map(readable).collect()),
-        );
-        let terminal_tick = if let Place::Inside(attached) = &self.command.place {
-            attached.wake_by()
-        } else {
-            None
-        };
-        let mut ready = wait::until_ready(
-            groups.concat(),
-            self.deadline.into_iter().chain(terminal_tick).min(),
-        )?
-        .into_iter();
-        let ready: Vec<Vec<bool>> = groups
-            .iter()
-            .map(|group| ready.by_ref().take(group.len()).collect())
-            .collect();
-
-        if ready[1].contains(&true) {
-            self.hear_init()?;
-        }
-        if let Some(status) = self.command.wake(&ready[2])? {
-            return Ok(Some(status));
-        }
-        for (service, _) in self
-            .services
-            .iter_mut()
-            .zip(&ready[3..])
-            .filter(|(_, ready)| ready.contains(&true))
-        {
-            service.wake(self.run)?;
-            service
-                .news()
-                .iter()
-                .for_each(|news| self.command.tell(news));
-        }
-        if ready[0][0] {
-            self.hear_signal()?;
-        }
-        if ready[0][1] {
-            // A client that misbehaves or goes away is no reason to end the run.
-            let _ = self.answer_client();
-        }
-        if self
-            .deadline
-            .is_some_and(|deadline| deadline <= Instant::now())
-        {
-            self.press_to_end(Ended::TimedOut);
+        for source in self.wait()? {
+            let mut status = None;
+            match source {
+                Source::Init => self.hear_init()?,
+                Source::Command(event) => status = self.command.handle(event)?,
+                Source::Service(index) => self.wake_service(index)?,
+                Source::Signals => status = self.hear_signal()?,
+                Source::Deadline => self.pass_deadline(),
+                Source::Client(event) => self.serve_client(event),
+            }
+            if status.is_some() {
+                return Ok(status);
+            }
         }
         Ok(None)
     }
 
+    fn wait(&self) -> nix::Result<Vec<Source>> {
+        let mut set = WaitSet::default();
+        if let Some(init) = self.init {
+            set.on_readable(init.as_fd(), Source::Init);
+        }
+        set.include(self.command.wait_set(), Source::Command);
+        for (index, service) in self.services.iter().enumerate() {
+            for fd in service.wake_on() {
+                set.on_readable(fd, Source::Service(index));
+            }
+        }
+        set.on_readable(self.command.signals.as_fd(), Source::Signals);
+        if let Some(deadline) = self.deadline {
+            set.at(deadline, Source::Deadline);
+        }
+        set.include(self.clients.wait_set(), Source::Client);
+        let mut sources = set.wait()?;
+        // A service is woken once, however many of its descriptors are ready.
+        sources
+            .dedup_by(|a, b| matches!((a, b), (Source::Service(a), Source::Service(b)) if a == b));
+        Ok(sources)
+    }
+
     fn hear_init(&mut self) -> Result<()> {
-        match self
-            .run
-            .sandbox
-            .as_ref()
-            .map(|sandbox| sandbox.event())
-            .transpose()?
-            .flatten()
-        {
-            None => self.init_is_alive = false,
-            Some(Event::Prepared) => anyhow::bail!("init spoke out of turn"),
-            Some(Event::Locked(enforced)) => self.enforced = Some(enforced),
-            Some(Event::Failed(failure)) => return Err(failure.into()),
-            Some(Event::Restored(path)) => {
+        let Some(init) = self.init else {
+            return Ok(());
+        };
+        match init.receive()? {
+            None => self.init = None,
+            Some(FromInit::Prepared(_)) => bail!("init spoke out of turn"),
+            Some(FromInit::Locked(enforced)) => self.enforced = Some(enforced),
+            Some(FromInit::Failed(failure)) => return Err(failure.into()),
+            Some(FromInit::Restored(path)) => {
                 self.restores += 1;
                 if self.restores <= MOST_RESTORES_LOGGED {
-                    self.run
-                        .log
-                        .append("mount_restored", &json!({ "path": path }))?;
+                    let record = json!({ "path": path });
+                    self.run.log.append("mount_restored", &record)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn hear_signal(&mut self) -> Result<()> {
+    fn wake_service(&mut self, index: usize) -> Result<()> {
+        let service = &mut self.services[index];
+        service.wake(self.run)?;
+        for news in service.news() {
+            self.command.tell(&news);
+        }
+        Ok(())
+    }
+
+    fn hear_signal(&mut self) -> Result<Option<ExitStatus>> {
         if let Some(caught) = self.command.signals.next()? {
-            self.command.pass_on(caught);
+            self.command.pass_on(caught)?;
         }
-        Ok(())
+        self.command.reap_native()
     }
 
-    /// Asks everything to end, and insists the second time.
-    fn press_to_end(&mut self, why: Ended) {
-        let insists = self.ending.is_some();
-        self.ending.get_or_insert(why);
-        self.deadline = (!insists).then(|| Instant::now() + GRACE);
+    fn pass_deadline(&mut self) {
+        match self.ending {
+            None => self.terminate(Ended::TimedOut),
+            Some(_) => self.kill(),
+        }
+    }
+
+    /// Asks everything to end.
+    fn terminate(&mut self, why: Ended) {
+        self.ending = Some(why);
+        self.deadline = Some(Instant::now() + GRACE);
+        spool::give_up_at(Instant::now());
         match &self.run.sandbox {
-            Some(sandbox) if insists || sandbox.terminate().is_err() => sandbox.kill(),
-            Some(_) => {}
-            None => self.command.signal_native(if insists {
-                Signal::SIGKILL
-            } else {
-                Signal::SIGTERM
-            }),
+            Some(sandbox) => sandbox.terminate().unwrap_or_else(|_| sandbox.kill()),
+            None => self.command.signal_native(Signal::SIGTERM),
         }
     }
 
-    fn answer_client(&mut self) -> Result<()> {
-        let client = Channel::new(self.control.accept()?.0);
-        client.limit_waiting(Some(Duration::from_secs(1)))?;
-        let (request, fds) = client.expect()?;
-        let answer = match request {
-            Request::Exec { argv, term } => {
-                return self
-                    .exec(&client, argv, term, fds)
-                    .or_else(|error| client.send(&Progress::Refused(NotStarted::of(error)), &[]));
-            }
-            Request::Stop => {
-                let _open_until_this_process_ends =
-                    client.as_fd().try_clone_to_owned()?.into_raw_fd();
-                if self.ending.is_none() {
-                    self.press_to_end(Ended::Stopped);
-                }
-                return Ok(());
-            }
-            Request::Status => self.observe(),
-            other => {
-                let answer = self
-                    .services
-                    .iter_mut()
-                    .find_map(|service| service.answer(self.run, &other));
-                answer
-                    .context("it runs with --unsandboxed, so there is nothing to govern")
-                    .flatten()
-            }
+    fn kill(&mut self) {
+        self.deadline = None;
+        match &self.run.sandbox {
+            Some(sandbox) => sandbox.kill(),
+            None => self.command.signal_native(Signal::SIGKILL),
+        }
+    }
+
+    fn serve_client(&mut self, event: clients::Event) {
+        let Some((connection, request)) = self.clients.handle(event) else {
+            return;
         };
-        client.send(&answer.map_err(|error| format!("{error:#}")), &[])
+        match request {
+            Request::Exec {
+                argv,
+                term,
+                streams,
+            } => {
+                let session = connection.switch();
+                if let Err(error) = self.exec(argv, term, streams, session.clone()) {
+                    // This is the first thing that the socket has to hold, so it does not wait.
+                    let _ = session.send(&Progress::Refused(NotStarted::of(error)));
+                }
+            }
+            Request::Stop => self.stop(connection),
+            Request::Status => self.clients.respond(connection, self.observe()),
+            other => {
+                let result = self.ask_services(&other);
+                self.clients.respond(connection, result);
+            }
+        }
+    }
+
+    fn stop(&mut self, connection: Connection) {
+        // It closes with this process, which is how the client knows that the records are complete.
+        std::mem::forget(connection);
+        if self.ending.is_none() {
+            self.terminate(Ended::Stopped);
+        }
+    }
+
+    fn ask_services(&mut self, request: &Request) -> Result<Value> {
+        let mut services = self.services.iter_mut();
+        let answer = services.find_map(|service| service.answer(self.run, request));
+        answer.context("it runs with --unsandboxed, so there is nothing to govern")?
     }
 
     fn exec(
         &self,
-        client: &Channel,
         argv: Vec<OsText>,
         term: Option<OsText>,
-        fds: Vec<OwnedFd>,
+        streams: Streams,
+        session: Channel<Progress, Steer>,
     ) -> Result<()> {
-        let sandbox = self
-            .run
-            .sandbox
-            .as_ref()
-            .context("it runs with --unsandboxed, so there is no sandbox to enter")?;
-        self.run
-            .log
-            .append("exec", &json!({ "program": argv.first() }))?;
+        let Some(sandbox) = &self.run.sandbox else {
+            bail!("it runs with --unsandboxed, so there is no sandbox to enter")
+        };
+        let record = json!({ "program": argv.first() });
+        self.run.log.append("exec", &record)?;
         let mut spawn = spawn_of(&self.run.plan, argv);
-        spawn.env.extend(
-            term.filter(|_| !self.run.plan.command.env.contains_key("TERM"))
-                .map(|term| ("TERM".into(), term)),
-        );
-        let streams: [OwnedFd; 3] = exactly(fds)?;
-        sandbox.spawn(spawn, client.as_fd(), streams.each_ref().map(AsFd::as_fd))
+        if let Some(term) = term
+            && !self.run.plan.command.env.contains_key("TERM")
+        {
+            spawn.env.insert("TERM".into(), term);
+        }
+        sandbox.spawn(spawn, streams, session)
     }
 
     fn observe(&self) -> Result<Value> {
         let mut details = Map::new();
-        self.services
-            .iter()
-            .for_each(|service| service.describe(self.run, &mut details));
+        for service in self.services.iter() {
+            service.describe(self.run, &mut details);
+        }
         let (pid, layers) = match (&self.run.sandbox, &self.command.place) {
             (Some(sandbox), _) => {
-                let enforced = self
-                    .enforced
-                    .as_ref()
-                    .context("its command is not running")?;
+                let enforced = self.enforced.as_ref();
                 layers::of_sandbox(
                     sandbox.init_pid(),
-                    enforced,
+                    enforced.context("its command is not running")?,
                     self.limits.processes,
                     &self.run.plan,
                 )?
             }
             (None, Place::Native(child)) => (child.id(), layers::of_process(child.id())?),
-            (None, Place::Inside(_)) => anyhow::bail!("the sandbox has ended"),
+            (None, Place::Inside(_)) => bail!("the sandbox has ended"),
         };
         Ok(serde_json::to_value(Observed {
             supervisor_pid: std::process::id(),
@@ -301,14 +294,13 @@ impl<'a> Watch<'a> {
 
     fn end(&mut self, status: ExitStatus) -> Result<End> {
         // Init says why it gave up before it goes, so that is waiting to be read.
-        while self.init_is_alive
-            && wait::until_readable(
-                self.run.sandbox.iter().map(AsFd::as_fd),
-                Some(Instant::now()),
-            )? == [true]
+        while self
+            .init
+            .is_some_and(|init| wait::is_readable(init.as_fd()))
         {
             self.hear_init()?;
         }
+        let exit_code = exit::of_status(status);
         Ok(match (self.ending, self.run.plan.policy.process.timeout) {
             (Some(Ended::TimedOut), Some(timeout)) => End {
                 reason: Some(format!(
@@ -316,15 +308,9 @@ impl<'a> Watch<'a> {
                 )),
                 ..End::new(Ended::TimedOut, exit::TIMED_OUT)
             },
-            (Some(why), _) => End::new(why, exit::of_status(status)),
-            (None, _) => End::new(
-                if status.signal().is_some() {
-                    Ended::Signalled
-                } else {
-                    Ended::Exited
-                },
-                exit::of_status(status),
-            ),
+            (Some(why), _) => End::new(why, exit_code),
+            (None, _) if status.signal().is_some() => End::new(Ended::Signalled, exit_code),
+            (None, _) => End::new(Ended::Exited, exit_code),
         })
     }
 }

@@ -69,7 +69,7 @@ pub fn start(
             book,
             gate.taint().is_some(),
         )?;
-        let started = Watch::start(guard, sandbox.mounts()?, run.plan.covered.clone())?;
+        let started = Watch::start(guard, sandbox.mounts(), run.plan.covered.clone())?;
         gate.before_taint(started.on_taint());
         watch = Some(started);
     }

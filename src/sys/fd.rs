@@ -4,7 +4,8 @@ use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout};
 
 /// The most that one message can carry (`SCM_MAX_FD`).
 pub const MOST_PASSED: usize = 253;
@@ -19,27 +20,51 @@ pub const STANDARD: [BorrowedFd<'static>; 3] = unsafe {
     ]
 };
 
-/// Reads from a unix socket, with any descriptors that came along.
-pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
-    let mut space = nix::cmsg_space!([RawFd; MOST_PASSED]);
+/// Makes these the standard input, output and error.
+pub fn set_standard_streams([input, output, errors]: [BorrowedFd; 3]) -> nix::Result<()> {
+    dup2_stdin(input)?;
+    dup2_stdout(output)?;
+    dup2_stderr(errors)
+}
+
+pub struct Received {
+    pub bytes: usize,
+    pub descriptors: Vec<OwnedFd>,
+    /// Known if the socket has `SO_PASSCRED`.
+    pub sender: Option<Pid>,
+}
+
+/// Reads from a unix socket, with whatever came along.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8], flags: MsgFlags) -> nix::Result<Received> {
+    let mut space = nix::cmsg_space!(UnixCredentials, [RawFd; MOST_PASSED]);
     let mut slices = [IoSliceMut::new(buffer)];
     let message = recvmsg::<()>(
         socket.as_fd().as_raw_fd(),
         &mut slices,
         Some(&mut space),
-        MsgFlags::MSG_CMSG_CLOEXEC,
+        flags | MsgFlags::MSG_CMSG_CLOEXEC,
     )?;
-    let mut received = Vec::new();
+    let mut received = Received {
+        bytes: message.bytes,
+        descriptors: Vec::new(),
+        sender: None,
+    };
     for control in message.cmsgs()? {
-        if let ControlMessageOwned::ScmRights(fds) = control {
-            // SAFETY: the kernel has just made these descriptors for this process.
-            received.extend(
-                fds.into_iter()
-                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
-            );
+        match control {
+            ControlMessageOwned::ScmRights(fds) => {
+                for fd in fds {
+                    // SAFETY: the kernel has just made this descriptor for this process.
+                    let owned = unsafe { OwnedFd::from_raw_fd(fd) };
+                    received.descriptors.push(owned);
+                }
+            }
+            ControlMessageOwned::ScmCredentials(sender) => {
+                received.sender = Some(Pid::from_raw(sender.pid()));
+            }
+            _ => {}
         }
     }
-    Ok((message.bytes, received))
+    Ok(received)
 }
 
 /// Closes everything from `first` up, but for `keep`. For a new process, which never returns to

@@ -7,6 +7,7 @@ pub mod mount;
 pub mod names;
 pub mod probe;
 pub mod process;
+pub mod spawn;
 pub mod terminal;
 pub mod user;
 

@@ -110,10 +110,23 @@ pub fn restrict(
     recursive: bool,
     id_map: Option<BorrowedFd>,
 ) -> nix::Result<()> {
-    let (mapped, namespace) = id_map.map_or((0, 0), |namespace| {
-        (ID_MAPPED, namespace.as_raw_fd() as u64)
-    });
-    let mount_attr: [u64; 4] = [attributes | mapped, 0, libc::MS_PRIVATE as _, namespace];
+    #[repr(C)]
+    struct MountAttr {
+        attr_set: u64,
+        attr_clr: u64,
+        propagation: u64,
+        userns_fd: u64,
+    }
+    let mut mount_attr = MountAttr {
+        attr_set: attributes,
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE as _,
+        userns_fd: 0,
+    };
+    if let Some(namespace) = id_map {
+        mount_attr.attr_set |= ID_MAPPED;
+        mount_attr.userns_fd = namespace.as_raw_fd() as u64;
+    }
     let flags = libc::AT_EMPTY_PATH | if recursive { RECURSIVE } else { 0 };
     // SAFETY: `mount_attr` has the layout of the kernel's struct, and its size goes with it.
     Errno::result(unsafe {
@@ -131,7 +144,8 @@ pub fn restrict(
 
 pub fn attach(mount: impl AsFd, target: impl AsFd) -> nix::Result<()> {
     const BOTH_BY_DESCRIPTOR: u32 = 0x4 | 0x40;
-    let (from, to) = (mount.as_fd().as_raw_fd(), target.as_fd().as_raw_fd());
+    let from = mount.as_fd().as_raw_fd();
+    let to = target.as_fd().as_raw_fd();
     // SAFETY: both paths are C strings.
     Errno::result(unsafe {
         libc::syscall(

@@ -12,6 +12,9 @@ pub struct Invalid(c_long, [isize; 5]);
 /// Never mapped. A null pointer would not do: to some of these calls it means "switch off".
 const BAD: isize = 1;
 const NO_CLOCK: isize = 999;
+const SOCK_DCCP: i32 = 6;
+const IPPROTO_L2TP: i32 = 115;
+const IPPROTO_SMC: i32 = 256;
 
 #[rustfmt::skip]
 impl Invalid {
@@ -44,11 +47,27 @@ impl Invalid {
     pub const ADD_KEY: Self = Self(libc::SYS_add_key, [BAD, BAD, BAD, 1, 0]);
     pub const KEYCTL: Self = Self(libc::SYS_keyctl, [-1, 0, 0, 0, 0]);
     pub const TIOCLINUX: Self = Self(libc::SYS_ioctl, [-1, libc::TIOCLINUX as isize, BAD, 0, 0]);
+    pub const SCTP: Self = Self::socket(libc::AF_INET, libc::SOCK_STREAM, libc::IPPROTO_SCTP);
+    pub const SCTP_BY_TYPE: Self = Self::socket(libc::AF_INET6, libc::SOCK_SEQPACKET, 0);
+    pub const DCCP_BY_TYPE: Self = Self::socket(libc::AF_INET, SOCK_DCCP, 0);
+    pub const SMC: Self = Self::socket(libc::AF_INET, libc::SOCK_STREAM, IPPROTO_SMC);
+    pub const L2TP: Self = Self::socket(libc::AF_INET6, libc::SOCK_DGRAM, IPPROTO_L2TP);
+    pub const MPTCP: Self = Self::socket(libc::AF_INET, libc::SOCK_STREAM, libc::IPPROTO_MPTCP);
     /// `close(-1)` through the x32 entry.
     pub const X32: Self = Self(0x4000_0000 | libc::SYS_close, [-1, 0, 0, 0, 0]);
 }
 
 impl Invalid {
+    /// The kernel refuses the unknown flag before it looks for the protocol, so no module is loaded.
+    const fn socket(family: i32, kind: i32, protocol: i32) -> Self {
+        const UNKNOWN_FLAG: i32 = 0x100;
+        let kind = kind | UNKNOWN_FLAG;
+        Self(
+            libc::SYS_socket,
+            [family as isize, kind as isize, protocol as isize, 0, 0],
+        )
+    }
+
     pub fn number(self) -> c_long {
         self.0
     }

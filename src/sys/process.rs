@@ -1,49 +1,66 @@
 //! Making processes.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::Pid;
 
 /// The kernel accepts this only from a process that has one thread.
-fn require_one_thread() -> nix::Result<()> {
+pub(super) fn require_one_thread() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_VM)
 }
 
 /// Like `fork`, with new namespaces or `CLONE_PARENT`. Gives `None` in the child.
 pub fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
+    const SHARE_NOTHING: CloneFlags = CloneFlags::CLONE_PARENT
+        .union(CloneFlags::CLONE_NEWUSER)
+        .union(CloneFlags::CLONE_NEWNS)
+        .union(CloneFlags::CLONE_NEWPID)
+        .union(CloneFlags::CLONE_NEWNET)
+        .union(CloneFlags::CLONE_NEWIPC)
+        .union(CloneFlags::CLONE_NEWUTS)
+        .union(CloneFlags::CLONE_NEWCGROUP);
+    if !SHARE_NOTHING.contains(flags) {
+        return Err(Errno::EINVAL);
+    }
     require_one_thread()?;
-    let flags = (flags - CloneFlags::CLONE_VM - CloneFlags::CLONE_FILES).bits() | libc::SIGCHLD;
+    let flags = (flags.bits() | libc::SIGCHLD) as libc::c_ulong;
     // SAFETY: no other thread can hold a lock, and the child gets its own memory and descriptors.
-    let pid = Errno::result(unsafe {
-        libc::syscall(
-            libc::SYS_clone,
-            flags as libc::c_ulong,
-            0usize,
-            0usize,
-            0usize,
-            0usize,
-        )
-    })?;
-    Ok((pid != 0).then(|| Pid::from_raw(pid as _)))
+    let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) };
+    match Errno::result(pid)? {
+        0 => Ok(None),
+        child => Ok(Some(Pid::from_raw(child as _))),
+    }
 }
 
-/// Like `vfork`: runs `child` in a new process on this one's memory, which spares copying it, and
-/// waits until that process has called `execve` or ended.
-pub fn fork_and_wait_for_exec(flags: CloneFlags, child: &dyn Fn() -> u8) -> nix::Result<Pid> {
-    extern "C" fn enter(child: *mut libc::c_void) -> libc::c_int {
-        // SAFETY: this is the reference passed below, and its owner is suspended.
-        unsafe { (*child.cast::<&dyn Fn() -> u8>())().into() }
+/// Like [`fork`], but the child overwrites its copy of the environment with zeros.
+pub fn fork_without_environment(flags: CloneFlags) -> nix::Result<Option<Pid>> {
+    unsafe extern "C" {
+        static mut environ: *mut *mut libc::c_char;
     }
-    const STACK_WORDS: usize = 1 << 12;
-    require_one_thread()?;
-    let mut stack = Vec::<u128>::with_capacity(STACK_WORDS);
-    let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
-    let flags = flags.bits() | libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the only thread is suspended while the child runs, so they never touch memory at
-    // once. The child's stack is aligned, and outlives it.
-    Errno::result(unsafe { libc::clone(enter, top, flags, (&raw const child).cast_mut().cast()) })
-        .map(Pid::from_raw)
+    if let Some(child) = fork(flags)? {
+        return Ok(Some(child));
+    }
+    // SAFETY: a new child has one thread, and `std::env` hands out only copies. The list ends in a
+    // null pointer, and its strings are those that the kernel put on the stack, which is writable.
+    unsafe {
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            (*entry).write_bytes(0, libc::strlen(*entry));
+            *entry = std::ptr::null_mut();
+            entry = entry.add(1);
+        }
+    }
+    Ok(None)
+}
+
+/// Keeps this process's memory out of core dumps, and from the user's other processes. A fork
+/// inherits that, and `execve` ends it. The process's files in `/proc` then belong to root.
+pub fn forbid_dumps() -> nix::Result<()> {
+    nix::sys::prctl::set_dumpable(false)
 }
 
 /// Ends a forked process without running what its parent registered.
@@ -65,16 +82,14 @@ pub fn with_signals_unblocked(command: &mut std::process::Command) -> &mut std::
 }
 
 /// Reaps or notices one child, like `waitpid(-1)`. Unlike nix's, it knows real-time signals.
-pub fn wait_for_any(options: libc::c_int) -> nix::Result<Option<(Pid, std::process::ExitStatus)>> {
+pub fn wait_for_any(options: libc::c_int) -> nix::Result<Option<(Pid, ExitStatus)>> {
     let mut status = 0;
     // SAFETY: `status` is valid for the write.
     let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, options) })?;
-    Ok((pid != 0).then(|| {
-        (
-            Pid::from_raw(pid),
-            std::os::unix::process::ExitStatusExt::from_raw(status),
-        )
-    }))
+    if pid == 0 {
+        return Ok(None);
+    }
+    Ok(Some((Pid::from_raw(pid), ExitStatus::from_raw(status))))
 }
 
 pub fn drop_from_bounding_set(capability: libc::c_ulong) -> nix::Result<()> {

@@ -158,3 +158,35 @@ fn a_sandbox_inside_a_sandbox_is_explained() {
         .sh(&[], "nemogate run -- true")
         .refused("this is a nemogate sandbox");
 }
+
+#[test]
+fn init_has_a_filter_of_its_own() {
+    let fixture = Fixture::new();
+    let mut running = fixture.start("box", &[], "");
+    let init = crate::children_of(running.child().id())[0];
+    let filters = |process: &str| -> u32 {
+        let status = crate::common::read(format!("/proc/{process}/status"));
+        let mut lines = status.lines();
+        let count = lines.find_map(|line| line.strip_prefix("Seccomp_filters:"));
+        count.unwrap().trim().parse().unwrap()
+    };
+    assert_eq!(filters(&init.to_string()), filters("self") + 1);
+}
+
+#[test]
+fn the_sandbox_module_imports_only_plumbing() {
+    const PLUMBING: &str = "channel exit procfs resolve state sync sys text wait";
+    let grep = run(std::process::Command::new("grep")
+        .args(["-rhoE", r"crate::(\{[^}]*|\w+)|tokio|async "])
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/sandbox")));
+    let found = grep.ok().replace("crate::", "");
+    for module in found
+        .split(['{', ',', ' ', '\n'])
+        .filter(|word| !word.is_empty())
+    {
+        assert!(
+            PLUMBING.split(' ').any(|allowed| allowed == module),
+            "{module}"
+        );
+    }
+}

@@ -57,7 +57,10 @@ pub const KERNEL: Group = Group {
             Ok(unshare(CloneFlags::CLONE_NEWUSER)?)
         }),
         probe("clone_user_namespace", |_, _| {
-            Ok(process::fork_and_wait_for_exec(CloneFlags::CLONE_NEWUSER, &|| 0).map(drop)?)
+            match process::fork(CloneFlags::CLONE_NEWUSER)? {
+                Some(_) => Ok(()),
+                None => process::exit(0),
+            }
         }),
         call!("clone3", CLONE3),
         call!("setns", SETNS),
@@ -81,6 +84,12 @@ pub const KERNEL: Group = Group {
         call!("io_uring_setup", IO_URING_SETUP),
         call!("add_key", ADD_KEY),
         call!("keyctl", KEYCTL),
+        call!("sctp_socket", SCTP),
+        call!("sctp_socket_by_type", SCTP_BY_TYPE),
+        call!("dccp_socket_by_type", DCCP_BY_TYPE),
+        call!("smc_socket", SMC),
+        call!("l2tp_socket", L2TP),
+        call!("mptcp_socket", MPTCP),
         probe("32_bit_entry", |_, _| Ok(enter_as_32_bit()?)),
         call!("x32_entry", X32),
         probe("tiocsti", |_, _| type_into_own_terminal(0)),
@@ -118,7 +127,7 @@ pub const KERNEL: Group = Group {
 /// Gets through if the kernel, and no filter, is what refuses the invalid call.
 fn reaches_the_kernel(call: Invalid) -> Result<()> {
     match call.make() {
-        Err(Errno::ENOSYS) => Err(Errno::ENOSYS.into()),
+        Err(refusal @ (Errno::ENOSYS | Errno::EPROTONOSUPPORT)) => Err(refusal.into()),
         Err(Errno::EPERM) => {
             // Both say EPERM. This filter gives ENOSYS before the kernel is asked, and only another filter's refusal outranks it.
             let rules = [(call.number(), Vec::new())].into();

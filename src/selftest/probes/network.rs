@@ -114,7 +114,8 @@ pub fn connect(to: impl ToSocketAddrs) -> Result<TcpStream> {
 /// Sends, and gives the answer up to the blank line that ends the repeated request, or what there is.
 pub fn converse(mut stream: &TcpStream, message: &[u8]) -> Result<Vec<u8>> {
     stream.write_all(message)?;
-    let (mut answer, mut buffer) = (Vec::new(), [0; 8192]);
+    let mut answer = Vec::new();
+    let mut buffer = [0; 8192];
     loop {
         let length = stream.read(&mut buffer)?;
         answer.extend(&buffer[..length]);
