@@ -140,9 +140,10 @@ impl Gateway {
         if access.is_trusted() {
             return Ok(());
         }
-        let raised = self
-            .gate
-            .raise_taint(|| format!("it received data from {target}, which is not trusted"));
+        let raised = self.gate.raise_taint(|| {
+            let flag = target.trust_flag();
+            format!("it received data from {target}, which is not trusted; {flag} trusts it")
+        });
         raised.map_err(|error| {
             Decision::deny(
                 "taint",

@@ -12,6 +12,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::open::{Connection, Use};
+use super::push::{Answer, PushStep};
 use super::reply::{Refusal, malformed, read_whole, whole};
 use super::scrub::Scrubber;
 use super::secret::Secret;
@@ -40,6 +41,8 @@ const OVERRIDES: [&str; 6] = [
 struct Cleared {
     destination: Destination,
     secret: Option<Arc<Secret>>,
+    /// It is a part of a push with a held credential, which untrusted data would hold up.
+    push: Option<PushStep>,
 }
 
 impl Gateway {
@@ -131,9 +134,14 @@ impl Gateway {
         if access.credentials().next().is_some() {
             inject::replace_credentials(head, secret.as_deref()).map_err(failed)?;
         }
+        let mut push = None;
+        if secret.is_some() && !access.is_trusted() {
+            push = PushStep::of(head);
+        }
         Ok(Cleared {
             destination,
             secret,
+            push,
         })
     }
 
@@ -201,6 +209,7 @@ impl Gateway {
         Cleared {
             destination,
             secret,
+            push,
         }: Cleared,
         request: Request<Body>,
         client: Option<OnUpgrade>,
@@ -210,13 +219,23 @@ impl Gateway {
             Ok(response) => response,
             Err(failure) => return Err(self.explain(question, failure).await),
         };
-        let target = &connection.target;
-        if let Err(denial) =
-            self.taint_from(&self.gate.policy().profile.network.access(target), target)
-        {
-            return Err(self.refuse(question, denial).await);
-        }
         let failed = |error| Refusal::failed(&question.subject, &error);
+        if let Some((push, secret)) = push.zip(secret.clone())
+            && self.gate.taint().is_none()
+        {
+            let cleaned = self
+                .secrets
+                .clean_answer(secret, response)
+                .map_err(failed)?;
+            return match push.reduce(cleaned).await.map_err(failed)? {
+                Answer::Reduced(response) => Ok(response),
+                Answer::Untrusted(response) => {
+                    self.taint_from_answer(connection, question).await?;
+                    Ok(response)
+                }
+            };
+        }
+        self.taint_from_answer(connection, question).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let client = client
                 .ok_or_else(|| failed(anyhow!("the host changed protocol without being asked")))?;
@@ -232,6 +251,19 @@ impl Gateway {
         match secret {
             Some(secret) => self.secrets.clean_answer(secret, response).map_err(failed),
             None => Ok(response),
+        }
+    }
+
+    async fn taint_from_answer(
+        &self,
+        connection: &Connection,
+        question: &Question,
+    ) -> Result<(), Refusal> {
+        let policy = self.gate.policy();
+        let target = &connection.target;
+        match self.taint_from(&policy.profile.network.access(target), target) {
+            Ok(()) => Ok(()),
+            Err(denial) => Err(self.refuse(question, denial).await),
         }
     }
 }

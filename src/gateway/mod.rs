@@ -13,6 +13,7 @@ mod names;
 mod open;
 mod preview;
 mod publish;
+mod push;
 mod relay;
 pub mod reply;
 pub mod reserved;

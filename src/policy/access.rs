@@ -72,6 +72,17 @@ impl Target {
             text::shell_word(self.endpoint().to_string())
         )
     }
+
+    /// The flag that allows and trusts it.
+    pub fn trust_flag(&self) -> String {
+        if self.host == Host::LOOPBACK {
+            return format!("--trust-port {}", self.port);
+        }
+        format!(
+            "--trust-host {}",
+            text::shell_word(self.endpoint().to_string())
+        )
+    }
 }
 
 impl<'a> Access<'a> {
@@ -106,9 +117,12 @@ impl<'a> Access<'a> {
         self.rules.iter().any(|rule| rule.inspects())
     }
 
-    /// Data is trusted only if every rule that covers its source says so.
+    /// Data is trusted if `trust` names its source, or if every rule that covers the source says so.
     pub fn is_trusted(&self) -> bool {
-        !self.rules.is_empty() && self.rules.iter().all(|rule| rule.trusted)
+        let names_it = |trusted: &Endpoint| Allow::from(trusted.clone()).covers(self.target);
+        !self.rules.is_empty()
+            && (self.rules.iter().all(|rule| rule.trusted)
+                || self.network.trust.iter().any(names_it))
     }
 
     pub fn connect_to(&self) -> Option<&'a Target> {

@@ -24,11 +24,14 @@ pub struct Network {
     pub upstream_ca: Option<OsText>,
     /// Wins over `allow`. With no port, it means every port.
     pub deny: Vec<Endpoint>,
+    /// Data from these taints no run, whatever their rules say. With no port, it means 80 and 443.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trust: Vec<Endpoint>,
     pub publish: Vec<Publish>,
     pub allow: Vec<Allow>,
 }
 
-merge_fields!(Network: unlisted, upstream_ca, deny, publish, allow);
+merge_fields!(Network: unlisted, upstream_ca, deny, trust, publish, allow);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -87,14 +90,20 @@ impl From<Endpoint> for Allow {
     }
 }
 
-impl Allow {
-    /// What `--host-port` means.
+impl Endpoint {
+    /// A port on this machine's loopback.
     pub fn host_port(port: NonZeroU16) -> Self {
-        Endpoint {
+        Self {
             host: HostPattern::Exact(Host::LOOPBACK),
             port: Some(port.get()),
         }
-        .into()
+    }
+}
+
+impl Allow {
+    /// What `--host-port` means.
+    pub fn host_port(port: NonZeroU16) -> Self {
+        Endpoint::host_port(port).into()
     }
 
     pub fn ports(&self) -> impl Iterator<Item = u16> {
