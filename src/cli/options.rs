@@ -11,6 +11,7 @@ use clap::Args;
 use super::output;
 use crate::digest::Digest;
 use crate::plan::Request;
+use crate::plan::home_owners::{self, ForeignHome};
 use crate::plan::profiles::Untrusted;
 use crate::policy::Profile;
 use crate::policy::host::Endpoint;
@@ -35,6 +36,9 @@ pub struct Options {
     /// Name the sandbox, and keep its home for the next run with this name
     #[arg(long)]
     pub name: Option<Name>,
+    /// Use the named home here, though it belongs to another repository
+    #[arg(long, requires = "name")]
+    pub share_home: bool,
     /// The folder to work in [default: the current one]
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
@@ -59,6 +63,12 @@ pub struct Options {
     /// Lead localhost:PORT inside to that port on this machine's loopback
     #[arg(long, value_name = "PORT")]
     pub host_port: Vec<NonZeroU16>,
+    /// Like --allow-host, and its data does not taint the run
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub trust_host: Vec<Endpoint>,
+    /// Like --host-port, and its data does not taint the run
+    #[arg(long, value_name = "PORT")]
+    pub trust_port: Vec<NonZeroU16>,
     /// Send one API's model calls to this server, such as openai=http://127.0.0.1:11434
     #[arg(long, value_name = "API=URL")]
     pub route: Vec<RouteFlag>,
@@ -132,6 +142,11 @@ impl Options {
             .network
             .allow
             .extend(self.host_port.into_iter().map(Allow::host_port));
+        let trusted_ports = self.trust_port.into_iter().map(Endpoint::host_port);
+        for trusted in self.trust_host.into_iter().chain(trusted_ports) {
+            flags.network.allow.push(trusted.clone().into());
+            flags.network.trust.push(trusted);
+        }
         flags.network.publish = self.publish;
         for variable in self.env {
             let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=');
@@ -156,6 +171,7 @@ impl Options {
             flags,
             routes: self.route,
             name: self.name,
+            share_home: self.share_home,
             workspace: self.workspace.map(OsText::from),
             unsandboxed: self.unsandboxed,
             detach: self.detach,
@@ -166,25 +182,50 @@ impl Options {
     }
 }
 
-/// Tries `work`, and again after each file that the operator, if there is one, reads and trusts.
+/// Tries `work`, and again after each file that the operator, if there is one, reads and trusts, and after
+/// they have shared a home.
 pub fn asking_for_trust<T>(state: &State, work: impl Fn() -> Result<T>) -> Result<T> {
     loop {
         let error = match work() {
             Ok(done) => return Ok(done),
-            Err(error) => error,
+            Err(error) if output::can_ask() => error,
+            Err(error) => return Err(error),
         };
-        let Some(Untrusted(file)) = error.downcast_ref().filter(|_| output::can_ask()) else {
-            return Err(error);
+        let is_granted = match (error.downcast_ref(), error.downcast_ref()) {
+            (Some(untrusted), _) => ask_to_trust(state, untrusted)?,
+            (_, Some(foreign)) => ask_to_share(state, foreign)?,
+            (None, None) => false,
         };
-        let (path, content) = (
-            text::path(&file.path.real),
-            String::from_utf8_lossy(&file.bytes).replace("\r\n", "\n"),
-        );
-        if !output::confirm(format_args!(
-            "{content}\nnemogate: {path}, above, is where an agent can write. Trust this content?"
-        ))? {
+        if !is_granted {
             return Err(error);
         }
+    }
+}
+
+fn ask_to_trust(state: &State, Untrusted(file): &Untrusted) -> Result<bool> {
+    let path = text::path(&file.path.real);
+    let content = String::from_utf8_lossy(&file.bytes).replace("\r\n", "\n");
+    let is_trusted = output::confirm(format_args!(
+        "{content}\nnemogate: {path}, above, is where an agent can write. Trust this content?"
+    ))?;
+    if is_trusted {
         state.trust(&file.path.real, file.digest())?;
     }
+    Ok(is_trusted)
+}
+
+fn ask_to_share(state: &State, foreign: &ForeignHome) -> Result<bool> {
+    let ForeignHome {
+        name,
+        owner,
+        wanted_by,
+    } = foreign;
+    let is_shared = output::confirm(format_args!(
+        "nemogate: the home of {name} belongs to {owner}, and may hold its code, memory and logins. Use it in {wanted_by} too?"
+    ))?;
+    if is_shared {
+        let home = crate::resolve::resolve(&state.home_of(name))?.real;
+        home_owners::add(state, name, &home, wanted_by)?;
+    }
+    Ok(is_shared)
 }

@@ -8,12 +8,14 @@ use clap::{Args, Subcommand};
 use super::output::{print, print_json, print_table};
 use crate::blueprint;
 use crate::digest::Digest;
+use crate::plan::host::Host;
+use crate::plan::workspace::project_of;
 use crate::policy::skills::DEFAULT_STORE;
 use crate::skills::ledger::{Change, Entry, Event, Ruling, Status};
 use crate::skills::listing::{self, Row};
 use crate::skills::rulings::{Choice, Terms, unknown};
 use crate::skills::{Decided, Store, rail_of};
-use crate::state::{Name, State};
+use crate::state::{Name, RepositoryId, State};
 use crate::text;
 
 const MOST_NAMED: usize = 10;
@@ -22,7 +24,8 @@ const MOST_NAMED: usize = 10;
 #[command(after_help = "Examples:
   nemogate skills add ~/.claude/skills     bring your own skills along
   nemogate skills show deploy-notes@2      who wrote it, and what it changes
-  nemogate skills approve deploy-notes@2")]
+  nemogate skills approve deploy-notes@2
+  nemogate skills share deploy-notes       serve it in every repository")]
 pub struct Skills {
     #[command(subcommand)]
     verb: Verb,
@@ -59,6 +62,8 @@ enum Verb {
     },
     /// Refuse a version that is held
     Reject(Chosen),
+    /// Give every repository a skill that a model wrote in one
+    Share(Chosen),
     /// Take a skill away from later runs
     Revoke(Chosen),
     /// Go back to the version before, or to the one named
@@ -99,6 +104,11 @@ impl Skills {
         let stores = named
             .clone()
             .map_or_else(|| Store::all(state), |store| Ok(vec![store]))?;
+        let here = current_repository(state);
+        let rule = |mut chosen: Chosen, ruling, force| {
+            chosen.skill.repository = here.clone();
+            chosen.rule(&stores, ruling, force)
+        };
         match self.verb {
             Verb::List { all, json } => print_rows(
                 &listing::rows(&stores, all)?,
@@ -110,7 +120,8 @@ impl Skills {
                 json,
                 "no active skill shares a word with that",
             ),
-            Verb::Show(Shown { skill, json }) => {
+            Verb::Show(Shown { mut skill, json }) => {
+                skill.repository = here;
                 let details = holder(&stores, &skill)?.details(&skill)?;
                 if json {
                     print_json(&details)
@@ -131,13 +142,35 @@ impl Skills {
             Verb::Add { folders } => add(
                 &named.unwrap_or_else(|| Store::named(state, DEFAULT_STORE)),
                 &folders,
+                here.as_ref(),
             ),
-            Verb::Approve { chosen, force } => chosen.rule(&stores, Ruling::Approved, force),
-            Verb::Reject(chosen) => chosen.rule(&stores, Ruling::Rejected, false),
-            Verb::Revoke(chosen) => chosen.rule(&stores, Ruling::Revoked, false),
-            Verb::Rollback(chosen) => chosen.rule(&stores, Ruling::Restored, false),
+            Verb::Approve { chosen, force } => rule(chosen, Ruling::Approved, force),
+            Verb::Reject(chosen) => rule(chosen, Ruling::Rejected, false),
+            Verb::Share(chosen) => rule(chosen, Ruling::Shared, false),
+            Verb::Revoke(chosen) => rule(chosen, Ruling::Revoked, false),
+            Verb::Rollback(chosen) => rule(chosen, Ruling::Restored, false),
         }
     }
+}
+
+fn current_repository(state: &State) -> Option<RepositoryId> {
+    let folder = std::env::current_dir().ok()?;
+    let project = project_of(&folder, &Host::observe(state).ok()?);
+    Some(RepositoryId::of(&project))
+}
+
+/// Names the repositories that a change to these shared skills does not reach.
+fn tell_of_own_versions<'a>(store: &Store, names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let ledger = store.ledger()?;
+    for (name, skill) in names.filter_map(|name| ledger.skills.get_key_value(name)) {
+        for repository in skill.overriding() {
+            text::say(format_args!(
+                "{repository} keeps its own version of {}; `nemogate skills list` shows it",
+                text::line(name)
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// A line on the skills that wait for a person, if any do.
@@ -192,6 +225,9 @@ impl Chosen {
             "{ruling} {}@{} ({what})",
             self.skill.name, version.number
         ))?;
+        if ruling == Ruling::Shared || (ruling == Ruling::Revoked && self.skill.version.is_none()) {
+            tell_of_own_versions(store, [&self.skill.name].into_iter())?;
+        }
         if ruling != Ruling::Rejected && store.has_older_view_in_use()? {
             text::say(
                 "a running sandbox keeps the skills that it began with; `nemogate status` lists those to stop",
@@ -201,14 +237,15 @@ impl Chosen {
     }
 }
 
-fn add(store: &Store, folders: &[PathBuf]) -> Result<()> {
-    let decided = store.add(&rail_of(&blueprint::built_in()?, &[])?, folders)?;
+fn add(store: &Store, folders: &[PathBuf], here: Option<&RepositoryId>) -> Result<()> {
+    let decided = store.add(&rail_of(&blueprint::built_in()?, &[])?, folders, here)?;
     let (added, rejected): (Vec<&Decided>, Vec<_>) = decided
         .iter()
         .partition(|one| one.proposal.decision.is_allowed());
     added
         .iter()
         .try_for_each(|one| print(format_args!("added {}@{}", one.name, one.version)))?;
+    tell_of_own_versions(store, added.iter().map(|one| &one.name))?;
     let lines = rejected.iter().map(|one| {
         let remedy = one
             .remedy(store)
@@ -250,6 +287,7 @@ fn print_rows(rows: &[Row], json: bool, if_none: &str) -> Result<()> {
             status,
             provenance,
             row.activations.to_string(),
+            row.belongs_to(),
             gist,
         ]
     };
@@ -259,6 +297,7 @@ fn print_rows(rows: &[Row], json: bool, if_none: &str) -> Result<()> {
         "STATUS",
         "PROVENANCE",
         "ACTIVATIONS",
+        "BELONGS TO",
         "ABOUT",
     ]
     .map(String::from);

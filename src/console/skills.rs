@@ -76,6 +76,7 @@ impl Panel for Skills {
                     Choice {
                         name,
                         version: Some(version),
+                        repository: None,
                     },
                 );
                 ruling
@@ -121,5 +122,6 @@ fn brief(row: &Row) -> Value {
         "id": { "store": store, "name": name, "version": version, "digest": digest },
         "label": text::line(&row.label()), "gist": text::line(&row.gist()),
         "status": status, "provenance": provenance, "activations": activations,
+        "shared": row.repository.is_none(), "belongs_to": text::line(&row.belongs_to()),
     })
 }

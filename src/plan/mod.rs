@@ -8,6 +8,7 @@ mod github;
 mod grants;
 mod guard;
 mod hidden;
+pub mod home_owners;
 pub mod host;
 pub mod inference;
 pub mod mirrors;
@@ -33,7 +34,7 @@ use crate::policy::Profile;
 use crate::policy::inference::RouteFlag;
 use crate::policy::network::Publish;
 use crate::sandbox::step::{self, Step};
-use crate::state::{Name, State};
+use crate::state::{Name, RepositoryId, State};
 use crate::text::OsText;
 use crate::workspace::Area;
 pub use command::Command;
@@ -59,6 +60,9 @@ pub struct Request {
     #[serde(default)]
     pub routes: Vec<RouteFlag>,
     pub name: Option<Name>,
+    /// The named home may be one that belongs to another repository.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub share_home: bool,
     pub workspace: Option<OsText>,
     pub unsandboxed: bool,
     pub detach: bool,
@@ -79,6 +83,9 @@ pub struct Plan {
     pub workspace: Option<Workspace>,
     /// The name of the persistent home, if the home is not a temporary one.
     pub home: Option<Name>,
+    /// To which the run's skills and home belong. `None` if it has neither.
+    #[serde(skip)]
+    pub repository: Option<RepositoryId>,
     pub command: Command,
     /// The sandbox's whole filesystem, parents first. Empty under `--unsandboxed`.
     pub steps: Vec<Step>,
@@ -198,6 +205,17 @@ impl Plan {
             hidden::add(&mut draft)?;
             guarded = guard::add(&mut draft, repository.as_ref())?;
         }
+        let mut repository = None;
+        if home.is_some() || policy.skills.has_folders() {
+            repository = Some(RepositoryId::of(&place.project));
+        }
+        if let Some((name, repository)) = home.as_ref().zip(repository.as_ref())
+            && request.name.is_some()
+            && workspace.is_some()
+            && !request.share_home
+        {
+            home_owners::check(state, name, repository)?;
+        }
         let command = Command::new(&draft)?;
         let Draft { view, notices, .. } = draft;
         Ok(Self {
@@ -208,6 +226,7 @@ impl Plan {
             policy: loaded.policy,
             workspace,
             home,
+            repository,
             command,
             steps: view.into_steps(),
             guarded,

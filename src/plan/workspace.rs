@@ -140,7 +140,7 @@ impl Place {
     }
 }
 
-fn project_of(folder: &Path, host: &Host) -> PathBuf {
+pub fn project_of(folder: &Path, host: &Host) -> PathBuf {
     let mut candidates = folder
         .ancestors()
         .take_while(|folder| unfit(folder, &host.home.real).is_none());

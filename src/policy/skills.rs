@@ -25,6 +25,10 @@ merge_fields!(Skills: store, mount, collect);
 pub const DEFAULT_STORE: &str = "default";
 
 impl Skills {
+    pub fn has_folders(&self) -> bool {
+        !self.mount.is_empty() || !self.collect.is_empty()
+    }
+
     pub fn store(&self) -> &str {
         self.store.as_ref().map_or(DEFAULT_STORE, Name::as_str)
     }

@@ -7,6 +7,7 @@ use aho_corasick::AhoCorasick;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::staged::Staged;
 use super::store::{FORMAT_VERSION, Store};
 use crate::state::{Journal, RunId};
 
@@ -52,12 +53,13 @@ impl Store {
 }
 
 impl Spotter {
-    /// `began_at` is the journal's length when the run began.
-    pub fn new(store: Store, began_at: u64) -> Result<Self> {
+    pub fn new(store: Store, staged: &Staged) -> Result<Self> {
         let (mut numbers, mut all, mut unseen) = (HashMap::new(), Vec::new(), Vec::new());
-        for (name, skill) in store.ledger_at(began_at)?.skills {
+        let ledger = store.ledger_at(staged.began_at)?;
+        let scope = ledger.scope_of(staged.repository.as_ref());
+        for (name, skill) in ledger.skills {
             let Some((active, digest)) = skill
-                .active()
+                .active(&scope)
                 .and_then(|v| Some((v, v.proposal.change.digest()?)))
             else {
                 continue;

@@ -68,6 +68,7 @@ pub fn check(rail: &MemoryRail, name: &str, content: &Content) -> Checked {
         .map(|(path, file)| check_file(rail, path, file));
     let decision = files
         .chain([about("its header", rail.check(&spelled))])
+        .chain([about("its name", rail.check(name))])
         .reduce(Decision::tighten);
     let in_files = || {
         content

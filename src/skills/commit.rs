@@ -10,7 +10,7 @@ use super::check::{self, PRIVILEGE_RULE};
 use super::content::Content;
 use super::decided::Decided;
 use super::ledger::{
-    Change, Entry, Event, Ledger, Proposal, Provenance, Ruling, Skill, Status, Version,
+    Change, Entry, Event, Ledger, Proposal, Provenance, Ruling, Scope, Skill, Status, Version,
 };
 use super::store::Store;
 use crate::policy::{Decision, Verdict};
@@ -59,6 +59,7 @@ impl<'a> Commit<'a> {
         &mut self,
         rail: &MemoryRail,
         author: &Author,
+        scope: &Scope,
         name: &str,
         base: Option<usize>,
         content: Result<Content>,
@@ -70,7 +71,7 @@ impl<'a> Commit<'a> {
         };
         let none = Skill::default();
         let skill = self.ledger.skills.get(name).unwrap_or(&none);
-        let mut proposal = stamp(author, change, base);
+        let mut proposal = stamp(author, scope, change, base);
         if let Some(earlier) = skill
             .versions
             .iter()
@@ -84,7 +85,7 @@ impl<'a> Commit<'a> {
         }
         if change
             == skill
-                .active()
+                .active(scope)
                 .map_or(Change::Deletion, |active| active.proposal.change)
         {
             return Ok(None);
@@ -144,13 +145,13 @@ impl<'a> Commit<'a> {
                     .collect::<Vec<_>>(),
             )?;
             self.store.journal().append(&self.entries)?.sync_data()?;
-            self.store.refresh_view(&self.ledger)?;
+            self.store.refresh_views(&self.ledger)?;
         }
         Ok(())
     }
 }
 
-fn stamp(author: &Author, change: Change, base: Option<usize>) -> Proposal {
+fn stamp(author: &Author, scope: &Scope, change: Change, base: Option<usize>) -> Proposal {
     let (provenance, run, taint, reason) = match author {
         Author::Operator => (Provenance::User, None, None, "the operator added it"),
         Author::Run { run, taint, .. } => {
@@ -172,6 +173,7 @@ fn stamp(author: &Author, change: Change, base: Option<usize>) -> Proposal {
         change,
         description: String::new(),
         provenance,
+        scope: scope.clone(),
         run,
         taint,
         base,
@@ -182,7 +184,9 @@ fn stamp(author: &Author, change: Change, base: Option<usize>) -> Proposal {
 /// A commit that was killed is made again, and a held version may be written again by any run.
 fn repeats(proposal: &Proposal, earlier: &Version) -> bool {
     let is_same_run = earlier.proposal.run == proposal.run;
-    let is_waiting = earlier.status == Status::Held && earlier.proposal.base == proposal.base;
+    let is_waiting = earlier.status == Status::Held
+        && earlier.proposal.base == proposal.base
+        && earlier.scope == proposal.scope;
     proposal.run.is_some()
         && earlier.proposal.change == proposal.change
         && (is_same_run || is_waiting)
@@ -210,7 +214,7 @@ fn decide(
         version.proposal.change == proposal.change
             && matches!(version.ruling, Some(Ruling::Rejected | Ruling::Revoked))
     };
-    let active = skill.active().map(|active| active.number);
+    let active = skill.active(&proposal.scope).map(|active| active.number);
     let of_its_origin = [
         taint.as_ref().map(|taint| {
             hold(
@@ -220,7 +224,7 @@ fn decide(
         }),
         doubt.as_ref().map(|doubt| hold("skills.rules", doubt)),
         skill
-            .is_revoked
+            .is_revoked(&proposal.scope)
             .then(|| hold("skills.revoked", "you revoked a skill of this name")),
         skill
             .versions

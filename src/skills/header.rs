@@ -1,16 +1,15 @@
 //! The Agent Skills format: `SKILL.md` is a YAML header between two lines of `---`, and then a body.
+//! Agents load a skill whatever its header holds, and with none, so that is all that is asked of one.
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::content::{Content, MAIN_FILE};
 
-const LONGEST_NAME: usize = 64;
-const LONGEST_DESCRIPTION: usize = 1024;
-const LONGEST_COMPATIBILITY: usize = 500;
-const LARGEST_HEADER: usize = 16 << 10;
+const LARGEST_HEADER: usize = 64 << 10;
+const LONGEST_DERIVED_DESCRIPTION: usize = 200;
 const LARGEST_MAIN_FILE: usize = 1 << 20;
 
 pub struct Document<'a> {
@@ -20,19 +19,12 @@ pub struct Document<'a> {
     pub body: &'a str,
 }
 
-pub fn is_name(name: &str) -> bool {
-    let is_word = |word: &str| {
-        !word.is_empty()
-            && word
-                .bytes()
-                .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
-    };
-    name.len() <= LONGEST_NAME && name.split('-').all(is_word)
-}
-
 /// The header and the body.
 pub fn split(text: &str) -> Option<(&str, &str)> {
-    let (first, rest) = text.trim_start_matches('\u{feff}').split_once('\n')?;
+    let (first, rest) = text
+        .trim_start_matches('\u{feff}')
+        .trim_start()
+        .split_once('\n')?;
     let mut end = 0;
     for line in rest
         .split_inclusive('\n')
@@ -47,8 +39,13 @@ pub fn split(text: &str) -> Option<(&str, &str)> {
 }
 
 impl<'a> Document<'a> {
-    /// Reads the skill whose folder is named `folder`, and checks it against the format.
+    /// Reads the skill whose folder is named `folder`, which is its name in the store.
     pub fn of(folder: &str, content: &'a Content) -> Result<Self> {
+        let is_odd = |c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER;
+        ensure!(
+            !folder.starts_with('.') && !folder.contains(is_odd),
+            "its folder's name starts with a dot, or is not plain text"
+        );
         let file = content
             .files
             .get(Path::new(MAIN_FILE))
@@ -60,41 +57,22 @@ impl<'a> Document<'a> {
         let text = str::from_utf8(&file.bytes)
             .ok()
             .with_context(|| format!("{MAIN_FILE} is not UTF-8 text"))?;
-        let (header, body) = split(text).with_context(|| {
-            format!("{MAIN_FILE} does not start with a header between two lines of ---")
-        })?;
-        let fields = parse(header)?;
-        let text_of = |key: &str, longest: usize| -> Result<Option<String>> {
-            let text = match fields.get(key) {
-                None | Some(Value::Null) => return Ok(None),
-                Some(Value::String(text)) => text.trim().to_owned(),
-                Some(Value::Number(number)) => number.to_string(),
-                Some(_) => anyhow::bail!("its `{key}` is not text"),
-            };
-            ensure!(
-                text.chars().count() <= longest,
-                "its `{key}` is longer than {longest} characters"
-            );
-            Ok(Some(text).filter(|text| !text.is_empty()))
+        let start = text.trim_start_matches('\u{feff}').trim_start();
+        ensure!(!start.is_empty(), "{MAIN_FILE} is empty");
+        let (header, body) = match split(text) {
+            Some(parts) => parts,
+            // An agent might find a header there, and act on keys that no check has seen.
+            None if start.starts_with("---") => {
+                bail!("the header of {MAIN_FILE} does not stand between two lines of ---")
+            }
+            None => ("", start),
         };
-        let name = text_of("name", LONGEST_NAME)?.context("its header has no `name`")?;
-        ensure!(
-            is_name(&name),
-            "its name {name:?} is not lower-case letters, digits and single hyphens"
-        );
-        ensure!(
-            name == folder,
-            "its header says `name: {name}`, which is not its folder's name"
-        );
-        let description = text_of("description", LONGEST_DESCRIPTION)?
-            .context("its header has no `description`")?;
-        text_of("license", LARGEST_HEADER)?;
-        text_of("compatibility", LONGEST_COMPATIBILITY)?;
-        let is_map = |value: &Value| value.is_object() || value.is_null();
-        ensure!(
-            fields.get("metadata").is_none_or(is_map),
-            "its `metadata` is not a map"
-        );
+        let fields = parse(header)?;
+        let description = match fields.get("description") {
+            Some(Value::String(text)) => text.trim().to_owned(),
+            None | Some(Value::Null) => first_line(body),
+            Some(other) => other.to_string(),
+        };
         Ok(Self {
             description,
             fields,
@@ -104,10 +82,16 @@ impl<'a> Document<'a> {
     }
 }
 
+fn first_line(body: &str) -> String {
+    let line = body.trim_start().lines().next().unwrap_or_default();
+    let words = line.trim_start_matches('#').trim();
+    words.chars().take(LONGEST_DERIVED_DESCRIPTION).collect()
+}
+
 fn parse(header: &str) -> Result<Map<String, Value>> {
     ensure!(
         header.len() <= LARGEST_HEADER,
-        "its header is larger than the limit of 16 KiB"
+        "its header is larger than the limit of 64 KiB"
     );
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_depth: 16, max_aliases: 16, max_nodes: 4096 },
@@ -117,5 +101,6 @@ fn parse(header: &str) -> Result<Map<String, Value>> {
     };
     // The added line stands for the opening `---`, so that an error names the file's own line.
     serde_saphyr::from_str_with_options(&format!("\n{header}"), options)
+        .map(Option::unwrap_or_default)
         .map_err(|error| anyhow!("its header is not a YAML map within the limits: {error}"))
 }

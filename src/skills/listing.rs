@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::activations::Activation;
-use super::ledger::{Change, Provenance, Ruling, Skill, Status, Version};
+use super::ledger::{Change, Provenance, Ruling, Scope, Skill, Status, Version};
 use super::rulings::{Choice, unknown};
 use super::store::Store;
 use crate::digest::Digest;
@@ -25,6 +25,8 @@ pub struct Row {
     pub version: usize,
     pub status: Status,
     pub provenance: Provenance,
+    /// The one that it belongs to. With `None`, it is shared by all.
+    pub repository: Option<text::OsText>,
     pub description: String,
     pub deletion: bool,
     pub digest: Option<Digest>,
@@ -57,6 +59,11 @@ impl Row {
         format!("{}@{}", self.name, self.version)
     }
 
+    pub fn belongs_to(&self) -> String {
+        let repository = self.repository.as_ref();
+        repository.map_or("shared".into(), ToString::to_string)
+    }
+
     /// What matters about it in one line.
     pub fn gist(&self) -> String {
         match (self.status, self.ruling) {
@@ -65,6 +72,7 @@ impl Row {
                 format!("a deletion; {}", self.reason)
             }
             (Status::Held | Status::Rejected, _) => self.reason.clone(),
+            (Status::Deleted, _) if self.repository.is_some() => "deleted there alone".into(),
             _ => self.description.clone(),
         }
     }
@@ -113,10 +121,10 @@ impl Store {
         for (name, skill) in &ledger.skills {
             let is_news = |version: &Version| {
                 version.number == skill.versions.len()
-                    && (version.ruling.is_none() || skill.active().is_none())
+                    && (version.ruling.is_none() || skill.active(&version.scope).is_none())
             };
             for version in &skill.versions {
-                let is_current = matches!(version.status, Status::Active | Status::Held);
+                let is_current = skill.is_in_force(version) || version.status == Status::Held;
                 if all || is_current || (is_news(version) && version.status != Status::Replaced) {
                     rows.push(self.row(
                         name,
@@ -137,6 +145,7 @@ impl Store {
             version: version.number,
             status: version.status,
             provenance: proposal.provenance,
+            repository: version.scope.repository().map(|own| own.path.clone()),
             description: proposal.description,
             deletion: proposal.change == Change::Deletion,
             digest: proposal.change.digest(),
@@ -152,16 +161,20 @@ impl Store {
     }
 
     /// Without a number: the latest version that waits for a person, or else the active or the last one.
-    pub fn details(&self, Choice { name, version }: &Choice) -> Result<Details> {
+    pub fn details(&self, choice: &Choice) -> Result<Details> {
+        let name = &choice.name;
         let ledger = self.ledger()?;
         let skill = ledger.skills.get(name).with_context(|| unknown(name))?;
-        let version = match version {
-            Some(number) => skill.version(*number),
-            None => skill
-                .versions
-                .iter()
-                .rfind(|v| v.status == Status::Held)
-                .or(skill.active())
+        let here = ledger.scope_of(choice.repository.as_ref());
+        let held = || skill.versions.iter().filter(|v| v.status == Status::Held);
+        let version = match choice.version {
+            Some(number) => skill.version(number),
+            None => held()
+                .rfind(|version| version.scope == here)
+                .or(held().next_back())
+                .or(skill.own(&here))
+                .or(skill.own(&Scope::Shared))
+                .or(skill.versions.iter().rfind(|v| v.status == Status::Active))
                 .or(skill.versions.last()),
         };
         let version = version
@@ -198,7 +211,7 @@ impl Store {
             |active: &&Version| active.number != version.number && change != Change::Unreadable;
         let sides = [
             skill
-                .active()
+                .active(&version.scope)
                 .filter(is_compared)
                 .and_then(|active| active.proposal.change.digest()),
             change.digest(),
@@ -247,6 +260,14 @@ impl Details {
                 Some(row.ruling.map_or(row.status.to_string(), |by| {
                     format!("{} ({by} by you)", row.status)
                 })),
+            ),
+            (
+                "belongs to",
+                Some(
+                    row.repository
+                        .as_ref()
+                        .map_or("every repository (shared)".into(), ToString::to_string),
+                ),
             ),
             ("change", row.deletion.then(|| "deletes the skill".into())),
             ("description", Some(row.description.clone())),

@@ -10,14 +10,15 @@ use serde::{Deserialize, Serialize};
 use super::commit::{Author, Commit};
 use super::content::Content;
 use super::decided::Decided;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Scope};
 use super::store::Store;
 use super::view::View;
+use crate::plan::Plan;
 use crate::plan::skills::ACTIVE;
 use crate::rails::MemoryRail;
 use crate::sandbox::step::{self, Access, Action, Owner, Step};
 use crate::staging::{Limits, Tree, upper};
-use crate::state::{RunId, State, files};
+use crate::state::{RepositoryId, RunId, State, files};
 
 /// What one run may propose, so that it can neither fill the store nor keep it locked.
 const MOST_SKILLS: usize = 2000;
@@ -29,6 +30,8 @@ pub struct Staged {
     pub store: String,
     /// The length of the store's journal when the run began.
     pub began_at: u64,
+    #[serde(default)]
+    pub repository: Option<RepositoryId>,
     layers: Vec<Layer>,
 }
 
@@ -52,11 +55,11 @@ impl Snapshot {
     /// Points the plan's skills folders at the store as it is now. `None` if the plan has none.
     pub fn take(
         state: &State,
-        store: &str,
+        plan: &Plan,
         run: &RunId,
         steps: &mut [Step],
     ) -> Result<Option<Self>> {
-        let store = Store::named(state, store);
+        let store = Store::named(state, plan.policy.skills.store());
         let is_ours = |action: &&mut Action| {
             action
                 .source()
@@ -70,7 +73,8 @@ impl Snapshot {
         if actions.is_empty() {
             return Ok(None);
         }
-        let (view, mut layers) = (store.view()?, Vec::new());
+        let view = store.view(plan.repository.as_ref())?;
+        let mut layers = Vec::new();
         for action in actions {
             let shows_store = action.source().is_some_and(|lower| lower.ends_with(ACTIVE));
             let staging = staging_of(&store, run).join(layers.len().to_string());
@@ -86,6 +90,7 @@ impl Snapshot {
             staged: Staged {
                 store: store.name,
                 began_at: view.shows,
+                repository: plan.repository.clone(),
                 layers,
             },
             _view: view,
@@ -141,25 +146,34 @@ impl Staged {
             return Ok(Vec::new());
         }
         let began = store.ledger_at(self.began_at)?;
+        let scope = began.scope_of(self.repository.as_ref());
         let all = written
             .iter_mut()
-            .flat_map(|folder| folder.changes(&store, &began));
+            .flat_map(|folder| folder.changes(&store, &began, &scope));
         let mut changes = all.enumerate().peekable();
         if changes.peek().is_none() {
             return Ok(Vec::new());
         }
         let (rail, author) = judge()?;
         let (mut commit, mut decided, mut bytes) = (Commit::begin(&store)?, Vec::new(), 0);
+        let scope = commit.ledger.scope_of(self.repository.as_ref());
         for (count, (name, base, content)) in changes {
             bytes += content.as_ref().map_or(0, Content::size);
             if count >= MOST_SKILLS || bytes > MOST_BYTES {
                 let refusal = anyhow!(
                     "it and all after it are past a run's limit of {MOST_SKILLS} skills or 256 MiB"
                 );
-                decided.extend(commit.propose(&rail, &author, &name, base, Err(refusal))?);
+                decided.extend(commit.propose(
+                    &rail,
+                    &author,
+                    &scope,
+                    &name,
+                    base,
+                    Err(refusal),
+                )?);
                 break;
             }
-            decided.extend(commit.propose(&rail, &author, &name, base, content)?);
+            decided.extend(commit.propose(&rail, &author, &scope, &name, base, content)?);
         }
         if !decided.is_empty() {
             state.keep_run(run)?;
@@ -204,20 +218,23 @@ impl Written {
         &'a mut self,
         store: &'a Store,
         began: &'a Ledger,
+        scope: &'a Scope,
     ) -> impl Iterator<Item = (String, Option<usize>, Result<Content>)> {
         if self.layer == Layer::Copy {
             self.names.extend(
                 began
                     .skills
                     .keys()
-                    .filter(|name| began.active(name).is_some())
+                    .filter(|name| began.active(name, scope).is_some())
                     .map(Into::into),
             );
         }
         self.names.iter().filter_map(|name| {
             let (folder, name) = (Path::new(name), name.to_string_lossy().into_owned());
             // If the stored version is damaged, the run's writes stand alone and count as a conflict.
-            let active = began.active(&name).filter(|_| self.layer != Layer::Empty);
+            let active = began
+                .active(&name, scope)
+                .filter(|_| self.layer != Layer::Empty);
             let (base, before) = active
                 .and_then(|(number, digest)| Some((Some(number), store.content(digest).ok()?)))
                 .unwrap_or_default();

@@ -90,7 +90,7 @@ impl Store {
     pub(super) fn body(&self, digest: Digest) -> Result<String> {
         let text = fs::read_to_string(self.version_folder(digest).join(MAIN_FILE))
             .context("cannot read a stored skill")?;
-        Ok(header::split(&text).map_or("", |(_, body)| body).into())
+        Ok(header::split(&text).map_or(&*text, |(_, body)| body).into())
     }
 
     /// Stores a version's files, but does not flush them. The caller has the lock.

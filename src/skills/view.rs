@@ -1,25 +1,51 @@
-//! What runs see: `views/N`, a folder of hard links to the active versions.
+//! What runs see: `views/N`, a folder of hard links to the active versions. There is one for the
+//! shared skills, and one for each repository that has versions of its own.
 //!
 //! A run holds a shared lock on its view, and a locked view never changes. So a run keeps the skills
 //! that it began with, and starting one takes the same few steps whatever the store holds.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Scope, Skill};
 use super::store::{FORMAT_VERSION, Store};
 use crate::staging::{Limits, Tree};
-use crate::state::files;
+use crate::state::{RepositoryId, files};
 
 /// `view.json`. It is written last, so after a crash it lags the journal and the work is done again.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Current {
+    /// Of the view that has the shared skills alone.
     number: u64,
-    /// The length of the journal that the view shows.
+    /// The length of the journal that the views show.
     shows: u64,
+    /// Each of the ledger's, with the number of its own view if it needs one.
+    #[serde(default)]
+    repositories: Vec<(RepositoryId, Option<u64>)>,
+}
+
+impl Current {
+    fn own_number(&self, repository: &RepositoryId) -> Option<u64> {
+        let known = repository.find_in(self.repositories.iter().map(|(known, _)| known))?;
+        self.repositories
+            .iter()
+            .find(|(other, _)| other == known)?
+            .1
+    }
+
+    fn number_for(&self, repository: Option<&RepositoryId>) -> u64 {
+        let own = repository.and_then(|repository| self.own_number(repository));
+        own.unwrap_or(self.number)
+    }
+
+    fn numbers(&self) -> impl Iterator<Item = u64> {
+        let own = self.repositories.iter().filter_map(|(_, number)| *number);
+        own.chain([self.number])
+    }
 }
 
 pub struct View {
@@ -29,13 +55,15 @@ pub struct View {
 }
 
 impl Store {
-    pub(super) fn view(&self) -> Result<View> {
+    pub(super) fn view(&self, repository: Option<&RepositoryId>) -> Result<View> {
         let _turn = self.lock()?;
         let mut current = self.current()?;
-        if current.shows != self.journal().length()? || !self.view_folder(current.number).exists() {
-            current = self.refresh_view(&self.ledger()?)?;
+        if current.shows != self.journal().length()?
+            || !self.view_folder(current.number_for(repository)).exists()
+        {
+            current = self.refresh_views(&self.ledger()?)?;
         }
-        let folder = self.view_folder(current.number);
+        let folder = self.view_folder(current.number_for(repository));
         let lock = File::open(&folder)?;
         lock.lock_shared()?;
         Ok(View {
@@ -45,9 +73,9 @@ impl Store {
         })
     }
 
-    /// Whether a live run has a view other than the present one.
+    /// Whether a live run has a view other than the present ones.
     pub fn has_older_view_in_use(&self) -> Result<bool> {
-        Ok(files::names_in(&self.root.join("views"))?.len() > 1)
+        Ok(self.view_numbers()?.len() > self.current()?.numbers().count())
     }
 
     fn current(&self) -> Result<Current> {
@@ -58,29 +86,63 @@ impl Store {
         self.root.join(format!("views/{number}"))
     }
 
-    /// Brings the view up to date: in place if no run has it, or else as a new one. The caller has the lock.
-    pub(super) fn refresh_view(&self, ledger: &Ledger) -> Result<Current> {
-        let (mut current, length) = (self.current()?, self.journal().length()?);
-        let changed_since = |since: u64| {
-            ledger
-                .skills
-                .iter()
-                .filter(move |(_, skill)| skill.changed_at >= Some(since))
+    fn view_numbers(&self) -> Result<Vec<u64>> {
+        let names = files::names_in(&self.root.join("views"))?;
+        Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+    }
+
+    /// Brings every view up to date, so that no launch has to. The caller has the lock.
+    pub(super) fn refresh_views(&self, ledger: &Ledger) -> Result<Current> {
+        let earlier = self.current()?;
+        let shows = self.journal().length()?;
+        let refresh = |scope: Scope, number: Option<u64>| {
+            if let Some(number) = number
+                && earlier.shows <= shows
+                && self.update_view(ledger, &scope, number, earlier.shows)?
+            {
+                return Ok(number);
+            }
+            let taken = self.view_numbers()?.into_iter().chain(earlier.numbers());
+            let number = taken.max().unwrap_or(0) + 1;
+            files::make_private_folder(&self.view_folder(number))?;
+            self.update_view(ledger, &scope, number, 0)?;
+            anyhow::Ok(number)
         };
-        let folder = self.view_folder(current.number);
-        let is_in_the_way = changed_since(current.shows).next().is_some() && is_in_use(&folder);
-        if is_in_the_way || !folder.exists() || current.shows > length {
-            current = Current {
-                number: current.number + 1,
-                shows: 0,
-            };
-            files::remove_tree(&self.view_folder(current.number))?;
-            files::make_private_folder(&self.view_folder(current.number))?;
+        let mut current = Current {
+            number: refresh(Scope::Shared, Some(earlier.number))?,
+            shows,
+            repositories: Vec::new(),
+        };
+        let overriding: BTreeSet<_> = ledger.skills.values().flat_map(Skill::overriding).collect();
+        for repository in &ledger.repositories {
+            let mut number = None;
+            if overriding.contains(repository) {
+                let scope = Scope::Repository(repository.clone());
+                number = Some(refresh(scope, earlier.own_number(repository))?);
+            }
+            current.repositories.push((repository.clone(), number));
         }
-        let folder = self.view_folder(current.number);
-        for (name, _) in changed_since(current.shows) {
+        files::store(&self.root.join("view.json"), FORMAT_VERSION, &current)?;
+        for number in self.view_numbers()? {
+            let folder = self.view_folder(number);
+            if !current.numbers().any(|present| present == number) && !is_in_use(&folder) {
+                files::remove_tree(&folder)?;
+            }
+        }
+        Ok(current)
+    }
+
+    /// Updates a view that shows the journal up to `since`. Gives false if it is gone, or a run has it.
+    fn update_view(&self, ledger: &Ledger, scope: &Scope, number: u64, since: u64) -> Result<bool> {
+        let folder = self.view_folder(number);
+        let mut changed = ledger.skills.iter().collect::<Vec<_>>();
+        changed.retain(|(_, skill)| skill.has_changed_since(scope, since));
+        if !folder.exists() || (!changed.is_empty() && is_in_use(&folder)) {
+            return Ok(false);
+        }
+        for (name, _) in &changed {
             files::remove_tree(&folder.join(name))?;
-            if let Some((_, digest)) = ledger.active(name) {
+            if let Some((_, digest)) = ledger.active(name, scope) {
                 link(&self.version_folder(digest), &folder.join(name)).with_context(|| {
                     format!(
                         "cannot show the skill {name}; `nemogate skills revoke {name}` drops it"
@@ -88,18 +150,10 @@ impl Store {
                 })?;
             }
         }
-        File::open(&folder)?.sync_all()?;
-        current.shows = length;
-        files::store(&self.root.join("view.json"), FORMAT_VERSION, &current)?;
-        for other in files::names_in(&self.root.join("views"))?
-            .iter()
-            .map(|name| folder.with_file_name(name))
-        {
-            if other != folder && !is_in_use(&other) {
-                files::remove_tree(&other)?;
-            }
+        if !changed.is_empty() {
+            File::open(&folder)?.sync_all()?;
         }
-        Ok(current)
+        Ok(true)
     }
 }
 

@@ -5,6 +5,7 @@ mod journal;
 mod live;
 mod name;
 mod places;
+mod repository;
 mod runs;
 
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ pub use journal::Journal;
 pub use live::Live;
 pub use name::Name;
 pub use places::key_for;
+pub use repository::{FolderIdentity, RepositoryId, folder_identity};
 pub use runs::RunId;
 
 /// The user's state and configuration folders. Nothing is created until something is stored.

@@ -35,6 +35,11 @@ impl RunId {
 
     /// How long ago it started.
     pub fn age(&self) -> Duration {
+        let age = self.started_at().and_then(|started| started.elapsed().ok());
+        age.unwrap_or_default()
+    }
+
+    pub fn started_at(&self) -> Option<SystemTime> {
         let part = |range| {
             self.started
                 .get::<std::ops::Range<usize>>(range)
@@ -46,12 +51,9 @@ impl RunId {
             part(4..6),
             part(6..11),
             part(11..13),
-            part(13..15)
+            part(13..22)
         );
-        humantime::parse_rfc3339(&time)
-            .ok()
-            .and_then(|started| started.elapsed().ok())
-            .unwrap_or_default()
+        humantime::parse_rfc3339(&time).ok()
     }
 }
 

@@ -156,7 +156,7 @@ fn build(
         }
     }
     let mut steps = plan.steps.clone();
-    let skills = Snapshot::take(state, plan.policy.skills.store(), id, &mut steps)?;
+    let skills = Snapshot::take(state, plan, id, &mut steps)?;
     let reviewed: Vec<Area> = plan
         .guarded
         .iter()

@@ -66,16 +66,14 @@ impl Skills {
 
     /// To be told each text that goes to a model. The store is read when the first one does.
     pub fn observer(&self, run: &Run) -> Box<dyn Fn(&str) + Send + Sync> {
-        let (store, began_at) = (
-            Store::named(&run.state, &self.staged.store),
-            self.staged.began_at,
-        );
+        let store = Store::named(&run.state, &self.staged.store);
+        let staged = self.staged.clone();
         let (log, spotter) = (run.log.clone(), Mutex::new(None));
         Box::new(move |text| {
             let mut spotter = lock(&spotter);
             let mut observe = || -> Result<()> {
                 let made =
-                    || Spotter::new(store.clone(), began_at).map_err(|error| format!("{error:#}"));
+                    || Spotter::new(store.clone(), &staged).map_err(|error| format!("{error:#}"));
                 let is_first = spotter.is_none();
                 match spotter.get_or_insert_with(made) {
                     Ok(spotter) => spotter
@@ -200,6 +198,10 @@ fn summary(store: &Store, decided: &[Decided], verdict: Verdict) -> Vec<String> 
         );
         let [show, approve] = ["show", "approve"].map(|verb| one.command(verb, store));
         match verdict {
+            Verdict::Allow if one.proposal.scope.repository().is_some() => {
+                let share = one.command("share", store);
+                format!("{fate} {subject} for this repository; for all: {share}")
+            }
             Verdict::Allow => format!("{fate} {subject}"),
             Verdict::Ask => {
                 format!("{fate} {subject} ({reason})\n  read it:  {show}\n  keep it:  {approve}")

@@ -6,6 +6,8 @@ const RULINGS = {
   replaced: [["", "Roll back to this", "restored"]],
   revoked: [["", "Restore", "restored"]],
 };
+const SHARE = ["", "Share with every repository", "shared"];
+const WITHDRAW = ["", "Use the shared version again", "withdrawn"];
 const LONGEST_COLOURED = 50_000;
 const dialog = document.body.appendChild(el("dialog.skill"));
 const search = el("input", { type: "search", placeholder: "Search by task", ariaLabel: "Search skills by task" });
@@ -18,22 +20,23 @@ async function open(id, ruling = null) {
   const { row, diff, versions } = shown;
   const button = ([style, label, ruling]) => el(`button.${style}`, { onclick: () => open(row.id, ruling) }, label);
   const line = (text) => el(`span.${{ "+": "good", "-": "bad" }[text[0]] ?? "plain"}`, `${text}\n`);
+  const inRepository = row.shared ? [] : ({ active: [SHARE], deleted: [WITHDRAW] }[row.status] ?? []);
   const close = el("button", { autofocus: true, onclick: () => dialog.close() }, "Close");
   dialog.replaceChildren(
     el("div.meta", el("h3", row.label), mark(row.status), mark(row.provenance), close),
     facts(shown.facts),
     el("pre", diff.length > LONGEST_COLOURED ? diff : diff.trimEnd().split("\n").map(line)),
-    el("fieldset", (RULINGS[row.status] ?? []).map(button)),
+    el("fieldset", [...inRepository, ...(RULINGS[row.status] ?? [])].map(button)),
     el("h2", "History"),
     el("ol.rows", versions.map(item)),
   );
   if (!dialog.open) dialog.showModal();
 }
 
-function item({ id, label, gist, status, provenance, activations }) {
+function item({ id, label, gist, status, provenance, activations, belongs_to }) {
   const used = el("span.why", `${activations} activation${activations === 1 ? "" : "s"}`);
   const head = el("div.meta", el("b", label), mark(status), mark(provenance), id.store !== "default" && el("code", id.store), used);
-  return el("li", el("button.entry", { onclick: () => open(id) }, head, el("div.why", gist)));
+  return el("li", el("button.entry", { onclick: () => open(id) }, head, el("div.why", belongs_to), el("div.why", gist)));
 }
 
 async function redraw() {
