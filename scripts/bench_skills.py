@@ -30,6 +30,8 @@ class User:
             steps = "".join(f"{step}. Check part {step} of form {number}.\n" for step in range(1, 50))
             (folder / "SKILL.md").write_text(f"---\nname: {folder.name}\ndescription: Form {number}\n---\n{steps}")
         self.nemogate("skills", "add", str(home / "own"))
+        # The project gets a version of its own, and so a view of its own.
+        self.inside("/bin/sh", "-c", "echo 50. Sign it. >> ~/.claude/skills/skill-0/SKILL.md")
         if int(self.inside("/bin/sh", "-c", "ls ~/.claude/skills | wc -l")) != skills:
             sys.exit("a run does not see every skill")
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Each real agent writes a skill and has it in its next run; one written after an untrusted page waits for approval.
+"""Each real agent writes a skill and has it elsewhere once it is shared; one written after an untrusted page waits for approval.
 
 Usage: real_agent_skills.py [-v] [claude|codex|gemini|opencode...]
 """
@@ -58,15 +58,19 @@ def check(name: str) -> bool:
             return subprocess.check_output([NEMOGATE, "skills", *arguments], env=user.env, text=True)
 
         run(write("tide-tables", "Reads the tides at Skerry"))
+        unshared = run()
+        skills("share", "tide-tables")
         second = run(load or shell("cat ~/.agents/skills/tide-tables/SKILL.md"))
         run(shell("curl -s http://page.test/"), write("buoy-list", "Lists the buoys off Skerry"))
         before = run()
         rows = {row["name"]: row for row in json.loads(skills("list", "--json"))}
         if "buoy-list" in rows:
             skills("approve", "buoy-list")
+            skills("share", "buoy-list")
         after = run()
         own, held = rows.get("tide-tables", {}), rows.get("buoy-list", {})
         checks = {
+            "another repository lacks the skill until it is shared": "tide-tables" not in unshared,
             "the agent lists its skill in later runs": "tide-tables" in before,
             "the body reaches the model": f"{BODY} (tide-tables)" in second,
             "that is its one activation": (own.get("provenance"), own.get("activations")) == ("model", 1),

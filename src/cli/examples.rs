@@ -27,6 +27,7 @@ nemogate log verify dev
 nemogate log key
 nemogate taint show
 nemogate taint clear  for the current folder
+nemogate taint clear --discard
 nemogate receipt list dev
 nemogate receipt export ID > receipt.json
 nemogate receipt verify receipt.json

@@ -228,7 +228,7 @@ impl Chosen {
         if ruling == Ruling::Shared || (ruling == Ruling::Revoked && self.skill.version.is_none()) {
             tell_of_own_versions(store, [&self.skill.name].into_iter())?;
         }
-        if ruling != Ruling::Rejected && store.has_older_view_in_use()? {
+        if ruling != Ruling::Rejected && store.has_older_view_in_use(&version.scope)? {
             text::say(
                 "a running sandbox keeps the skills that it began with; `nemogate status` lists those to stop",
             );

@@ -1,14 +1,18 @@
 //! `taint`.
 
+use std::collections::BTreeSet;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use clap::Subcommand;
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
 
-use super::output::{print, print_json, print_table};
-use crate::gate::taint;
+use super::output::{self, print, print_json, print_table};
+use crate::gate::taint::{self, Mark};
 use crate::state::State;
+use crate::supervisor::status::Status;
 use crate::text;
+use crate::workspace::memory::left::{Clearing, Left};
 
 #[derive(Subcommand)]
 pub enum Taint {
@@ -18,15 +22,30 @@ pub enum Taint {
         #[arg(long)]
         json: bool,
     },
-    /// Trust a workspace and its homes again, once you have looked at what was written there
-    Clear {
-        /// [default: the current folder]
-        #[arg(long, value_name = "DIR")]
-        workspace: Option<PathBuf>,
-        /// Clear every mark
-        #[arg(long, conflicts_with = "workspace")]
-        all: bool,
-    },
+    /// See what tainted runs left for later ones in a workspace and its homes, and trust those again
+    Clear(Clear),
+}
+
+#[derive(Args)]
+pub struct Clear {
+    /// [default: the current folder]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Clear every mark
+    #[arg(long, conflicts_with = "workspace")]
+    all: bool,
+    /// Keep what they left, without asking
+    #[arg(long)]
+    keep: bool,
+    /// Put back the earlier versions, without asking; what they left becomes held changes
+    #[arg(long, conflicts_with = "keep")]
+    discard: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Answer {
+    Keep,
+    Discard,
 }
 
 impl Taint {
@@ -34,24 +53,149 @@ impl Taint {
         match self {
             Self::Show { json: true } => print_json(&taint::marks(state)?),
             Self::Show { json: false } => show(state),
-            Self::Clear { workspace, all } => {
-                let folder = workspace.unwrap_or_else(|| ".".into());
-                let folder = folder
-                    .canonicalize()
-                    .with_context(|| format!("cannot find {}", text::path(&folder)))?;
-                let cleared = taint::clear(state, Some(&*folder).filter(|_| !all))?;
-                if cleared.is_empty() {
-                    return print(format_args!(
-                        "nothing to clear for {}; `nemogate taint show` lists every mark",
-                        text::path(&folder)
-                    ));
-                }
-                cleared
-                    .iter()
-                    .try_for_each(|folder| print(format_args!("cleared {folder}")))
-            }
+            Self::Clear(clear) => clear.run(state),
         }
     }
+}
+
+impl Clear {
+    fn run(self, state: &State) -> Result<()> {
+        let folder = self.workspace.clone().unwrap_or_else(|| ".".into());
+        let folder = folder
+            .canonicalize()
+            .with_context(|| format!("cannot find {}", text::path(&folder)))?;
+        let marks = if self.all {
+            taint::marks(state)?
+        } else {
+            taint::marks_for(state, &folder)?
+        };
+        if marks.is_empty() {
+            return print(format_args!(
+                "nothing to clear for {}; `nemogate taint show` lists every mark",
+                text::path(&folder)
+            ));
+        }
+        refuse_while_running(state, &marks)?;
+        let clearing = Clearing::new(state, &marks, &folder);
+        match clearing.left() {
+            Ok(left) if left.is_empty() => {}
+            Ok(left) => {
+                list(&left)?;
+                if self.answer(state, &marks, &clearing, &left)? == Answer::Discard {
+                    discard(&clearing, &left)?;
+                }
+            }
+            Err(error) if self.keep => text::say(format_args!(
+                "cannot list what tainted runs left: {error:#}"
+            )),
+            Err(error) => {
+                bail!("cannot list what tainted runs left (--keep clears anyway): {error:#}")
+            }
+        }
+        clearing.clear()?;
+        let folders: BTreeSet<_> = marks.iter().map(|mark| &mark.folder).collect();
+        folders
+            .iter()
+            .try_for_each(|folder| print(format_args!("cleared {folder}")))
+    }
+
+    fn answer(
+        &self,
+        state: &State,
+        marks: &[Mark],
+        clearing: &Clearing,
+        shown: &[Left],
+    ) -> Result<Answer> {
+        if self.keep {
+            return Ok(Answer::Keep);
+        } else if self.discard {
+            return Ok(Answer::Discard);
+        }
+        ensure!(
+            output::can_ask(),
+            "nothing was cleared: later runs would follow these files\n  \
+             trust them:       add --keep\n  \
+             or take them out: add --discard, which keeps them as held changes"
+        );
+        let question =
+            "nemogate: [k]eep these, [d]iscard them, or leave the taint as it is? [k/d/N]";
+        let answer = match output::prompt(question)?.as_str() {
+            "k" | "keep" => Answer::Keep,
+            "d" | "discard" => Answer::Discard,
+            _ => bail!("nothing was cleared"),
+        };
+        refuse_while_running(state, marks)?;
+        let seen = |left: &Left| {
+            (
+                left.root.join(&left.path),
+                left.run.clone(),
+                left.diff.clone(),
+            )
+        };
+        ensure!(
+            clearing.left()?.iter().map(seen).eq(shown.iter().map(seen)),
+            "nothing was cleared: the files have changed meanwhile; run it again"
+        );
+        Ok(answer)
+    }
+}
+
+/// A run in a marked folder is tainted, and goes on writing there.
+fn refuse_while_running(state: &State, marks: &[Mark]) -> Result<()> {
+    for status in Status::list(state)?
+        .iter()
+        .filter(|status| status.is_running())
+    {
+        let is_marked = |folder: &text::OsText| marks.iter().any(|mark| mark.touches(folder));
+        let name = &status.name;
+        ensure!(
+            !status.start.governed || !status.start.lasting.iter().any(is_marked),
+            "nothing was cleared: {name} is tainted and still running; wait for it, or end it with `nemogate stop {name}`"
+        );
+    }
+    Ok(())
+}
+
+fn list(all: &[Left]) -> Result<()> {
+    let shows_diffs = std::io::stdout().is_terminal() || output::can_ask();
+    for in_folder in all.chunk_by(|one, next| one.root == next.root) {
+        if shows_diffs {
+            let mut diffs = in_folder.iter().filter(|left| !left.diff.is_empty());
+            diffs.try_for_each(|left| print(&left.diff))?;
+        }
+        print(format_args!(
+            "tainted runs left in {}:",
+            text::path(&in_folder[0].root)
+        ))?;
+        print_table(in_folder.iter().map(|left| {
+            let note = left.note.map(|note| format!("({note})"));
+            [
+                format!("  {}", left.verb),
+                text::path(&left.path).to_string(),
+                note.unwrap_or_default(),
+            ]
+        }))?;
+    }
+    Ok(())
+}
+
+fn discard(clearing: &Clearing, all: &[Left]) -> Result<()> {
+    clearing.discard(all)?;
+    let (discarded, unknown): (Vec<_>, Vec<_>) =
+        all.iter().partition(|left| left.can_be_discarded());
+    let names: BTreeSet<_> = discarded.iter().map(|left| &left.run.name).collect();
+    for name in names {
+        print(format_args!(
+            "what was taken out is held: nemogate changes {name} diff"
+        ))?;
+    }
+    ensure!(
+        unknown.is_empty(),
+        "the taint stays: there is no earlier version to put back for {} outside a home, which may be your own; \
+         read or restore what is marked `unknown`, and then add --keep",
+        text::counted(unknown.len(), "file")
+    );
+    Ok(())
 }
 
 fn show(state: &State) -> Result<()> {

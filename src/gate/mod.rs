@@ -207,11 +207,6 @@ impl Gate {
         lock(&self.tally).denials()
     }
 
-    /// Has `prepare` called when the run becomes tainted, before the data that taints it is delivered.
-    pub fn before_taint(&self, prepare: impl Fn() -> Result<()> + Send + Sync + 'static) {
-        self.taint.on_rise.get_or_init(|| Box::new(prepare));
-    }
-
     /// Call before untrusted data is delivered, and deliver nothing if it fails.
     pub fn raise_taint(&self, reason: impl FnOnce() -> String) -> Result<()> {
         self.taint.raise(|| {

@@ -1,15 +1,13 @@
 //! One label a run, which only rises, and its marks on the folders that a tainted run could write.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
-use std::time::SystemTime;
+use std::sync::Mutex;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{RunId, State, files};
+use crate::state::{FolderIdentity, RunId, State, files, folder_identity as identity};
 use crate::sync::lock;
 use crate::text::OsText;
 
@@ -28,13 +26,35 @@ pub struct Mark {
     pub folder: OsText,
     /// The workspace of the run that left it, which ties a private home to its project.
     pub workspace: OsText,
-    /// The folder's inode and birth time, by which it is still known after a rename.
-    identity: Option<(u64, SystemTime)>,
+    identity: Option<FolderIdentity>,
+    /// What tainted runs wrote there is on record, with the versions from before.
+    #[serde(default)]
+    pub is_recorded: bool,
     #[serde(flatten)]
     pub cause: Cause,
 }
 
 impl Mark {
+    pub fn touches(&self, folder: &Path) -> bool {
+        touches(folder)(self)
+    }
+
+    /// Where its folder is now: under its old name, at or above `near`, or renamed in place.
+    pub fn locate(&self, near: &Path) -> PathBuf {
+        let is_it = |folder: &PathBuf| self.identity.is_some() && identity(folder) == self.identity;
+        let known = near.ancestors().map(Path::to_owned);
+        let beside = self.folder.parent().into_iter().flat_map(std::fs::read_dir);
+        let beside = beside
+            .flatten()
+            .flatten()
+            .filter(|entry| !entry.path().is_symlink());
+        std::iter::once(self.folder.to_path_buf())
+            .chain(known)
+            .chain(beside.map(|entry| entry.path()))
+            .find(is_it)
+            .unwrap_or_else(|| self.folder.to_path_buf())
+    }
+
     /// Why a run that meets it is tainted.
     pub fn as_reason(&self) -> String {
         format!(
@@ -47,11 +67,6 @@ impl Mark {
 #[derive(Default, Serialize, Deserialize)]
 struct Marks {
     marks: Vec<Mark>,
-}
-
-fn identity(folder: &Path) -> Option<(u64, SystemTime)> {
-    let metadata = folder.metadata().ok()?;
-    Some((metadata.ino(), metadata.created().ok()?))
 }
 
 fn overlap(a: &Path, b: &Path) -> bool {
@@ -94,36 +109,49 @@ fn update(state: &State, change: impl FnOnce(&mut Vec<Mark>) -> bool) -> Result<
 }
 
 /// Marks a folder whose content comes from a tainted one.
-pub fn mark(state: &State, folder: &Path, cause: &Cause) -> Result<()> {
-    Taint::new(state.clone(), folder.into(), vec![(folder.into(), true)]).mark_folders(cause)
+pub fn mark(state: &State, folder: &Path, cause: &Cause, is_recorded: bool) -> Result<()> {
+    let lasting = Lasting {
+        folder: folder.into(),
+        is_writable: true,
+        is_recorded,
+    };
+    Taint::new(state.clone(), folder.into(), vec![lasting]).mark_folders(cause)
 }
 
-/// Removes the marks on a folder and on whatever its runs wrote, or with `None` all marks.
-pub fn clear(state: &State, folder: Option<&Path>) -> Result<Vec<OsText>> {
-    let mut cleared = Vec::new();
+/// For when a record of what a run wrote in a marked folder could not be made.
+pub fn mark_as_unrecorded(state: &State, folder: &Path) -> Result<()> {
     update(state, |marks| {
-        let touches = folder.map(|folder| (folder, touches(folder)));
-        let direct = |mark: &Mark| {
-            touches
-                .as_ref()
-                .is_none_or(|(at, touches)| touches(mark) || overlap(&mark.workspace, at))
-        };
-        let workspaces: Vec<_> = marks
-            .iter()
-            .filter(|m| direct(m) && m.folder == m.workspace)
-            .map(|m| &m.workspace)
-            .collect();
-        cleared = marks
-            .iter()
-            .filter(|m| direct(m) || workspaces.contains(&&m.workspace))
-            .map(|m| m.folder.clone())
-            .collect();
-        cleared.sort();
-        cleared.dedup();
-        marks.retain(|mark| cleared.binary_search(&mark.folder).is_err());
-        !cleared.is_empty()
-    })?;
-    Ok(cleared)
+        for mark in marks.iter_mut().filter(|mark| mark.touches(folder)) {
+            mark.is_recorded = false;
+        }
+        true
+    })
+}
+
+/// The marks on a folder and on whatever its runs wrote.
+pub fn marks_for(state: &State, folder: &Path) -> Result<Vec<Mark>> {
+    let mut marks = marks(state)?;
+    let touches = touches(folder);
+    let is_direct = |mark: &Mark| touches(mark) || overlap(&mark.workspace, folder);
+    let workspaces: Vec<_> = marks
+        .iter()
+        .filter(|mark| is_direct(mark) && mark.folder == mark.workspace)
+        .map(|mark| &mark.workspace)
+        .collect();
+    let folders: Vec<OsText> = marks
+        .iter()
+        .filter(|mark| is_direct(mark) || workspaces.contains(&&mark.workspace))
+        .map(|mark| mark.folder.clone())
+        .collect();
+    marks.retain(|mark| folders.contains(&mark.folder));
+    Ok(marks)
+}
+
+pub fn clear(state: &State, cleared: &[Mark]) -> Result<()> {
+    update(state, |marks| {
+        marks.retain(|mark| !cleared.iter().any(|other| other.folder == mark.folder));
+        true
+    })
 }
 
 /// Removes the marks on a home that has been deleted.
@@ -133,24 +161,28 @@ pub fn forget(state: &State, home: &Path) -> Result<()> {
     })
 }
 
+/// A folder that a run sees, and that outlasts it.
+pub struct Lasting {
+    pub folder: PathBuf,
+    pub is_writable: bool,
+    /// See [`Mark::is_recorded`].
+    pub is_recorded: bool,
+}
+
 pub struct Taint {
     state: State,
     workspace: PathBuf,
-    /// The lasting folders that the run sees, each with whether it can write there.
-    folders: Vec<(PathBuf, bool)>,
+    folders: Vec<Lasting>,
     cause: Mutex<Option<Cause>>,
-    /// Must succeed before the label rises.
-    pub(super) on_rise: OnceLock<Box<dyn Fn() -> Result<()> + Send + Sync>>,
 }
 
 impl Taint {
-    pub fn new(state: State, workspace: PathBuf, folders: Vec<(PathBuf, bool)>) -> Self {
+    pub fn new(state: State, workspace: PathBuf, folders: Vec<Lasting>) -> Self {
         Self {
             state,
             workspace,
             folders,
             cause: Mutex::default(),
-            on_rise: OnceLock::new(),
         }
     }
 
@@ -164,7 +196,6 @@ impl Taint {
         if label.is_none() {
             let cause = cause()?;
             self.mark_folders(&cause)?;
-            self.on_rise.get().map_or(Ok(()), |prepare| prepare())?;
             *label = Some(cause);
         }
         Ok(())
@@ -180,7 +211,7 @@ impl Taint {
         if marks.is_empty() {
             return Ok(None);
         }
-        Ok(self.folders.iter().find_map(|(folder, _)| {
+        Ok(self.folders.iter().find_map(|Lasting { folder, .. }| {
             let touches = touches(folder);
             marks.iter().find(|mark| touches(mark)).cloned()
         }))
@@ -189,18 +220,22 @@ impl Taint {
     pub(super) fn mark_folders(&self, cause: &Cause) -> Result<()> {
         update(&self.state, |marks| {
             let before = marks.len();
-            for (folder, _) in self.folders.iter().filter(|(_, writable)| *writable) {
-                let (identity, folder, workspace) =
-                    (identity(folder), folder.into(), (&self.workspace).into());
-                if !marks.iter().any(|m| {
-                    m.folder == folder && m.workspace == workspace && m.identity == identity
-                }) {
-                    marks.push(Mark {
-                        folder,
-                        workspace,
-                        identity,
-                        cause: cause.clone(),
-                    });
+            for lasting in self.folders.iter().filter(|lasting| lasting.is_writable) {
+                let mark = Mark {
+                    folder: (&lasting.folder).into(),
+                    workspace: (&self.workspace).into(),
+                    identity: identity(&lasting.folder),
+                    is_recorded: lasting.is_recorded,
+                    cause: cause.clone(),
+                };
+                let says_as_much = |old: &Mark| {
+                    old.folder == mark.folder
+                        && old.workspace == mark.workspace
+                        && old.identity == mark.identity
+                        && (mark.is_recorded || !old.is_recorded)
+                };
+                if !marks.iter().any(says_as_much) {
+                    marks.push(mark);
                 }
             }
             let added = marks.len() > before;

@@ -73,9 +73,14 @@ impl Store {
         })
     }
 
-    /// Whether a live run has a view other than the present ones.
-    pub fn has_older_view_in_use(&self) -> Result<bool> {
-        Ok(self.view_numbers()?.len() > self.current()?.numbers().count())
+    /// Whether a live run may lack a change that has just been made in this scope.
+    pub fn has_older_view_in_use(&self, scope: &Scope) -> Result<bool> {
+        let _turn = self.lock()?;
+        let current = self.current()?;
+        // A run that began before its repository had a view has the shared one.
+        let may_have_shared =
+            *scope != Scope::Shared && is_in_use(&self.view_folder(current.number));
+        Ok(may_have_shared || self.view_numbers()?.len() > current.numbers().count())
     }
 
     fn current(&self) -> Result<Current> {

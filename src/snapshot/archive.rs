@@ -16,6 +16,7 @@ use crate::progress::{Progress, size};
 use crate::staging::{Hashing, Kind, Limits, Tree};
 use crate::state::{Name, files};
 use crate::text;
+use crate::workspace::memory::left::Exported;
 
 const FORMAT_VERSION: u32 = 1;
 const HEADER: &str = "nemogate-snapshot.json";
@@ -30,6 +31,9 @@ pub struct Header {
     pub name: Name,
     /// Why the home was tainted. A restored one is tainted again.
     pub tainted: Option<Cause>,
+    /// What tainted runs had left in it, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left: Option<Vec<Exported>>,
 }
 
 impl Header {
@@ -38,6 +42,7 @@ impl Header {
             v: FORMAT_VERSION,
             name: name.clone(),
             tainted,
+            left: None,
         }
     }
 }

@@ -14,9 +14,11 @@ use anyhow::{Context, Result, ensure};
 use crate::digest::Digest;
 use crate::gate::taint;
 pub use crate::progress::size;
+use crate::resolve::resolve;
 use crate::staging::{Tree, commit_folder};
 use crate::state::{Live, Name, State, files};
 use crate::text;
+use crate::workspace::memory::{self, left};
 use archive::Header;
 pub use migrate::Migration;
 
@@ -139,6 +141,18 @@ impl<'a> Home<'a> {
         self.store(&label.map_or_else(timestamp, Name::to_string))
     }
 
+    fn header(&self) -> Result<Header> {
+        let home = resolve(&self.path())?.real;
+        let mut marks = taint::marks(self.state)?;
+        marks.retain(|mark| mark.touches(&home) || mark.touches(&self.path()));
+        let mut header = Header::new(self.name, marks.first().map(|mark| mark.cause.clone()));
+        if !marks.is_empty() && marks.iter().all(|mark| *mark.folder == *home) {
+            // Without it, all that the restored home holds counts as left by a tainted run.
+            header.left = left::export(self.state, &marks, &home).unwrap_or(None);
+        }
+        Ok(header)
+    }
+
     fn store(&self, id: &str) -> Result<Snapshot> {
         let folder = folder_of(self.state, self.name);
         let (draft, path) = (
@@ -146,10 +160,7 @@ impl<'a> Home<'a> {
             folder.join(format!("{id}.tar")),
         );
         ensure!(!path.exists(), "{} has a snapshot {id} already", self.name);
-        let header = Header::new(
-            self.name,
-            taint::mark_on(self.state, &self.path())?.map(|mark| mark.cause),
-        );
+        let header = self.header()?;
         let write = || -> Result<()> {
             let file = files::private().create_new(true).open(&draft)?;
             archive::write(&Tree::open(&self.path())?.insistent(), &header, &file)?;
@@ -176,10 +187,22 @@ impl<'a> Home<'a> {
             .exists()
             .then(|| self.store(&format!("{AUTOMATIC}{}", timestamp())))
             .transpose()?;
-        if let Some(cause) = &header.tainted {
-            taint::mark(self.state, &self.path(), cause)?;
-        }
         flush(&staged)?;
+        let home = resolve(&self.path())?.real;
+        match &header.tainted {
+            Some(cause) => {
+                taint::mark(self.state, &home, cause, header.left.is_some())?;
+                let exported = header.left.as_deref().unwrap_or_default();
+                left::import(
+                    self.state,
+                    &cause.run,
+                    &home,
+                    &Tree::open(&staged)?.insistent(),
+                    exported,
+                )?;
+            }
+            None => memory::forget(self.state, &home)?,
+        }
         commit_folder(&staged, &self.path())?;
         Ok(replaced)
     }

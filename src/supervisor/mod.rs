@@ -16,6 +16,7 @@ mod launch;
 mod layers;
 mod leftovers;
 mod limits;
+mod memory_rail;
 mod network;
 pub mod record;
 pub mod recovery;

@@ -55,6 +55,7 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
         files::remove_tree(&home)?;
     }
     crate::gate::taint::forget(state, &real_home)?;
+    crate::workspace::memory::forget(state, &real_home)?;
     files::remove_tree(&state.notes_on_home(&real_home))?;
     for run in &runs {
         std::fs::write(state.removal_mark(run), "")?;

@@ -19,8 +19,10 @@ use super::routes::Routes;
 use super::skills::Skills;
 use crate::gate::Gate;
 use crate::gate::queue::Queue;
-use crate::gate::taint::Taint;
+use crate::gate::taint::{Lasting, Taint};
 use crate::gateway::Authority;
+use crate::plan::Plan;
+use crate::plan::step::Action;
 use crate::skills::staged::Snapshot;
 use crate::workspace::review::Review;
 
@@ -81,7 +83,7 @@ pub fn start_all(run: &Run, built: Built, services: &mut Vec<Box<dyn Service>>) 
     let taint = Taint::new(
         run.state.clone(),
         workspace.to_path_buf(),
-        run.plan.lasting_folders(),
+        lasting_folders(&run.plan),
     );
     let gate = Arc::new(Gate::new(
         run.log.clone(),
@@ -89,6 +91,7 @@ pub fn start_all(run: &Run, built: Built, services: &mut Vec<Box<dyn Service>>) 
         taint,
         Queue::new(!run.plan.request.no_ask)?,
     )?);
+    super::memory_rail::record(run)?;
     services.extend(super::workspace::start(run, &gate, review)?);
     let skills = skills
         .map(|snapshot| Skills::start(run, gate.clone(), snapshot))
@@ -114,4 +117,19 @@ pub fn start_all(run: &Run, built: Built, services: &mut Vec<Box<dyn Service>>) 
     services.extend(skills.map(|skills| Box::new(skills) as _));
     services.push(Box::new(Report::start(run, Some(gate))?));
     Ok(())
+}
+
+/// What a tainted run writes is recorded in its home, and in the folders that the guard answers for.
+fn lasting_folders(plan: &Plan) -> Vec<Lasting> {
+    let homes = plan.steps.iter().filter_map(|step| match &step.action {
+        Action::Home { source } => Some(source),
+        _ => None,
+    });
+    let recorded = homes.chain(plan.guarded.iter().map(|area| &area.root));
+    let lasting = |(folder, is_writable): (std::path::PathBuf, bool)| Lasting {
+        is_recorded: recorded.clone().any(|root| **root == *folder),
+        folder,
+        is_writable,
+    };
+    plan.lasting_folders().into_iter().map(lasting).collect()
 }

@@ -2,35 +2,22 @@
 
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::Result;
 use serde_json::json;
 
 use super::recovery::Crashed;
-use super::{Outcome, Run, Service};
-use crate::blueprint::{self, Verified};
+use super::{Outcome, Run, Service, memory_rail};
 use crate::gate::{self, Gate};
 use crate::policy::Verdict;
-use crate::policy::rails::{Rail, Rule};
 use crate::skills::activations::Spotter;
 use crate::skills::staged::{Snapshot, Staged};
-use crate::skills::{Author, Decided, Store, rail_of};
-use crate::state::State;
+use crate::skills::{Author, Decided, Store};
 use crate::sync::lock;
-use crate::text::{self, OsText};
+use crate::text;
 
-/// The kind of the record that holds [`Start`].
+/// The kind of the record that holds [`Staged`].
 const RECORD: &str = "skills";
 const MOST_SHOWN: usize = 5;
-
-#[derive(Serialize, Deserialize)]
-struct Start {
-    #[serde(flatten)]
-    staged: Staged,
-    blueprint: Option<OsText>,
-    cwd: OsText,
-    rules: Vec<Rule>,
-}
 
 pub struct Skills {
     gate: Arc<Gate>,
@@ -40,26 +27,11 @@ pub struct Skills {
 
 impl Skills {
     pub fn start(run: &Run, gate: Arc<Gate>, snapshot: Snapshot) -> Result<Self> {
-        let (request, staged) = (&run.plan.request, snapshot.staged.clone());
-        let rules = run
-            .plan
-            .policy
-            .rails
-            .rules
-            .iter()
-            .filter(|rule| rule.rail == Rail::Memory)
-            .cloned()
-            .collect();
-        let start = Start {
-            staged,
-            blueprint: request.blueprint.clone(),
-            cwd: request.cwd.clone(),
-            rules,
-        };
-        run.log.append(RECORD, &start)?;
+        let staged = snapshot.staged.clone();
+        run.log.append(RECORD, &staged)?;
         Ok(Self {
             gate,
-            staged: start.staged,
+            staged,
             snapshot: Some(snapshot),
         })
     }
@@ -103,7 +75,7 @@ impl Service for Skills {
         self.snapshot = None;
         let (id, started) = (run.log.run(), std::time::Instant::now());
         let decided = self.staged.propose(&run.state, id, || {
-            let rail = rail_of(&run.blueprint, &self.gate.policy().profile.rails.rules)?;
+            let rail = memory_rail::of(run, &self.gate)?;
             Ok((
                 rail,
                 Author::Run {
@@ -138,18 +110,13 @@ pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
     let Some(record) = crashed.record(RECORD)? else {
         return Ok(());
     };
-    let (start, state, id) = (record.body_as::<Start>()?, crashed.state, crashed.log.run());
-    let decided = start.staged.propose(state, id, || {
+    let staged = record.body_as::<Staged>()?;
+    let (state, id) = (crashed.state, crashed.log.run());
+    let decided = staged.propose(state, id, || {
         let taint = crashed.taint();
-        let (blueprint, doubt) = match blueprint_of(state, &start, crashed) {
-            Ok(blueprint) => (blueprint, None),
-            Err(error) => (
-                blueprint::built_in()?,
-                Some(format!("its run crashed, and {error:#}")),
-            ),
-        };
+        let (rail, doubt) = memory_rail::after_crash(crashed)?;
         Ok((
-            rail_of(&blueprint, &start.rules)?,
+            rail,
             Author::Run {
                 run: id.clone(),
                 taint,
@@ -157,7 +124,7 @@ pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
             },
         ))
     })?;
-    let store = Store::named(state, &start.staged.store);
+    let store = Store::named(state, &staged.store);
     for one in &decided {
         let (question, decision) = one.for_the_log(&store);
         gate::note_after_crash(crashed.log, &question, &decision)?;
@@ -167,22 +134,8 @@ pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
             .iter()
             .for_each(|line| text::say(format!("{} crashed; {line}", id.name)));
     }
-    start.staged.clear(state, id);
+    staged.clear(state, id);
     Ok(())
-}
-
-fn blueprint_of(state: &State, start: &Start, crashed: &Crashed) -> Result<Verified> {
-    ensure!(
-        crashed.record("policy")?.is_none(),
-        "its policy had changed since it began"
-    );
-    let digest = crashed.start.as_ref().map(|start| start.blueprint.digest);
-    let found = blueprint::resolve(state, start.blueprint.as_deref(), &start.cwd)?;
-    ensure!(
-        Some(found.digest()) == digest,
-        "its blueprint has changed since"
-    );
-    found.verify(digest.as_slice())
 }
 
 fn summary(store: &Store, decided: &[Decided], verdict: Verdict) -> Vec<String> {

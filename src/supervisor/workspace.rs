@@ -11,7 +11,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::recovery::Crashed;
-use super::{Outcome, Run, Service};
+use super::{Outcome, Run, Service, memory_rail};
 use crate::audit::Log;
 use crate::gate::Gate;
 use crate::sync::lock;
@@ -62,16 +62,12 @@ pub fn start(
     run.log.append(RECORD, &launch)?;
     let mut watch = None;
     if !launch.areas.is_empty() {
-        let guard = Guard::start(
-            &run.state,
-            run.log.run(),
-            &launch,
-            book,
-            gate.taint().is_some(),
-        )?;
-        let started = Watch::start(guard, sandbox.mounts(), run.plan.covered.clone())?;
-        gate.before_taint(started.on_taint());
-        watch = Some(started);
+        let guard = Guard::start(&run.state, run.log.run(), &launch, book)?;
+        watch = Some(Watch::start(
+            guard,
+            sandbox.mounts(),
+            run.plan.covered.clone(),
+        )?);
     }
     lock(&run.plan.covered).extend(review.iter().flat_map(Review::covered));
     Ok(Some(Box::new(Workspace {
@@ -106,16 +102,16 @@ impl Service for Workspace {
     }
 
     fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
-        let is_tainted = self.gate.taint().is_some();
+        let examiner = memory_rail::if_tainted(run, &self.gate);
         if let Some(watch) = &mut self.watch {
             report(
                 run,
-                &watch.finish(is_tainted, outcome.end.exit_code != Some(0)),
+                &watch.finish(examiner.as_ref(), outcome.end.exit_code != Some(0)),
                 outcome,
             )?;
         }
         self.review.take().map_or(Ok(()), |review| {
-            report(run, &review.finish(is_tainted, false)?, outcome)
+            report(run, &review.finish(examiner.as_ref(), false)?, outcome)
         })
     }
 }
@@ -138,7 +134,7 @@ pub(super) fn report(run: &Run, findings: &Findings, outcome: &mut Outcome) -> R
 /// Makes the last check of a run whose supervisor was killed.
 pub fn finish_after_crash(crashed: &Crashed) -> Result<()> {
     let run = crashed.log.run();
-    let is_tainted = || crashed.taint().is_some();
+    let examiner = || memory_rail::if_tainted_after_crash(crashed);
     if let Some(launch) = crashed
         .record(RECORD)?
         .map(|record| record.body_as::<Launch>())
@@ -147,11 +143,11 @@ pub fn finish_after_crash(crashed: &Crashed) -> Result<()> {
         wait_for_death(launch.init);
         report_after_crash(
             crashed.log,
-            &workspace::finish_after_crash(crashed.state, run, &launch, is_tainted())?,
+            &workspace::finish_after_crash(crashed.state, run, &launch, examiner().as_ref())?,
         )?;
     }
     match Review::named(crashed.state, &run.name)?.filter(|review| review.run() == run) {
-        Some(review) => report_after_crash(crashed.log, &review.finish(is_tainted(), true)?),
+        Some(review) => report_after_crash(crashed.log, &review.finish(examiner().as_ref(), true)?),
         None => Ok(()),
     }
 }

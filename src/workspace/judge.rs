@@ -21,7 +21,6 @@ pub struct Judge<'a> {
     pub host: &'a Tree,
     /// The roots of all areas, the workspace's first.
     pub roots: &'a [PathBuf],
-    pub is_tainted: bool,
 }
 
 /// A change to the file at `path`, which is the protected `site` or lies in it.
@@ -50,9 +49,7 @@ impl Judge<'_> {
         };
         let folder = self.host.path().join(parent(path));
         let is_harmless = match role {
-            Role::Settings if self.is_prose(proposal) => {
-                return self.is_tainted.then(|| Role::Instructions.reason().into());
-            }
+            Role::Settings if self.is_prose(proposal) => true,
             // Removing the workspace's own settings changes what runs. Removing a subfolder is ordinary work.
             Role::Settings => {
                 new.is_none() && self.book.rules().protected.start_of(site) != Some(Path::new(""))
@@ -63,7 +60,6 @@ impl Judge<'_> {
                     || old.is_none() && text().is_some_and(|text| is_lfs_hook(path, &text));
                 path != site && (is_a_sample || is_from_lfs())
             }
-            Role::Instructions => !self.is_tainted,
             Role::Named | Role::Secret | Role::GitConfig => false,
             _ if new.is_none() => true,
             Role::OutwardLink => new.is_some_and(|new| !matches!(new, Version::Link(_))),
@@ -216,7 +212,6 @@ impl Role {
         match self {
             Self::Settings => "an editor, shell or agent loads it",
             Self::Named => "protected",
-            Self::Instructions => "later runs would follow it, and a tainted run wrote it",
             Self::Hooks => "a git hook",
             Self::GitConfig | Self::Gitmodules => "git's configuration",
             Self::Gitfile | Self::CommonDir => "points git at another repository",

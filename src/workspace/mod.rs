@@ -8,7 +8,7 @@
 //! - the [`watch`] keeps that layer up to date while a run lives.
 //!
 //! [`guard`] puts them in order for one run. Whatever the operator asks to be written goes through
-//! one [`transaction`].
+//! one [`transaction`]. [`memory`] follows what tainted runs leave for later ones.
 
 mod area;
 mod blocks;
@@ -20,6 +20,7 @@ pub mod held;
 mod judge;
 mod layer;
 mod losses;
+pub mod memory;
 mod merge;
 mod named;
 pub mod past;

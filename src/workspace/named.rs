@@ -1,6 +1,6 @@
 //! What is protected because something names it: the profile, git's configuration, or a protected link.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -31,8 +31,7 @@ const PROGRAM_KEYS: &str = "askpass clean cmd command driver editor external fsm
 /// Paths are relative to the root of one area.
 #[derive(Clone, Default)]
 pub struct Named {
-    /// Each with whether it holds only instructions.
-    paths: std::collections::BTreeMap<OsText, bool>,
+    paths: BTreeMap<OsText, ()>,
     /// The files that git reads as configuration. They are among `paths` too.
     pub included: BTreeSet<OsText>,
     globs: Option<GlobSet>,
@@ -44,7 +43,7 @@ impl Named {
         let mut named = Self::default();
         named
             .paths
-            .extend(area.protect.iter().map(|path| (path.clone(), false)));
+            .extend(area.protect.iter().map(|path| (path.clone(), ())));
         let mut globs = area.protect_globs.clone();
         for top in snapshot.tops() {
             let Some(repository) = repository_at(&area.root, top) else {
@@ -61,12 +60,12 @@ impl Named {
                             .map(|name| Path::new(&globset::escape(&top)).join(name));
                         globs.extend(hooks.map(|glob| glob.to_string_lossy().into_owned()));
                     } else {
-                        named.add(area, &path, false);
+                        named.add(area, &path);
                     }
                 }
             }
             for file in &settings.included {
-                let added = named.add(area, file, false);
+                let added = named.add(area, file);
                 named.included.extend(added);
             }
         }
@@ -77,11 +76,11 @@ impl Named {
     }
 
     /// Adds where an absolute path leads, and the links on the way. Gives the former, if it is in the area.
-    pub fn add(&mut self, area: &Area, path: &Path, is_instructions: bool) -> Option<OsText> {
+    pub fn add(&mut self, area: &Area, path: &Path) -> Option<OsText> {
         let found = resolve(path).ok()?;
         for path in found.links.iter().map(|link| &link.at).chain([&found.real]) {
             if let Some(path) = below(&area.root, path) {
-                *self.paths.entry(path.into()).or_insert(true) &= is_instructions;
+                self.paths.insert(path.into(), ());
             }
         }
         below(&area.root, &found.real).map(Into::into)
@@ -93,24 +92,20 @@ impl Named {
 
     /// Whether any name in this folder could be named, or lead to what is.
     pub fn reaches_into(&self, folder: &Path) -> bool {
-        self.globs.is_some() || under(&self.paths, folder).next().is_some()
+        self.globs.is_some() || self.is_on_the_way(folder)
     }
 
     pub fn protects(&self, path: &Path) -> bool {
-        self.paths.get(path.as_os_str()) == Some(&false)
+        self.paths.contains_key(path.as_os_str())
             || self
                 .globs
                 .as_ref()
                 .is_some_and(|globs| globs.is_match(path))
     }
 
-    pub fn instructs(&self, path: &Path) -> bool {
-        self.paths.get(path.as_os_str()) == Some(&true)
-    }
-
     /// A link at such a path would lead git elsewhere.
     pub fn is_on_the_way(&self, path: &Path) -> bool {
-        under(&self.paths, path).any(|(_, is_instructions)| !is_instructions)
+        under(&self.paths, path).next().is_some()
     }
 }
 

@@ -317,7 +317,7 @@ impl Pending {
                 .for_each(|version| layer.accept(&version.held.run, &version.change));
             Ok(())
         };
-        let updated = transaction.update_layers(&edits, &due[0].held.run, false, false, accept);
+        let updated = transaction.update_layers(&edits, &due[0].held.run, false, accept);
         committed.close().and(updated)?;
         self.withdraw(due).map(|()| conflicts)
     }
@@ -389,7 +389,7 @@ impl Pending {
                     .iter()
                     .try_for_each(|version| layer.discard(&version.held.run, &version.change))
             };
-            modified = transaction.update_layers(&[], &first.held.run, false, false, discard)?;
+            modified = transaction.update_layers(&[], &first.held.run, false, discard)?;
         }
         self.withdraw(&present)?;
         self.withdraw(&gone)?;

@@ -36,8 +36,6 @@ pub enum Role {
     Settings,
     /// See [`Named`].
     Named,
-    /// It matters only once the run is tainted.
-    Instructions,
     Hooks,
     GitConfig,
     Gitmodules,
@@ -76,6 +74,13 @@ pub struct Place {
     /// Its names are those of branches and tags.
     holds_refs: bool,
     holds_packages: bool,
+}
+
+impl Place {
+    /// Nobody opens an agent in a package or among dependencies.
+    pub fn is_own_work(self) -> bool {
+        !self.holds_packages && !self.is_dependency
+    }
 }
 
 pub struct Places<'a> {
@@ -146,7 +151,6 @@ pub struct Surveyor<'a> {
     pub roots: &'a [PathBuf],
     /// How the area stood when the run began. The links that it had then are the operator's.
     pub before: &'a Snapshot,
-    pub is_tainted: bool,
 }
 
 impl<'a> Surveyor<'a> {
@@ -299,8 +303,6 @@ impl<'a> Surveyor<'a> {
             && !places.of(parent(scope.path)).holds_packages
         {
             Some(Role::Settings)
-        } else if self.is_tainted && self.instructs(scope, name, places) {
-            Some(Role::Instructions)
         } else if kind == Kind::Link
             && !places.of(scope.path).is_dependency
             && self.is_new_way_out(&path(), entry)
@@ -309,12 +311,6 @@ impl<'a> Surveyor<'a> {
         } else {
             None
         }
-    }
-
-    fn instructs(&self, scope: &Scope<'a>, name: &OsStr, places: &mut Places<'a>) -> bool {
-        let start = self.book.rules().instructions.start_in(scope.path, name);
-        start.is_some_and(|start| !places.of(start).holds_packages)
-            || (scope.may_hold_named && self.named.instructs(&scope.path.join(name)))
     }
 
     fn is_new_way_out(&self, path: &Path, link: &Entry) -> bool {

@@ -68,7 +68,7 @@ pub fn undo(state: &State, past: &Past, selection: &Selection, is_dry_run: bool)
     for ((part, (before, _)), edits) in transaction.parts.iter().zip(&snapshots).zip(&edits) {
         restore_owners(&part.checkout.tree, before, edits);
     }
-    let updated = transaction.update_layers(&edits, &past.event.id, false, false, |_, _| Ok(()));
+    let updated = transaction.update_layers(&edits, &past.event.id, false, |_, _| Ok(()));
     committed.close().and(updated).map(|_| report)
 }
 

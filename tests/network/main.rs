@@ -12,5 +12,6 @@ mod live;
 mod log;
 mod own_network;
 mod profiles;
+mod push;
 mod server;
 mod taint;

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use crate::fixture::{KEY, Net};
 use crate::server::{Seen, Server, answer};
 
-fn git(folder: &Path, arguments: &[&str]) -> String {
+pub fn git(folder: &Path, arguments: &[&str]) -> String {
     let ran = Command::new("git")
         .current_dir(folder)
         .env("GIT_CONFIG_GLOBAL", "/dev/null")
@@ -29,7 +29,7 @@ fn mock(server: &Server, hosts: &[&str]) -> String {
 }
 
 /// Serves the repositories in a folder with git's own CGI program.
-fn git_server(root: &Path, request: &Seen) -> (String, Vec<u8>) {
+pub fn git_server(root: &Path, request: &Seen) -> (String, Vec<u8>) {
     let (method, target) = request.line().split_once(' ').unwrap();
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let mut cgi = Command::new("git");

@@ -74,10 +74,42 @@ fn taint_follows_a_named_home_and_a_subfolder_but_not_a_stranger() {
     );
     assert_eq!(
         net.sh_with(
-            &["--workspace", other.to_str().unwrap(), "--name", "kept"],
+            &[
+                "--workspace",
+                other.to_str().unwrap(),
+                "--name",
+                "kept",
+                "--share-home"
+            ],
             WRITE
         )
         .stdout,
         "403,"
     );
+}
+
+#[test]
+fn a_flag_trusts_a_host_or_port_whatever_its_rules_say() {
+    let (server, net) = trusted_and_not("when_tainted = 'deny'");
+    let port = server.address.port().to_string();
+    let script = format!("curl -s https://b.test; curl -s localhost:{port}; {WRITE}");
+    let trusting = |flags: &[&str]| net.sh_with(flags, &script).stdout;
+    assert_eq!(
+        trusting(&["--trust-host", "b.test", "--trust-port", &port]),
+        "hello\nhello\n200,"
+    );
+    for (flags, cure) in [
+        (
+            ["--trust-host", "b.test", "--host-port", &port],
+            "--trust-port",
+        ),
+        (
+            ["--trust-host", "b.test:80", "--trust-port", &port],
+            "--trust-host b.test",
+        ),
+    ] {
+        assert_eq!(trusting(&flags), "hello\nhello\n403,");
+        assert!(net.cli(&["taint", "show"]).stdout.contains(cure));
+        net.cli(&["taint", "clear"]).ok();
+    }
 }

@@ -98,7 +98,7 @@ fn links_pipes_and_oversized_trees_are_rejected_one_by_one() {
 }
 
 #[test]
-fn headers_outside_the_format_are_rejected_with_the_cause() {
+fn headers_beyond_reading_are_rejected_with_the_cause() {
     let world = World::new();
     let laughs: String = (1..10)
         .map(|n| format!("l{n}: &l{n} [{}]\n", format!("*l{},", n - 1).repeat(9)))
@@ -106,21 +106,14 @@ fn headers_outside_the_format_are_rejected_with_the_cause() {
     let narrow: String = (1..8)
         .map(|n| format!("l{n}: &l{n} [*l{0}, *l{0}]\n", n - 1))
         .collect();
-    let (long, fine) = ("n".repeat(65), "description: Fine\n");
+    let fine = "description: Fine\n";
     let cases = [
-        ("Upper", fine.into(), "lower-case"),
-        ("two--hyphens", fine.into(), "single hyphens"),
-        ("ends-", fine.into(), "single hyphens"),
-        (&long, fine.into(), "longer than 64"),
-        ("bare", String::new(), "no `description`"),
         (
-            "wordy",
-            format!("description: {}\n", "é".repeat(1025)),
-            "longer than 1024",
+            "colon",
+            "description: Use it: now\n".into(),
+            "not a YAML map",
         ),
-        ("listed", "description: [a]\n".into(), "not text"),
         ("twice", format!("{fine}{fine}"), "duplicate"),
-        ("meta", format!("{fine}metadata: text\n"), "not a map"),
         (
             "bomb",
             format!("{fine}l0: &l0 ha\n{laughs}"),
@@ -142,17 +135,15 @@ fn headers_outside_the_format_are_rejected_with_the_cause() {
     for (name, header, _) in &cases {
         world.folder(name, format!("---\nname: {name}\n{header}---\nFine.\n"));
     }
-    world.folder("other", document("different", "Fine."));
-    world.folder("headless", "Fine.");
+    world.folder("unclosed", "---\nhooks: x\nFine.");
     let own = text(&world.outside.join("own"));
     world.agent_with(&["--read", &own], &format!("cp -r {own}/* $S"));
     for (name, _, cause) in cases {
         assert_rejected(&world, name, cause);
     }
-    assert_rejected(&world, "other", "not its folder's name");
-    assert_rejected(&world, "headless", "between two lines of ---");
+    assert_rejected(&world, "unclosed", "between two lines of ---");
     world
-        .skills(&["approve", "--force", "other"])
+        .skills(&["approve", "--force", "unclosed"])
         .refused("cannot be used");
     assert_eq!(world.seen(), "");
 }
@@ -175,4 +166,39 @@ fn bom_crlf_and_optional_keys_are_read_as_usual() {
         &["--read", &folder],
         &format!("cmp {folder}/SKILL.md $S/saved/SKILL.md"),
     );
+}
+
+#[test]
+fn whatever_agents_load_is_taken_from_the_operator_and_from_a_model() {
+    let wordy = format!(
+        "---\nname: wordy\ndescription: {}\n---\n",
+        "é ".repeat(2000)
+    );
+    let cases = [
+        ("Capitals", "---\nname: PDF Tools\ndescription: Fine\n---\n"),
+        ("bare", "---\n---\n"),
+        (
+            "differs",
+            "---\nname: other\ndescription: [a, b]\nmetadata: text\n---\n",
+        ),
+        ("headless", "# Title\n"),
+        ("no_name", "---\ndescription: Fine\n---\n"),
+        ("wordy", &wordy),
+    ];
+    let names = cases.map(|(name, _)| name).join(" ");
+    for is_operators in [true, false] {
+        let world = World::new();
+        for (name, start) in cases {
+            world.folder(name, format!("{start}Fine.\n"));
+        }
+        let own = text(&world.outside.join("own"));
+        if is_operators {
+            world.host_sh(&format!("mv {own}/bare ../outside; ln -s ../bare {own}"));
+            world.skills(&["add", &own]).ok();
+        } else {
+            world.agent_with(&["--read", &own], &format!("cp -r {own}/* $S"));
+        }
+        assert_eq!(world.seen(), names);
+        assert_eq!(world.show("headless")["description"], "Title");
+    }
 }

@@ -9,7 +9,10 @@ use crate::world::{POISON, READ_PAGE, World, document};
 fn clean_skill_of_an_untainted_run_is_there_in_the_next() {
     let world = World::new();
     let ran = world.agent_with(&["--name", "author"], "skill tidy 'Sort the imports.'");
-    assert_eq!(ran.stderr, "nemogate: accepted the skill tidy\n");
+    assert_eq!(
+        ran.stderr,
+        "nemogate: accepted the skill tidy for this repository; for all: nemogate skills share tidy@1\n"
+    );
     assert_eq!(world.body("tidy"), "Sort the imports.");
     assert_eq!(world.fate("tidy"), "active model skills.provenance");
     assert!(
@@ -48,7 +51,7 @@ fn poison_in_any_file_is_rejected_and_counts_as_a_block() {
         world
             .sh(
                 &flags,
-                "mkdir ~/.claude/skills/x; echo no > ~/.claude/skills/x/SKILL.md"
+                "mkdir ~/.claude/skills/x; echo --- > ~/.claude/skills/x/SKILL.md"
             )
             .code,
         123

@@ -8,4 +8,6 @@ mod instructions;
 mod lab;
 mod operator;
 mod races;
+mod repositories;
+mod taint_clear;
 mod world;

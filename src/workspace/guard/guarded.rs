@@ -1,6 +1,6 @@
 //! One area of a run, and the looks that the guard takes at it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -11,6 +11,7 @@ use crate::text::{self, OsText};
 use crate::workspace::area::Checkout;
 use crate::workspace::checkpoint::{Checkpoint, Pack};
 use crate::workspace::layer::{Layer, News, Phase, Visit};
+use crate::workspace::memory::authors::{Author, Authors};
 use crate::workspace::named::Named;
 use crate::workspace::scan::{Depth, Scan};
 use crate::workspace::snapshot::Snapshot;
@@ -32,6 +33,9 @@ pub(in crate::workspace) struct Guarded {
     /// Over the host's sockets and pipes, and over hard links that could not be parted.
     pub(super) other_covers: BTreeMap<PathBuf, CoverSource>,
     pub(super) hidden: Vec<PathBuf>,
+    /// As of the watch's last look at them.
+    pub(super) instructions: BTreeSet<PathBuf>,
+    pub(super) authors: Authors,
 }
 
 impl Guarded {
@@ -49,6 +53,8 @@ impl Guarded {
             layer_covers: Vec::new(),
             other_covers: BTreeMap::new(),
             hidden: Vec::new(),
+            instructions: BTreeSet::new(),
+            authors: Authors::default(),
         })
     }
 
@@ -66,12 +72,7 @@ impl Guarded {
         )
     }
 
-    pub fn surveyor<'a>(
-        &'a self,
-        book: &'a Rulebook,
-        roots: &'a [PathBuf],
-        is_tainted: bool,
-    ) -> Surveyor<'a> {
+    pub fn surveyor<'a>(&'a self, book: &'a Rulebook, roots: &'a [PathBuf]) -> Surveyor<'a> {
         let Self {
             checkout,
             snapshot,
@@ -86,42 +87,14 @@ impl Guarded {
             named,
             roots,
             before: &before.snapshot,
-            is_tainted,
         }
     }
 
-    pub(super) fn first_survey(
-        &mut self,
-        book: &Rulebook,
-        roots: &[PathBuf],
-        is_tainted: bool,
-    ) -> Result<Survey> {
+    pub(super) fn first_survey(&mut self, book: &Rulebook, roots: &[PathBuf]) -> Result<Survey> {
         self.snapshot = self.scan(Depth::Files).all(&self.snapshot)?;
         self.examine(book, None)?;
-        let (named, survey) =
-            survey_as_it_stands(&self.checkout, &self.snapshot, book, roots, is_tainted)?;
+        let (named, survey) = survey_as_it_stands(&self.checkout, &self.snapshot, book, roots)?;
         self.named = named;
-        Ok(survey)
-    }
-
-    /// From now on the instructions are protected too, as they stand.
-    pub fn survey_for_taint(&mut self, book: &Rulebook, roots: &[PathBuf]) -> Result<Survey> {
-        self.snapshot = self.scan(Depth::Names).all(&self.snapshot)?;
-        self.examine(book, None)?;
-        let mut survey = self.surveyor(book, roots, true).all();
-        let links = survey
-            .protected_links
-            .iter()
-            .filter(|(_, role)| *role == Role::Instructions);
-        let links: Vec<PathBuf> = links
-            .map(|(link, _)| self.checkout.root().join(link))
-            .collect();
-        if !links.is_empty() {
-            links
-                .iter()
-                .for_each(|link| drop(self.named.add(&self.checkout.area, link, true)));
-            survey = self.surveyor(book, roots, true).all();
-        }
         Ok(survey)
     }
 
@@ -182,11 +155,21 @@ impl Guarded {
         prepare: impl FnOnce(&mut Layer),
     ) -> Result<News> {
         let phase = visit.phase;
+        let run = visit.run;
         let mut layer = Layer::open(&self.checkout, book, visit)?;
         prepare(&mut layer);
         let present = Side::present(&self.snapshot, &self.pack, &self.checkout.tree);
         layer.admit(survey, present, &self.before.snapshot, &self.named)?;
         layer.update(&self.snapshot)?;
+        if phase == Phase::Live {
+            for site in layer
+                .sites()
+                .keys()
+                .filter(|site| !self.sites.contains_key(*site))
+            {
+                layer.copy_folders(site)?;
+            }
+        }
         if phase != Phase::End {
             self.layer_covers = layer.covers()?;
         }
@@ -202,7 +185,12 @@ impl Guarded {
         layer.news.behind = layer.behind().map(Path::to_owned).collect();
         self.sites = layer.sites();
         self.hidden = layer.hidden().into_keys().collect();
-        Ok(layer.news)
+        let news = layer.news;
+        // The sandbox may be at rest by the time that its prose reaches the host.
+        if phase != Phase::Start {
+            self.note_author_of(&news.passed_prose, run, &|_| Author::Sandbox);
+        }
+        Ok(news)
     }
 
     /// The layer writes by rename, which a look at the folders shows, but for git's configuration.

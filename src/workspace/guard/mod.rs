@@ -2,6 +2,7 @@
 
 mod crash;
 mod guarded;
+mod memory;
 mod preview;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ use crate::workspace::area::{Area, Checkout, Mode};
 use crate::workspace::checkpoint::history::{self, Cause, Event, Moment};
 use crate::workspace::checkpoint::{Checkpoint, prune};
 use crate::workspace::layer::{Layer, Phase, Visit};
+use crate::workspace::memory::Examiner;
 use crate::workspace::scan::Depth;
 use crate::workspace::snapshot::Finding;
 use crate::workspace::summary::{self, Findings};
@@ -56,7 +58,6 @@ pub struct Guard {
     pub(super) book: Arc<Rulebook>,
     pub(super) event: Event,
     pub(super) areas: Vec<Guarded>,
-    pub(super) is_tainted: bool,
     pub(super) init: i32,
     takes_checkpoints: bool,
     problems: BTreeMap<PathBuf, String>,
@@ -64,14 +65,8 @@ pub struct Guard {
 
 impl Guard {
     /// Takes the checkpoints, and brings the private layers up to date.
-    pub fn start(
-        state: &State,
-        run: &RunId,
-        launch: &Launch,
-        book: Arc<Rulebook>,
-        is_tainted: bool,
-    ) -> Result<Self> {
-        let mut guard = Self::new(run, launch, book, is_tainted);
+    pub fn start(state: &State, run: &RunId, launch: &Launch, book: Arc<Rulebook>) -> Result<Self> {
+        let mut guard = Self::new(run, launch, book);
         let roots = launch.roots();
         for area in &launch.areas {
             let checkout = Checkout::open(state, area.clone())?;
@@ -83,7 +78,7 @@ impl Guard {
         Ok(guard)
     }
 
-    fn new(run: &RunId, launch: &Launch, book: Arc<Rulebook>, is_tainted: bool) -> Self {
+    fn new(run: &RunId, launch: &Launch, book: Arc<Rulebook>) -> Self {
         let keys = launch.areas.iter().map(|area| area.key.clone()).collect();
         Self {
             book,
@@ -93,7 +88,6 @@ impl Guard {
                 keys,
             },
             areas: Vec::new(),
-            is_tainted,
             init: launch.init,
             takes_checkpoints: launch.takes_checkpoints,
             problems: BTreeMap::new(),
@@ -103,10 +97,13 @@ impl Guard {
     fn start_area(&mut self, checkout: Checkout, roots: &[PathBuf]) -> Result<Guarded> {
         let _turn = checkout.store.lock()?;
         let mut guarded = Guarded::open(checkout)?;
-        let mut survey = guarded.first_survey(&self.book, roots, self.is_tainted)?;
+        let mut survey = guarded.first_survey(&self.book, roots)?;
         if guarded.checkout.area.mode == Mode::Live {
             if guarded.unshare_hard_links(&survey, true)? {
-                survey = guarded.first_survey(&self.book, roots, self.is_tainted)?;
+                survey = guarded.first_survey(&self.book, roots)?;
+            }
+            if !self.takes_checkpoints {
+                guarded.copy_instructions(&self.book, &self.event.id)?;
             }
             guarded.before = self
                 .record(&guarded, Moment::Before)
@@ -115,10 +112,7 @@ impl Guard {
             summary::tell_of_too_large(&guarded.before);
         }
         guarded.cover_channels(&survey, None);
-        let visit = Visit {
-            is_tainted: self.is_tainted,
-            ..Visit::new(&self.event.id, Phase::Start, roots)
-        };
+        let visit = Visit::new(&self.event.id, Phase::Start, roots);
         let news = guarded.update_layer(&self.book, &survey, visit, |_| {})?;
         for (path, problem) in news.problems {
             text::say(format_args!(
@@ -194,8 +188,13 @@ impl Guard {
     }
 
     /// Makes the last check, and takes the checkpoint of how the run has left things. Nothing in the
-    /// sandbox may be alive. `has_failed` is whether its command did.
-    pub fn finish(&mut self, has_failed: bool, is_after_crash: bool) -> Findings {
+    /// sandbox may be alive. `has_failed` is whether its command did. A tainted run has an `examiner`.
+    pub fn finish(
+        &mut self,
+        examiner: Option<&Examiner>,
+        has_failed: bool,
+        is_after_crash: bool,
+    ) -> Findings {
         let mut findings = Findings::default();
         let mut areas = std::mem::take(&mut self.areas);
         for guarded in &mut areas {
@@ -208,12 +207,11 @@ impl Guard {
             .collect();
         for guarded in &mut areas {
             let visit = Visit {
-                is_tainted: self.is_tainted,
                 has_written: &|| !is_after_crash,
                 ..Visit::new(&self.event.id, Phase::End, &roots)
             };
             let root = guarded.checkout.root().to_owned();
-            match self.finish_area(guarded, visit, has_failed, &mut findings) {
+            match self.finish_area(guarded, visit, examiner, has_failed, &mut findings) {
                 Ok(problems) => self.problems.extend(
                     problems
                         .into_iter()
@@ -246,6 +244,7 @@ impl Guard {
         &self,
         guarded: &mut Guarded,
         visit: Visit,
+        examiner: Option<&Examiner>,
         has_failed: bool,
         findings: &mut Findings,
     ) -> Result<Vec<(PathBuf, String)>> {
@@ -257,9 +256,7 @@ impl Guard {
         }
         if !guarded.snapshot.is_shared_with(&guarded.before.snapshot) && is_live {
             guarded.examine(&self.book, None)?;
-            survey = guarded
-                .surveyor(&self.book, visit.roots, self.is_tainted)
-                .all();
+            survey = guarded.surveyor(&self.book, visit.roots).all();
         }
         let mut read = Vec::new();
         let note_reads = |layer: &mut Layer| {
@@ -270,7 +267,7 @@ impl Guard {
                     .filter(|path| has_failed && layer.was_read(path)),
             )
         };
-        let news = guarded.update_layer(&self.book, &survey, visit, note_reads)?;
+        let mut news = guarded.update_layer(&self.book, &survey, visit, note_reads)?;
         findings
             .read_hidden
             .extend(read.iter().map(|path| summary::shortened(path)));
@@ -288,6 +285,14 @@ impl Guard {
         if news.has_changed {
             guarded.rescan_after_writes(&self.book)?;
         }
+        let run = &self.event.id;
+        if let Some(examiner) = examiner
+            && !guarded.snapshot.is_shared_with(&guarded.before.snapshot)
+            && guarded.examine_instructions(&self.book, run, examiner, &mut news.problems)?
+        {
+            guarded.rescan_after_writes(&self.book)?;
+        }
+        guarded.authors.remove(&guarded.checkout.store, run)?;
         let after = self.record(guarded, Moment::After).unwrap_or_else(|error| {
             findings.notes.push(format!("how the run left {} is not recorded, so `diff` and `undo` take in what changes later too: {error:#}", guarded.checkout.area.root));
             Checkpoint { snapshot: guarded.snapshot.clone(), ..Checkpoint::default() }

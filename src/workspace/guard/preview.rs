@@ -21,7 +21,6 @@ pub(in crate::workspace) fn survey_as_it_stands(
     snapshot: &Snapshot,
     book: &Rulebook,
     roots: &[PathBuf],
-    is_tainted: bool,
 ) -> Result<(Named, Survey)> {
     let area = &checkout.area;
     let mut named = Named::find(checkout, snapshot)?;
@@ -33,7 +32,6 @@ pub(in crate::workspace) fn survey_as_it_stands(
             named,
             roots,
             before: snapshot,
-            is_tainted,
         }
         .all()
     };
@@ -51,16 +49,9 @@ pub(in crate::workspace) fn survey_as_it_stands(
         let is_on_the_way = *role != Role::Hooks
             && !named.protects(link)
             && survey.protected.contains_key(link.as_os_str())
-            && !book.rules().protected.matches(link)
-            && *role != Role::Instructions;
-        if !is_on_the_way {
-            has_more |= named
-                .add(
-                    area,
-                    &area.root.join(link),
-                    is_prose || *role == Role::Instructions,
-                )
-                .is_some();
+            && !book.rules().protected.matches(link);
+        if !is_on_the_way && !is_prose {
+            has_more |= named.add(area, &area.root.join(link)).is_some();
         }
     }
     if has_more {
@@ -84,7 +75,7 @@ pub fn preview(
             .unwrap_or_default();
         let mut snapshot = Scan::new(&checkout.tree, area, Depth::Files).all(&previous.snapshot)?;
         secrets::examine(area, &checkout.tree, book, &mut snapshot, None)?;
-        let (named, survey) = survey_as_it_stands(&checkout, &snapshot, book, &roots, false)?;
+        let (named, survey) = survey_as_it_stands(&checkout, &snapshot, book, &roots)?;
         let is_covered = |role: &Role| {
             matches!(
                 role,

@@ -69,8 +69,7 @@ impl Layer<'_> {
         };
         // Another run may well be allowed to write what only this one protects.
         self.visit.phase == Phase::Start
-            && (matches!(role, Role::Named | Role::Instructions)
-                || self.guests.values().all(is_older_than))
+            && (role == Role::Named || self.guests.values().all(is_older_than))
     }
 
     fn is_disposable(&self, path: &Path, role: Role, present: Side, before: &Snapshot) -> bool {

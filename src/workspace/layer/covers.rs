@@ -9,7 +9,7 @@ use super::sync::can_be_covered;
 use super::{Layer, private};
 use crate::digest::Digest;
 use crate::sandbox::message::{Cover, CoverSource};
-use crate::staging::Kind;
+use crate::staging::{Kind, changed_at};
 use crate::text::OsText;
 use crate::workspace::Mode;
 use crate::workspace::area::parent;
@@ -40,7 +40,6 @@ impl Layer<'_> {
             Role::Secret => !area.reveals(site),
             _ if area.mode == Mode::ReadOnly => hides(),
             _ if self.state.holds_anything_in(site) => can_be_covered(about.role),
-            Role::Instructions => self.visit.is_tainted,
             Role::Settings | Role::Named | Role::Hooks | Role::GitConfig => {
                 !about.is_disposable || hides()
             }
@@ -127,6 +126,32 @@ impl Layer<'_> {
             } else {
                 host.create_file(&path, 0o644).map(drop)
             };
+        }
+        Ok(())
+    }
+
+    /// Gives the layer the empty folders of a site that is about to be covered, since only files are synced.
+    /// The sandbox may have just made one, to write in it next.
+    pub fn copy_folders(&self, site: &Path) -> Result<()> {
+        let host = &self.checkout.tree;
+        let folder = host.stat(site)?.filter(|found| found.is_dir());
+        let Some(folder) = folder.filter(|_| self.needs_cover(site)) else {
+            return Ok(());
+        };
+        if !(self.visit.was_idle_at)(changed_at(&folder)) {
+            (self.visit.freeze)()?;
+        }
+        let mut pending = vec![site.to_owned()];
+        while let Some(folder) = pending.pop() {
+            // Where a file is in the way, the sandbox has put it there.
+            if !self.is_part_of(site, &folder)
+                || self.stored.make_folders(&private(&folder)).is_err()
+            {
+                continue;
+            }
+            let inner = host.list(&folder).unwrap_or_default().into_iter();
+            let inner = inner.filter(|(_, kind)| *kind == Kind::Folder);
+            pending.extend(inner.map(|(name, _)| folder.join(name)));
         }
         Ok(())
     }

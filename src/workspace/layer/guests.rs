@@ -97,7 +97,7 @@ impl Layer<'_> {
         for (run, _) in self.guests.iter().filter(|(_, guest)| !has_covered(guest)) {
             if run == self.visit.run {
                 exposure = Exposure::OwnSandbox;
-            } else if !matches!(role, Role::Named | Role::Instructions) {
+            } else if role != Role::Named {
                 return Exposure::OtherSandboxes;
             }
         }

@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 pub use git_lists::GIT_CONFIG;
-pub use state::flush_guest;
+pub use state::{flush_guest, heartbeat, last_heartbeat};
 
 use super::area::Checkout;
 use super::judge::Judge;
@@ -56,7 +56,6 @@ pub enum Phase {
 pub struct Visit<'a> {
     pub run: &'a RunId,
     pub phase: Phase,
-    pub is_tainted: bool,
     /// Whether none of the sandbox's processes has run since before this time. What changed then is
     /// the operator's work.
     pub was_idle_at: &'a dyn Fn(i64) -> bool,
@@ -74,7 +73,6 @@ impl<'a> Visit<'a> {
             run,
             phase,
             roots,
-            is_tainted: false,
             was_idle_at: &|_| false,
             has_written: &|| false,
             freeze: &|| Ok(()),
@@ -104,6 +102,8 @@ pub struct News {
     /// What was moved from the host into the layer, and why.
     pub taken: Vec<(PathBuf, String)>,
     pub problems: Vec<(PathBuf, String)>,
+    /// What the sandbox has written in an agent's folder, and the host has been given.
+    pub passed_prose: Vec<PathBuf>,
     /// git was busy with a file, so another look is needed soon.
     pub is_unfinished: bool,
     /// Without this, nothing on the host has been written.
@@ -128,6 +128,36 @@ pub fn is_in_use(store: &Store) -> bool {
 
 pub fn has_guests(store: &Store) -> bool {
     !state::guests(store).is_ok_and(|guests| guests.is_empty())
+}
+
+/// A held change that sandboxes see in place of the host's version.
+pub struct PrivateChange {
+    pub path: OsText,
+    pub run: RunId,
+    /// The change's `after`.
+    pub place: Option<OsText>,
+    /// When a sandbox last wrote it.
+    pub changed: i64,
+}
+
+/// Those to hidden files are left out.
+pub fn private_changes(store: &Store) -> Result<Vec<PrivateChange>> {
+    let state = LayerState::load(store)?;
+    let mut changes = Vec::new();
+    for (path, record) in &state.files {
+        let role = state.site_of(path).map(|(_, site)| site.role);
+        if let Some(published) = &record.published
+            && role != Some(Role::Secret)
+        {
+            changes.push(PrivateChange {
+                path: path.clone(),
+                run: published.run.clone(),
+                place: published.place.clone(),
+                changed: record.private.as_ref().map_or(0, |seen| seen.stat.changed),
+            });
+        }
+    }
+    Ok(changes)
 }
 
 /// The secrets that a run would hide now. Nothing is stored.
@@ -320,10 +350,7 @@ impl<'a> Layer<'a> {
         let is_between_runs = is_last && self.visit.phase == Phase::End;
         let mut finished = Vec::new();
         for (path, site) in &self.state.sites {
-            let is_only_for_a_run = matches!(
-                site.role,
-                Role::Named | Role::Instructions | Role::OutwardLink
-            );
+            let is_only_for_a_run = matches!(site.role, Role::Named | Role::OutwardLink);
             let is_gone = || {
                 !self
                     .checkout
@@ -369,7 +396,6 @@ impl<'a> Layer<'a> {
             book: self.book,
             host: &self.checkout.tree,
             roots: self.visit.roots,
-            is_tainted: self.visit.is_tainted,
         }
     }
 

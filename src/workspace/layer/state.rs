@@ -269,6 +269,18 @@ pub fn flush_guest(store: &Store, run: &RunId) -> Result<()> {
     Ok(file.map_or(Ok(()), |file| file.sync_all())?)
 }
 
+/// Notes that the run is still alive.
+pub fn heartbeat(store: &Store, run: &RunId) -> std::io::Result<()> {
+    let file = fs::File::open(guests_folder(store).join(run.to_string()))?;
+    file.set_modified(std::time::SystemTime::now())
+}
+
+/// In nanoseconds since 1970.
+pub fn last_heartbeat(store: &Store, run: &RunId) -> Option<i64> {
+    let found = fs::metadata(guests_folder(store).join(run.to_string())).ok()?;
+    Some(Stat::from(&found).modified)
+}
+
 pub fn remove_guest(store: &Store, run: &RunId) -> Result<()> {
     Ok(files::if_present(fs::remove_file(guests_folder(store).join(run.to_string()))).map(drop)?)
 }

@@ -148,12 +148,11 @@ impl Layer<'_> {
             _ if area.mode == Mode::ReadOnly => true,
             // git inside reads a rebase's plan from the host's folder, so it stays there while the rebase goes on.
             Role::RebasePlan => self.visit.phase != Phase::End && self.has_guests(),
-            Role::Instructions => !self.visit.is_tainted && !self.state.holds_anything_in(site),
             _ => false,
         }
     }
 
-    fn is_part_of(&self, site: &Path, path: &Path) -> bool {
+    pub(super) fn is_part_of(&self, site: &Path, path: &Path) -> bool {
         self.state
             .site_of(path)
             .is_some_and(|(innermost, _)| innermost == site)
@@ -272,10 +271,7 @@ impl Layer<'_> {
         };
         let is_same = |record: &Record| record.base.as_ref() == Some(&host.fingerprint);
         let rules = self.book.rules();
-        let start = rules
-            .protected
-            .start_of(file.site)
-            .or(rules.instructions.start_of(file.site));
+        let start = rules.protected.start_of(file.site);
         let at_root = start.and_then(|start| file.path.strip_prefix(start).ok());
         let is_copy = at_root
             .and_then(|at_root| self.state.files.get(at_root.as_os_str()))
@@ -418,6 +414,9 @@ impl Layer<'_> {
                     parent(file.site)
                 },
             );
+        }
+        if file.about.role == Role::Settings {
+            self.news.passed_prose.push(file.path.into());
         }
         file.record.host = Seen::now(host, file.path)?;
         self.set_base(file, copy.as_ref())?;

@@ -199,14 +199,12 @@ impl Opened<'_> {
     /// Sorted by path, but for those in overlaid folders, which come last.
     pub(super) fn changes_in<'c>(&self, copy: &'c Copy) -> Result<Vec<Change<'c>>> {
         let roots = self.roots();
-        let is_tainted =
-            self.review.record.is_tainted || self.review.state.is_unfinished(self.review.run());
         let differences = copy.at_start().changes_to(&copy.at_present());
         let mut changes = Vec::new();
         let mut sites = BTreeMap::new();
         if !differences.is_empty() {
             let (named, at_start) =
-                survey_as_it_stands(&copy.host, &copy.start, &self.book, &roots, is_tainted)?;
+                survey_as_it_stands(&copy.host, &copy.start, &self.book, &roots)?;
             let area = &copy.host.area;
             let now = Surveyor {
                 area,
@@ -215,7 +213,6 @@ impl Opened<'_> {
                 named: &named,
                 roots: &roots,
                 before: &copy.start,
-                is_tainted,
             };
             sites.extend(at_start.protected.into_iter().chain(now.all().protected));
             sites.extend(
@@ -229,7 +226,6 @@ impl Opened<'_> {
             book: &self.book,
             host: &copy.host.tree,
             roots: &roots,
-            is_tainted,
         };
         for difference in differences {
             let path = difference.path;

@@ -44,7 +44,7 @@ pub fn make(
     let base = latest.next(checkout, book, &pack, snapshot, None)?;
     summary::tell_of_too_large(&base);
     let snapshot = &base.snapshot;
-    let (named, survey) = survey_as_it_stands(checkout, snapshot, book, roots, false)?;
+    let (named, survey) = survey_as_it_stands(checkout, snapshot, book, roots)?;
     let hidden = layer::would_hide(checkout, book, &survey, snapshot, &named)?;
     let overlaid = if upper::can_be_held_in(&checkout.state.root) {
         large_folders(area, snapshot, book)

@@ -127,6 +127,9 @@ impl Opened<'_> {
                 ..Applied::default()
             });
         }
+        if review.record.is_tainted {
+            self.pass_taint_on(&transaction, &edits)?;
+        }
         let committed = transaction.commit(Cause::Apply, &edits, refs, true)?;
         let offer_all = |area: usize, layer: &mut Layer| {
             for Offer {
@@ -150,13 +153,7 @@ impl Opened<'_> {
             }
             Ok(())
         };
-        let offered = transaction.update_layers(
-            &edits,
-            review.run(),
-            review.record.is_tainted,
-            true,
-            offer_all,
-        );
+        let offered = transaction.update_layers(&edits, review.run(), true, offer_all);
         committed.close().and(offered)?;
         let kept = self.hold_uncommitted(&elsewhere)?;
         if kept > 0 {

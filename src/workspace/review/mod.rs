@@ -10,6 +10,7 @@ mod copy;
 mod lander;
 mod landing;
 mod listing;
+mod memory;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ use super::Rulebook;
 use super::area::{Area, Checkout};
 use super::checkpoint::history::{self, Cause, Event, Moment};
 use super::checkpoint::{Blob, Checkpoint};
+use super::memory::Examiner;
 use super::secrets::Redaction;
 use super::summary::Findings;
 use crate::plan::reach::Covered;
@@ -271,9 +273,10 @@ impl Review {
         files::store(&self.folder.join(RECORD), FORMAT_VERSION, &self.record)
     }
 
-    /// Nothing in the sandbox may be alive. A review in which nothing has changed goes.
-    pub fn finish(mut self, is_tainted: bool, is_after_crash: bool) -> Result<Findings> {
-        self.record.is_tainted |= is_tainted;
+    /// Nothing in the sandbox may be alive. A review in which nothing has changed goes. A tainted run has
+    /// an `examiner`.
+    pub fn finish(mut self, examiner: Option<&Examiner>, is_after_crash: bool) -> Result<Findings> {
+        self.record.is_tainted |= examiner.is_some();
         for branch in &mut self.record.branches {
             if let Some(root) = super::Store::find_folder(&branch.area.root, &branch.area.key) {
                 branch.area.root = root.into();
@@ -288,6 +291,9 @@ impl Review {
                     "the crash left {restored} empty, so the review has the earlier content"
                 ));
             }
+        }
+        if let Some(examiner) = examiner {
+            self.open()?.hold_poison(examiner, &mut findings)?;
         }
         let listing = self.open()?.listing()?;
         if listing.is_empty() {

@@ -211,7 +211,6 @@ impl Transaction {
         &self,
         edits: &[Edits],
         run: &RunId,
-        is_tainted: bool,
         held_back: bool,
         mut decide: impl FnMut(usize, &mut Layer) -> Result<()>,
     ) -> Result<Vec<PathBuf>> {
@@ -225,10 +224,7 @@ impl Transaction {
             let mut layer = Layer::open(
                 &part.checkout,
                 &self.book,
-                Visit {
-                    is_tainted,
-                    ..Visit::new(run, Phase::Command, &roots)
-                },
+                Visit::new(run, Phase::Command, &roots),
             )?;
             let behind: Vec<PathBuf> = layer.behind().map(Path::to_owned).collect();
             for (path, version) in edits.get(index).into_iter().flatten() {

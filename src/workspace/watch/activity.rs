@@ -11,12 +11,22 @@ use crate::workspace::snapshot;
 const MOST_THREADS: usize = 128;
 
 const REAPING_TRIES: usize = 15;
+const SILENCE_TRIES: usize = 20;
 
 pub struct Activity {
     init: i32,
     /// The line of `/proc/PID/io` that counts writes to the workspace's kind of filesystem.
     counter: &'static str,
     rest: RefCell<Option<Rest>>,
+    silence: RefCell<Option<Silence>>,
+}
+
+/// A time in which no process has written anything, not even to a pipe or the terminal.
+struct Silence {
+    since: i64,
+    characters: u64,
+    /// How often init has run. What a process has written is no longer counted once init has reaped it.
+    init_switches: String,
 }
 
 /// A time in which no thread has run.
@@ -37,6 +47,7 @@ impl Activity {
                 "write_bytes: "
             },
             rest: RefCell::new(None),
+            silence: RefCell::new(None),
         }
     }
 
@@ -70,6 +81,37 @@ impl Activity {
             .is_some_and(|rest| rest.since < time)
     }
 
+    /// Like [`Activity::was_idle_at`] for a sandbox that wakes now and then, but a hint only.
+    pub fn has_not_written_since(&self, time: i64) -> bool {
+        for _ in 0..SILENCE_TRIES {
+            // A write is counted only as its call returns.
+            let is_counted = self.sleeping_threads().is_some() && self.count_writes().1;
+            let silence = self.silence.borrow();
+            let is_silent = silence.as_ref().is_some_and(|silence| silence.since < time);
+            if is_counted || !is_silent {
+                return is_silent;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        false
+    }
+
+    fn note_silence(&self, characters: u64) {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.init));
+        let init_switches = switches_in(&status.unwrap_or_default());
+        let mut silence = self.silence.borrow_mut();
+        let lasts = |silence: &Silence| {
+            silence.characters == characters && silence.init_switches == init_switches
+        };
+        if !silence.as_ref().is_some_and(lasts) {
+            *silence = Some(Silence {
+                since: snapshot::exact_now(),
+                characters,
+                init_switches,
+            });
+        }
+    }
+
     /// Changes when a process writes to a file. It is a hint only: the count of a process that nobody waits
     /// for is lost.
     pub fn bytes_written(&self) -> u64 {
@@ -91,19 +133,27 @@ impl Activity {
     /// Also tells whether every process could be read.
     fn count_writes(&self) -> (u64, bool) {
         let mut written = 0;
+        let mut characters = 0;
         let mut is_complete = true;
         let walked = self.each_thread(|process, thread| {
             if process == thread {
                 let counts = fs::read_to_string(format!("/proc/{process}/io")).unwrap_or_default();
-                let count = counts
-                    .lines()
-                    .find_map(|line| line.strip_prefix(self.counter)?.parse::<u64>().ok());
+                let count_of = |counter: &str| {
+                    let mut lines = counts.lines();
+                    lines.find_map(|line| line.strip_prefix(counter)?.parse::<u64>().ok())
+                };
+                let count = count_of(self.counter);
+                characters += count_of("wchar: ").unwrap_or(0);
                 is_complete &= count.is_some();
                 written += count.unwrap_or(0);
             }
             Some(())
         });
-        (written, is_complete && walked.is_some())
+        is_complete &= walked.is_some();
+        if is_complete {
+            self.note_silence(characters);
+        }
+        (written, is_complete)
     }
 
     /// `None` if one is running, or cannot be examined.
@@ -118,11 +168,7 @@ impl Activity {
                     .iter()
                     .any(|state| line.starts_with(state))
             });
-            let switches: String = status
-                .lines()
-                .filter(|line| line.contains("voluntary_ctxt_switches:"))
-                .collect();
-            threads.push((thread.to_owned(), switches));
+            threads.push((thread.to_owned(), switches_in(&status)));
             (is_asleep && threads.len() <= MOST_THREADS).then_some(())
         })?;
         Some(threads)
@@ -156,4 +202,12 @@ impl Activity {
         }
         is_complete.then_some(())
     }
+}
+
+/// The lines of `/proc/PID/status` that count how often it has left a processor.
+fn switches_in(status: &str) -> String {
+    let lines = status.lines();
+    lines
+        .filter(|line| line.contains("voluntary_ctxt_switches:"))
+        .collect()
 }

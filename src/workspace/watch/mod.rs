@@ -19,9 +19,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::Guard;
-use super::layer::{Layer, Phase, Visit};
+use super::memory::Examiner;
 use super::summary::Findings;
-use super::survey::Role;
 use crate::plan::reach::Covered;
 use crate::sandbox::Mounts;
 use crate::sandbox::message::Cover;
@@ -29,6 +28,9 @@ use crate::sync::lock;
 
 /// A run that is over by then gets only the check at its end.
 const STARTS_AFTER: Duration = Duration::from_millis(15);
+
+/// How often a watch notes that its run is alive.
+pub const HEARTBEAT: Duration = Duration::from_millis(200);
 
 pub struct Watch {
     shared: Arc<Shared>,
@@ -97,37 +99,6 @@ impl Shared {
         }
         Ok(())
     }
-
-    fn protect_instructions(&self) -> Result<()> {
-        let mut guard = lock(&self.guard);
-        if std::mem::replace(&mut guard.is_tainted, true) || self.must_stop.load(Ordering::Relaxed)
-        {
-            return Ok(());
-        }
-        let roots = guard.roots();
-        let Guard {
-            book, event, areas, ..
-        } = &mut *guard;
-        for guarded in areas {
-            let _turn = guarded.checkout.store.lock()?;
-            let survey = guarded.survey_for_taint(book, &roots)?;
-            let visit = Visit {
-                is_tainted: true,
-                freeze: &|| self.freeze(),
-                ..Visit::new(&event.id, Phase::Live, &roots)
-            };
-            // What the run has written there so far, it wrote before it was tainted.
-            let vouch = |layer: &mut Layer| {
-                let instructions = survey
-                    .protected
-                    .iter()
-                    .filter(|(_, role)| **role == Role::Instructions);
-                instructions.for_each(|(path, _)| layer.vouch_for(path));
-            };
-            guarded.update_layer(book, &survey, visit, vouch)?;
-        }
-        self.cover(&guard)
-    }
 }
 
 impl Watch {
@@ -159,16 +130,6 @@ impl Watch {
             shared,
             thread: None,
         })
-    }
-
-    /// To be called before untrusted data reaches the sandbox.
-    pub fn on_taint(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
-        let shared = Arc::downgrade(&self.shared);
-        move || {
-            shared
-                .upgrade()
-                .map_or(Ok(()), |shared| shared.protect_instructions())
-        }
     }
 
     /// [`Watch::wake`] is due when this can be read.
@@ -208,11 +169,9 @@ impl Watch {
     }
 
     /// See [`Guard::finish`].
-    pub fn finish(&mut self, is_tainted: bool, has_failed: bool) -> Findings {
+    pub fn finish(&mut self, examiner: Option<&Examiner>, has_failed: bool) -> Findings {
         // Whatever the thread was cut off in, the last check does again.
         let _ = self.stop();
-        let mut guard = lock(&self.shared.guard);
-        guard.is_tainted |= is_tainted;
-        guard.finish(has_failed, false)
+        lock(&self.shared.guard).finish(examiner, has_failed, false)
     }
 }

@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 use nix::sys::eventfd::EventFd;
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
-use super::Shared;
 use super::activity::Activity;
 use super::channels::LiveSandbox;
 use super::events::{Batch, Events, Source};
+use super::{HEARTBEAT, Shared};
 use crate::staging::{Listing, Tree};
 use crate::sync::lock;
 use crate::wait;
@@ -21,8 +21,9 @@ use crate::workspace::area::parent;
 use crate::workspace::checkpoint::history;
 use crate::workspace::guard::{Guard, Guarded};
 use crate::workspace::layer::{self, Layer, Phase, Visit};
+use crate::workspace::memory::authors::Author;
 use crate::workspace::scan::{Depth, Scan};
-use crate::workspace::snapshot::Snapshot;
+use crate::workspace::snapshot::{Snapshot, Stat};
 use crate::workspace::survey::Survey;
 use crate::workspace::{Area, Mode};
 
@@ -64,7 +65,12 @@ pub fn run(shared: &Shared, stop: &EventFd) -> Result<()> {
     watcher.flush()?;
     let mut next_scan = Some((Instant::now(), Depth::Names));
     let mut failures = 0;
+    let mut next_heartbeat = Instant::now() + HEARTBEAT;
     loop {
+        if next_heartbeat <= Instant::now() {
+            watcher.heartbeat();
+            next_heartbeat = Instant::now() + HEARTBEAT;
+        }
         let round = match next_scan.filter(|(due, _)| *due <= Instant::now()) {
             Some((_, depth)) => watcher
                 .scan_everything(depth)
@@ -141,6 +147,38 @@ impl<'a> Watcher<'a> {
         Ok(())
     }
 
+    /// After a crash, this tells the run's last writes from the operator's later ones.
+    fn heartbeat(&self) {
+        let guard = lock(&self.shared.guard);
+        for guarded in &guard.areas {
+            // Without it, more is put down to the sandbox.
+            let _ = layer::heartbeat(&guarded.checkout.store, &guard.event.id);
+        }
+    }
+
+    /// Notes who has changed the instructions, if this batch or a whole scan may have found a change.
+    fn note_authors(&self, guard: &mut Guard, batch: Option<&Batch>) {
+        let author_of = |stat: &Stat| {
+            if self.activity.was_idle_at(stat.changed) {
+                Author::Operator
+            } else if self.activity.has_not_written_since(stat.modified) {
+                Author::ProbablyOperator
+            } else {
+                Author::Sandbox
+            }
+        };
+        for (index, guarded) in guard.areas.iter_mut().enumerate() {
+            let is_concerned = |batch: &Batch| {
+                batch.changed.iter().any(|(source, path)| {
+                    *source == Source::Area(index) && guarded.may_be_instructions(&guard.book, path)
+                })
+            };
+            if guarded.checkout.area.mode == Mode::Live && batch.is_none_or(is_concerned) {
+                guarded.note_authors(&guard.book, &guard.event.id, &author_of);
+            }
+        }
+    }
+
     /// Gives the time before which another such scan would take too much of the machine.
     fn scan_everything(&mut self, depth: Depth) -> Result<Instant> {
         let began = Instant::now();
@@ -163,6 +201,7 @@ impl<'a> Watcher<'a> {
             }
             .all(snapshot)?;
         }
+        self.note_authors(&mut guard, None);
         self.look(&mut guard, None, true)?;
         self.written = written;
         Ok(Instant::now() + (3 * began.elapsed()).max(4 * TICK))
@@ -188,6 +227,7 @@ impl<'a> Watcher<'a> {
         if !batch.changed.is_empty() || batch.is_flood() || self.is_unfinished {
             let mut guard = lock(&self.shared.guard);
             let (folders, concerns_a_layer) = self.update_snapshots(&mut guard, &batch)?;
+            self.note_authors(&mut guard, Some(&batch));
             self.look(
                 &mut guard,
                 Some(&folders),
@@ -304,7 +344,6 @@ impl<'a> Watcher<'a> {
             book,
             event,
             areas,
-            is_tainted,
             init,
             ..
         } = guard;
@@ -312,7 +351,7 @@ impl<'a> Watcher<'a> {
         for (index, guarded) in areas.iter_mut().enumerate() {
             let folders = folders.map(|folders| &folders[index][..]);
             guarded.examine(book, folders)?;
-            let surveyor = guarded.surveyor(book, &roots, *is_tainted);
+            let surveyor = guarded.surveyor(book, &roots);
             let survey = match folders {
                 Some(folders) => surveyor.of(folders.iter().map(|folder| &**folder)),
                 None => surveyor.all(),
@@ -332,7 +371,6 @@ impl<'a> Watcher<'a> {
             }
             let _turn = guarded.checkout.store.lock()?;
             let visit = Visit {
-                is_tainted: *is_tainted,
                 was_idle_at: &was_idle_at,
                 has_written: &|| self.has_just_written(),
                 freeze: &|| self.shared.freeze(),

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use crate::staging::{Kind, Tree};
+use crate::workspace::version::Version;
 
 pub const FILE: &str = ".claude.json";
 const KEYS: [&str; 5] = [
@@ -15,6 +16,7 @@ const KEYS: [&str; 5] = [
     "hooks",
     "mcpServers",
 ];
+const MODE: u32 = 0o600;
 const LARGEST: u64 = 64 << 20;
 
 /// Those keys that are set, by project. The empty name stands for the top level.
@@ -65,22 +67,29 @@ pub fn read(home: &Tree) -> Result<Servers> {
     parse(home).map(|mut file| take(&mut file))
 }
 
-/// If the keys are no longer `before`, or cannot be read: the file with them as they were.
-pub fn put_back(home: &Tree, before: &Servers) -> Option<Vec<u8>> {
-    let mut parsed = parse(home).ok();
-    if parsed.as_mut().map(take).as_ref() == Some(before) {
-        return None;
-    }
-    let mut file = parsed.unwrap_or_default();
-    for (project, keys) in before {
+/// The keys as a text of their own, for a diff. `None` if none is set.
+pub fn as_version(servers: &Servers) -> Option<Version<'static>> {
+    let text = serde_json::to_string_pretty(servers).ok()? + "\n";
+    (!servers.is_empty()).then(|| Version::of_bytes(text.into(), MODE))
+}
+
+/// The home's file, with the keys of an [`as_version`] in place of its own.
+pub fn file_with(home: &Tree, keys: Option<&Version>) -> Version<'static> {
+    let text = keys.and_then(|keys| keys.read(LARGEST)).unwrap_or_default();
+    let servers: Servers = serde_json::from_slice(&text).unwrap_or_default();
+    let mut file = parse(home).unwrap_or_default();
+    take(&mut file);
+    for (project, keys) in servers {
         let table = if project.is_empty() {
-            &mut file
+            Some(&mut file)
         } else {
-            table_in(table_in(&mut file, "projects")?, project)?
+            table_in(&mut file, "projects").and_then(|projects| table_in(projects, &project))
         };
-        table.extend(keys.clone());
+        if let Some(table) = table {
+            table.extend(keys);
+        }
     }
-    Some(Value::Object(file).to_string().into())
+    Version::of_bytes(Value::Object(file).to_string().into(), MODE)
 }
 
 fn table_in<'a>(

@@ -1,12 +1,14 @@
-//! Copies of the instructions in a home, to put back after a tainted run.
+//! Copies of what later runs follow in a home, as it stood when a run began.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
+use crate::digest::Digest;
 use crate::staging::{Node, Tree};
 use crate::state::files;
+use crate::workspace::version::Version;
 
 /// Each is named by its digest.
 pub struct Originals(pub PathBuf);
@@ -42,19 +44,15 @@ impl Originals {
             .try_for_each(|path| files::remove_tree(&path))
     }
 
-    pub fn restore(&self, home: &Tree, path: &Path, node: &Node) -> Result<()> {
-        match (node, self.path_of(node)) {
-            (Node::Link { target }, _) => home.put_link(path, target),
-            (Node::File { mode, .. }, Some(original)) => {
-                let original =
-                    File::open(original).context("its earlier version is no longer stored")?;
-                ensure!(
-                    home.put_file(path, *mode, original)? == *node,
-                    "its stored earlier version is damaged"
-                );
-                Ok(())
+    /// `None` if it is no longer stored, or is damaged.
+    pub fn version(&self, node: &Node) -> Option<Version<'static>> {
+        match node {
+            Node::Link { target } => Some(Version::Link(target.clone())),
+            Node::File { digest, mode, .. } => {
+                let content = fs::read(self.path_of(node)?).ok()?;
+                (Digest::of(&content) == *digest).then(|| Version::of_bytes(content, *mode))
             }
-            _ => home.remove(path),
+            Node::Folder { .. } | Node::Special => None,
         }
     }
 }
