@@ -43,6 +43,7 @@ nemogate skills show deploy-notes@2
 nemogate skills add ~/.claude/skills
 nemogate skills approve deploy-notes@2
 nemogate skills reject deploy-notes@2
+nemogate skills share deploy-notes
 nemogate skills revoke deploy-notes
 nemogate skills rollback deploy-notes
 nemogate skills history deploy-notes

@@ -144,7 +144,10 @@ impl Options {
             .extend(self.host_port.into_iter().map(Allow::host_port));
         let trusted_ports = self.trust_port.into_iter().map(Endpoint::host_port);
         for trusted in self.trust_host.into_iter().chain(trusted_ports) {
-            flags.network.allow.push(trusted.clone().into());
+            flags.network.allow.push(Allow {
+                trusted: true,
+                ..trusted.clone().into()
+            });
             flags.network.trust.push(trusted);
         }
         flags.network.publish = self.publish;

@@ -108,14 +108,20 @@ fn update(state: &State, change: impl FnOnce(&mut Vec<Mark>) -> bool) -> Result<
     }
 }
 
-/// Marks a folder whose content comes from a tainted one.
-pub fn mark(state: &State, folder: &Path, cause: &Cause, is_recorded: bool) -> Result<()> {
+/// Marks a folder whose content comes from a tainted one. Clearing `workspace` clears it.
+pub fn mark(
+    state: &State,
+    folder: &Path,
+    workspace: &Path,
+    cause: &Cause,
+    is_recorded: bool,
+) -> Result<()> {
     let lasting = Lasting {
         folder: folder.into(),
         is_writable: true,
         is_recorded,
     };
-    Taint::new(state.clone(), folder.into(), vec![lasting]).mark_folders(cause)
+    Taint::new(state.clone(), workspace.into(), vec![lasting]).mark_folders(cause)
 }
 
 /// For when a record of what a run wrote in a marked folder could not be made.

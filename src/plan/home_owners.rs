@@ -47,10 +47,7 @@ pub fn check(state: &State, name: &Name, repository: &RepositoryId) -> Result<()
     if !home.exists {
         return Ok(());
     }
-    let owners = match stored(state, &home.real)? {
-        Some(owners) => owners,
-        None => logged(state, name)?,
-    };
+    let owners = of(state, name, &home.real)?;
     match owners.first() {
         Some(owner) if repository.find_in(owners.iter()).is_none() => Err(ForeignHome {
             name: name.clone(),
@@ -62,7 +59,12 @@ pub fn check(state: &State, name: &Name, repository: &RepositoryId) -> Result<()
     }
 }
 
-/// Gives the home, whose real path is `home`, to this repository too.
+/// The repositories of the home with this name, whose real path is `home`.
+pub fn of(state: &State, name: &Name, home: &Path) -> Result<Vec<RepositoryId>> {
+    stored(state, home)?.map_or_else(|| logged(state, name), Ok)
+}
+
+/// Gives the home to this repository too.
 pub fn add(state: &State, name: &Name, home: &Path, repository: &RepositoryId) -> Result<()> {
     let mut repositories = match stored(state, home)? {
         Some(owners) if owners.contains(repository) => return Ok(()),

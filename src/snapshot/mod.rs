@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::digest::Digest;
 use crate::gate::taint;
+use crate::plan::home_owners;
 pub use crate::progress::size;
 use crate::resolve::resolve;
 use crate::staging::{Tree, commit_folder};
@@ -191,7 +192,9 @@ impl<'a> Home<'a> {
         let home = resolve(&self.path())?.real;
         match &header.tainted {
             Some(cause) => {
-                taint::mark(self.state, &home, cause, header.left.is_some())?;
+                let owners = home_owners::of(self.state, self.name, &home)?;
+                let workspace = owners.first().map_or(&*home, |owner| &owner.path);
+                taint::mark(self.state, &home, workspace, cause, header.left.is_some())?;
                 let exported = header.left.as_deref().unwrap_or_default();
                 left::import(
                     self.state,

@@ -34,11 +34,12 @@ fn staged_skill_is_unseen_and_a_live_run_keeps_its_view() {
         (world.seen(), world.body("old")),
         ("old staged".into(), "Second.".into())
     );
+    // The shared view, and this repository's.
     assert_eq!(
         fs::read_dir(world.state().join("skills/default/views"))
             .unwrap()
             .count(),
-        1
+        2
     );
 }
 

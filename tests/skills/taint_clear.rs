@@ -243,6 +243,7 @@ fn a_snapshot_carries_what_was_left() {
     other.nemogate(&["snapshot", "import", &file]).ok();
     clear(&world, &["--keep"]).ok();
     world.nemogate(&["snapshot", "restore", "dev"]).ok();
+    clear(&world, &[]).refused("--keep");
     for world in [world, other] {
         clear(&world, &["--all"]).refused("--keep");
         clear(&world, &["--all", "--discard"]).ok();

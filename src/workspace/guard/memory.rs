@@ -32,7 +32,7 @@ impl Guarded {
     }
 
     pub fn may_be_instructions(&self, book: &Rulebook, path: &Path) -> bool {
-        self.instructions.contains(path) || instructions::may_be_named(path, book)
+        self.instructions.contains(path) || instructions::may_be_at(path, &self.snapshot, book)
     }
 
     /// Notes who has changed the instructions since the last look.

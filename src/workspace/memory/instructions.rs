@@ -1,10 +1,12 @@
 //! The files in a workspace that agents take as instructions.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::links;
 use crate::staging::Kind;
+use crate::workspace::area::parent;
 use crate::workspace::snapshot::{Content, Snapshot};
 use crate::workspace::survey::Places;
 use crate::workspace::{Area, Rulebook};
@@ -14,9 +16,7 @@ pub fn find(area: &Area, snapshot: &Snapshot, book: &Rulebook) -> BTreeSet<PathB
     let mut places = Places::new(area, snapshot, book);
     let mut pending = Vec::new();
     for (folder, entry) in snapshot.entries() {
-        let rules = book.rules();
-        let start = rules.instructions.start_in(folder, &entry.name.0);
-        let start = start.or_else(|| rules.prose.start_in(folder, &entry.name.0));
+        let start = start_of(folder, &entry.name.0, book);
         if start.is_some_and(|start| places.of(start).is_own_work()) {
             pending.push(folder.join(&entry.name));
         }
@@ -51,9 +51,21 @@ pub fn find(area: &Area, snapshot: &Snapshot, book: &Rulebook) -> BTreeSet<PathB
     found
 }
 
-/// Whether [`find`] could give this path for its name.
-pub fn may_be_named(path: &Path, book: &Rulebook) -> bool {
+/// Whether [`find`] could give this path, or one below it, for its name.
+pub fn may_be_at(path: &Path, snapshot: &Snapshot, book: &Rulebook) -> bool {
+    let is_named = |folder: &Path, name: &OsStr| start_of(folder, name, book).is_some();
+    let mut above = path.ancestors();
+    let mut below = snapshot.folders_from(path);
+    above.any(|above| is_named(parent(above), above.file_name().unwrap_or_default()))
+        || below.any(|(folder, listed)| {
+            let mut entries = listed.entries.iter();
+            entries.any(|entry| is_named(folder, &entry.name.0))
+        })
+}
+
+/// The folder in which a pattern that matches `folder/name` begins.
+fn start_of<'a>(folder: &'a Path, name: &OsStr, book: &Rulebook) -> Option<&'a Path> {
     let rules = book.rules();
-    path.ancestors()
-        .any(|above| rules.instructions.matches(above) || rules.prose.matches(above))
+    let start = rules.instructions.start_in(folder, name);
+    start.or_else(|| rules.prose.start_in(folder, name))
 }

@@ -63,7 +63,7 @@ impl Opened<'_> {
         };
         for ((copy, part), edits) in self.copies.iter().zip(&transaction.parts).zip(edits) {
             let root = copy.host.root();
-            taint::mark(&review.state, root, &cause, true)?;
+            taint::mark(&review.state, root, review.root(), &cause, true)?;
             let mut paths = instructions::find(&copy.host.area, &copy.now, &self.book);
             paths.extend(instructions::find(&copy.host.area, &copy.start, &self.book));
             let is_file = |version: &Version| !version.is_folder();
