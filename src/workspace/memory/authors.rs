@@ -18,6 +18,9 @@ use crate::workspace::snapshot::Stat;
 use crate::workspace::version::{Side, Version};
 
 const LARGEST_COPIED: u64 = 4 << 20;
+/// In bytes. A sandbox must not keep the watch busy with this, so what comes after it counts as the sandbox's.
+const MOST_EFFORT: usize = 128 << 20;
+const EFFORT_OF_A_LOOK: usize = 1 << 10;
 
 /// From the most trusted to the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,6 +39,8 @@ pub struct Authors {
     copies: BTreeMap<OsText, (u32, Vec<u8>)>,
     files: BTreeMap<OsText, History>,
     is_stored: bool,
+    #[serde(skip)]
+    effort: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,7 +70,9 @@ impl Authors {
         }
         self.is_stored = true;
         let draft = file_of(store, run).with_added_extension("draft");
-        files::write(&draft, &postcard::to_stdvec(self)?)?;
+        let bytes = postcard::to_stdvec(self)?;
+        self.effort += bytes.len();
+        files::write(&draft, &bytes)?;
         Ok(fs::rename(draft, file_of(store, run))?)
     }
 
@@ -108,6 +115,10 @@ impl Authors {
         path: &Path,
         author_of: &dyn Fn(&Stat) -> Author,
     ) -> Result<bool> {
+        if self.effort > MOST_EFFORT {
+            return Ok(false);
+        }
+        self.effort += EFFORT_OF_A_LOOK;
         let stat_of = |path: &Path| anyhow::Ok(tree.stat(path)?.map(|found| Stat::from(&found)));
         let earlier = match self.files.get(path.as_os_str()) {
             Some(history) => history.stat,
@@ -119,6 +130,7 @@ impl Authors {
         }
         // It is read before the author is asked for, so that no later write passes for the same author's.
         let text = text_of(on_disk(tree, path)?.as_ref());
+        self.effort += text.as_ref().map_or(0, Vec::len);
         let author = match stat.or(stat_of(parent(path))?) {
             Some(stat) => author_of(&stat),
             None => Author::Sandbox,

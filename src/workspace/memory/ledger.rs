@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::lines::{LineEdits, split, text_of};
 use crate::digest::Digest;
+use crate::policy::home::{Purpose, purpose_of};
 use crate::state::{RunId, State, files, key_for};
 use crate::text::OsText;
 use crate::workspace::merge::{Merged, three_way};
@@ -165,7 +166,11 @@ impl Ledger {
                 let content = whole.read(limit);
                 let digest = content.as_ref().map(Digest::of);
                 if let Some((content, digest)) = content.zip(digest) {
-                    files::create_once(&self.folder.join(digest.hex()), &content)?;
+                    // It is not flushed: one that a power cut has damaged reads as unknown.
+                    let place = self.folder.join(digest.hex());
+                    if !place.metadata().is_ok_and(|found| found.len() == file.size) {
+                        files::write(&place, &content)?;
+                    }
                 }
                 Some(Stored::File {
                     digest,
@@ -284,6 +289,12 @@ fn undo_beneath(
     before: Option<&Version<'static>>,
     after: Option<&Version<'static>>,
 ) -> Merged<'static> {
+    // An agent's login is only ever replaced whole, as by a newer shared one.
+    if purpose_of(path) == Some(Purpose::Login)
+        && path.extension().is_some_and(|ending| ending == "json")
+    {
+        return Merged::Keep;
+    }
     // Taking single lines out of these would break their syntax.
     let is_structured = path.extension().is_some_and(|ending| {
         ["json", "jsonc", "toml"]
