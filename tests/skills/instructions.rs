@@ -248,3 +248,12 @@ fn a_folder_made_for_a_project_skill_is_still_there_to_write_in() {
     world.agent("mkdir -p .claude/skills/a; sleep 0.3; echo x > .claude/skills/a/SKILL.md");
     assert_eq!(world.host_sh("cat .claude/skills/a/SKILL.md"), "x");
 }
+
+#[test]
+fn prose_that_is_empty_while_it_is_rewritten_is_not_held() {
+    let world = World::new();
+    world.host_sh("mkdir .claude; echo old > .claude/CLAUDE.md");
+    let ran = world.agent("(sleep 0.3; echo new) > .claude/CLAUDE.md");
+    assert_eq!(ran.stderr, "");
+    assert_eq!(world.host_sh("cat .claude/CLAUDE.md"), "new");
+}

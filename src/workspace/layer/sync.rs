@@ -186,8 +186,8 @@ impl Layer<'_> {
             file.record.held = None;
             return Ok(());
         }
-        let is_rewritten_in_place =
-            file.about.role == Role::Gitfile && self.visit.phase == Phase::Live;
+        let is_rewritten_in_place = matches!(file.about.role, Role::Gitfile | Role::Settings)
+            && self.visit.phase == Phase::Live;
         let is_being_made = (file.record.base.is_none() || is_rewritten_in_place)
             && fingerprint(&file.record.host).is_some_and(Fingerprint::is_empty_file);
         if file.is_exposed && is_being_made && !file.sandbox_has_changed() {
@@ -376,7 +376,8 @@ impl Layer<'_> {
             .as_ref()
             .and_then(Version::file)
             .is_some_and(|copy| copy.size == 0);
-        if is_empty && file.about.role == Role::Hooks && self.visit.phase == Phase::Live {
+        let is_judged_by_content = matches!(file.about.role, Role::Hooks | Role::Settings);
+        if is_empty && is_judged_by_content && self.visit.phase == Phase::Live {
             // It is being written, and is judged once it has content.
             return Ok(());
         }

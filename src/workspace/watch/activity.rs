@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::workspace::snapshot;
 
@@ -11,7 +11,6 @@ use crate::workspace::snapshot;
 const MOST_THREADS: usize = 128;
 
 const REAPING_TRIES: usize = 15;
-const SILENCE_TRIES: usize = 20;
 
 pub struct Activity {
     init: i32,
@@ -25,8 +24,9 @@ pub struct Activity {
 struct Silence {
     since: i64,
     characters: u64,
-    /// How often init has run. What a process has written is no longer counted once init has reaped it.
-    init_switches: String,
+    /// How often init and the processes whose counts are closed to us have run. What a process has written
+    /// is no longer counted once one of those has reaped it.
+    switches: String,
 }
 
 /// A time in which no thread has run.
@@ -82,32 +82,36 @@ impl Activity {
     }
 
     /// Like [`Activity::was_idle_at`] for a sandbox that wakes now and then, but a hint only.
-    pub fn has_not_written_since(&self, time: i64) -> bool {
-        for _ in 0..SILENCE_TRIES {
-            // A write is counted only as its call returns.
-            let is_counted = self.sleeping_threads().is_some() && self.count_writes().1;
+    /// It waits for the answer until `deadline` at most.
+    pub fn has_not_written_since(&self, time: i64, deadline: Instant) -> bool {
+        // A write is counted only as its call returns, so each thread that is running must come to rest.
+        let mut running = Vec::new();
+        self.each_thread(|process, thread| {
+            running.push(format!("/proc/{process}/task/{thread}/status"));
+            Some(())
+        });
+        while Instant::now() < deadline {
+            running.retain(|file| fs::read_to_string(file).is_ok_and(|status| !is_asleep(&status)));
+            let is_counted = self.count_writes().1 && running.is_empty();
             let silence = self.silence.borrow();
             let is_silent = silence.as_ref().is_some_and(|silence| silence.since < time);
             if is_counted || !is_silent {
                 return is_silent;
             }
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(Duration::from_micros(500));
         }
         false
     }
 
-    fn note_silence(&self, characters: u64) {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.init));
-        let init_switches = switches_in(&status.unwrap_or_default());
+    fn note_silence(&self, characters: u64, switches: String) {
         let mut silence = self.silence.borrow_mut();
-        let lasts = |silence: &Silence| {
-            silence.characters == characters && silence.init_switches == init_switches
-        };
+        let lasts =
+            |silence: &Silence| silence.characters == characters && silence.switches == switches;
         if !silence.as_ref().is_some_and(lasts) {
             *silence = Some(Silence {
                 since: snapshot::exact_now(),
                 characters,
-                init_switches,
+                switches,
             });
         }
     }
@@ -134,6 +138,10 @@ impl Activity {
     fn count_writes(&self) -> (u64, bool) {
         let mut written = 0;
         let mut characters = 0;
+        let status_of = |process: &str| {
+            fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default()
+        };
+        let mut switches = switches_in(&status_of(&self.init.to_string()));
         let mut is_complete = true;
         let walked = self.each_thread(|process, thread| {
             if process == thread {
@@ -144,14 +152,19 @@ impl Activity {
                 };
                 let count = count_of(self.counter);
                 characters += count_of("wchar: ").unwrap_or(0);
-                is_complete &= count.is_some();
+                if count.is_none() {
+                    // One that sleeps is not dumpable, as the starter is not. Any other is just ending.
+                    let status = status_of(process);
+                    is_complete &= status.contains("State:\tS");
+                    switches += &switches_in(&status);
+                }
                 written += count.unwrap_or(0);
             }
             Some(())
         });
         is_complete &= walked.is_some();
         if is_complete {
-            self.note_silence(characters);
+            self.note_silence(characters, switches);
         }
         (written, is_complete)
     }
@@ -163,13 +176,8 @@ impl Activity {
             let read =
                 |file| fs::read_to_string(format!("/proc/{process}/task/{thread}/{file}")).ok();
             let status = read("status")?;
-            let is_asleep = status.lines().any(|line| {
-                ["State:\tS", "State:\tT", "State:\tZ"]
-                    .iter()
-                    .any(|state| line.starts_with(state))
-            });
             threads.push((thread.to_owned(), switches_in(&status)));
-            (is_asleep && threads.len() <= MOST_THREADS).then_some(())
+            (is_asleep(&status) && threads.len() <= MOST_THREADS).then_some(())
         })?;
         Some(threads)
     }
@@ -210,4 +218,10 @@ fn switches_in(status: &str) -> String {
     lines
         .filter(|line| line.contains("voluntary_ctxt_switches:"))
         .collect()
+}
+
+fn is_asleep(status: &str) -> bool {
+    let states = ["State:\tS", "State:\tT", "State:\tZ"];
+    let mut lines = status.lines();
+    lines.any(|line| states.iter().any(|state| line.starts_with(state)))
 }

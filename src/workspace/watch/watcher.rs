@@ -39,6 +39,8 @@ const RECENT: Duration = Duration::from_millis(500);
 const NOISY: usize = 3;
 /// A write is counted before its event is sent, so the two may fall in different rounds.
 const EVENT_DELAY: Duration = Duration::from_millis(10);
+/// How long a round may wait to learn that the sandbox has not written a changed instruction file.
+const AUTHOR_KNOWN_WITHIN: Duration = Duration::from_millis(100);
 /// In a row.
 const MOST_FAILURES: usize = 20;
 
@@ -158,10 +160,11 @@ impl<'a> Watcher<'a> {
 
     /// Notes who has changed the instructions, if this batch or a whole scan may have found a change.
     fn note_authors(&self, guard: &mut Guard, batch: Option<&Batch>) {
+        let deadline = Instant::now() + AUTHOR_KNOWN_WITHIN;
         let author_of = |stat: &Stat| {
             if self.activity.was_idle_at(stat.changed) {
                 Author::Operator
-            } else if self.activity.has_not_written_since(stat.modified) {
+            } else if self.activity.has_not_written_since(stat.modified, deadline) {
                 Author::ProbablyOperator
             } else {
                 Author::Sandbox
