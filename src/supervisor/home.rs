@@ -10,8 +10,8 @@ use super::workspace::{report, report_after_crash, wait_for_death};
 use super::{Outcome, Run, Service};
 use crate::gate::Gate;
 use crate::plan::home_owners;
-use crate::plan::step::Action;
 use crate::resolve::resolve;
+use crate::sandbox::step::Action;
 use crate::workspace::memory::home::{Home, User};
 
 struct Watched {

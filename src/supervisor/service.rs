@@ -22,7 +22,7 @@ use crate::gate::queue::Queue;
 use crate::gate::taint::{Lasting, Taint};
 use crate::gateway::Authority;
 use crate::plan::Plan;
-use crate::plan::step::Action;
+use crate::sandbox::step::Action;
 use crate::skills::staged::Snapshot;
 use crate::workspace::review::Review;
 
