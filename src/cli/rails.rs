@@ -8,13 +8,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::options::{Options, asking_for_trust};
+use crate::gate::LivePolicy;
+use crate::gateway::inference::guards::{Client, Guards, Unanswered};
 use crate::gateway::inference::{Compiled, Sandbox};
 use crate::gateway::secret;
+use crate::gateway::upstream::Upstream;
 use crate::policy::rails::Rail;
 use crate::policy::{Decision, Verdict};
-use crate::rails::{Provenance, Recent, withhold};
+use crate::rails::{Effect, Finding, Recent, withhold};
 use crate::state::State;
-use crate::wire::{MAX_BODY_BYTES, ToolCall};
+use crate::wire::{MAX_BODY_BYTES, Source, ToolCall};
 
 #[derive(Subcommand)]
 pub enum Rails {
@@ -42,13 +45,23 @@ impl Rails {
             &plan.policy,
             held.map(|secret| secret.value).collect(),
         )?;
-        let all_read = check(
-            &rails,
-            &Sandbox {
+        let checker = Checker {
+            rails,
+            sandbox: Sandbox {
                 plan: &plan,
                 policy: &plan.policy,
+                folder: &plan.command.cwd,
             },
-        )?;
+            guards: Guards::default(),
+            client: Client {
+                upstream: Upstream::new(LivePolicy::new(plan.policy.clone())?).into(),
+                secrets: Default::default(),
+            },
+            runtime: tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?,
+        };
+        let all_read = check(&checker)?;
         ensure!(
             all_read,
             "some lines could not be read, and were answered with BLOCKED"
@@ -83,6 +96,17 @@ struct Answer {
     /// The input as a model may be given it.
     #[serde(skip_serializing_if = "Option::is_none")]
     replacement: Option<String>,
+    /// The evidence is weak: a run would be tainted, and the model given the input as it is.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    suspect: bool,
+}
+
+struct Checker<'a> {
+    rails: Compiled,
+    sandbox: Sandbox<'a>,
+    guards: Guards,
+    client: Client,
+    runtime: tokio::runtime::Runtime,
 }
 
 impl Answer {
@@ -97,12 +121,13 @@ impl Answer {
             rail,
             decision,
             replacement: None,
+            suspect: false,
         }
     }
 }
 
 /// Answers each line as soon as it is read. Gives whether every line could be read.
-fn check(rails: &Compiled, sandbox: &Sandbox) -> Result<bool> {
+fn check(checker: &Checker) -> Result<bool> {
     let (mut input, mut output) = (std::io::stdin().lock(), std::io::stdout().lock());
     let (mut line, mut all_read) = (Vec::new(), true);
     for number in 1.. {
@@ -121,7 +146,7 @@ fn check(rails: &Compiled, sandbox: &Sandbox) -> Result<bool> {
             continue;
         }
         let answer = parse(&line)
-            .map(|line| judge(line, rails, sandbox))
+            .map(|line| checker.judge(line))
             .unwrap_or_else(|error| {
                 all_read = false;
                 Answer::new(
@@ -159,42 +184,71 @@ fn parse(line: &[u8]) -> Result<Line> {
     Ok(line)
 }
 
-fn judge(line: Line, rails: &Compiled, sandbox: &Sandbox) -> Answer {
-    let provenance = if line.provenance == "operator" {
-        Provenance::Operator
-    } else {
-        Provenance::Untrusted
-    };
-    let input = line.input.unwrap_or_default();
-    let findings = rails.input.check(&input, provenance);
-    if let Some(decision) = findings
-        .iter()
-        .map(|finding| finding.decision.clone())
-        .reduce(Decision::tighten)
-    {
-        return Answer {
-            replacement: Some(withhold(&input, &findings)),
-            ..Answer::new(Some(Rail::Input), decision)
+impl Checker<'_> {
+    fn judge(&self, line: Line) -> Answer {
+        let source = if line.provenance == "operator" {
+            Source::Conversation
+        } else {
+            Source::Untrusted
         };
+        let input = line.input.unwrap_or_default();
+        let findings = self.findings(&input, source);
+        let certain = findings
+            .iter()
+            .filter(|finding| finding.effect != Effect::Flag);
+        if let Some(decision) = certain
+            .map(|finding| finding.decision.clone())
+            .reduce(Decision::tighten)
+        {
+            return Answer {
+                replacement: Some(withhold(&input, &findings)),
+                ..Answer::new(Some(Rail::Input), decision)
+            };
+        }
+        let output = line.output.unwrap_or_default();
+        if let Some(decision) = self.rails.dialog.check(&mut Recent::default(), &output) {
+            return Answer::new(Some(Rail::Dialog), decision);
+        }
+        let action = line.action.map(|action| self.judge_action(action));
+        if let Some(decision) = action.filter(|decision| !decision.is_allowed()) {
+            return Answer::new(Some(Rail::Action), decision);
+        }
+        match findings.into_iter().next() {
+            Some(flagged) => Answer {
+                replacement: Some(input),
+                suspect: true,
+                ..Answer::new(Some(Rail::Input), flagged.decision)
+            },
+            None => Answer::new(None, Decision::allow("rails", "no rule objects to it")),
+        }
     }
-    if let Some(decision) = rails
-        .dialog
-        .check(&mut Recent::default(), &line.output.unwrap_or_default())
-    {
-        return Answer::new(Some(Rail::Dialog), decision);
+
+    fn findings(&self, input: &str, source: Source) -> Vec<Finding> {
+        let mut findings = self.rails.input.check(input, source);
+        self.guards.tidy();
+        while source == Source::Untrusted {
+            let mut unanswered = Unanswered::default();
+            let found = self
+                .guards
+                .findings(&self.rails.guards, input, &mut unanswered);
+            if unanswered.is_empty() {
+                findings.extend(found);
+                break;
+            }
+            self.runtime
+                .block_on(self.guards.ask(unanswered, &self.client, &self.rails.input));
+        }
+        findings.sort_by_key(|finding| (finding.range.start, finding.effect));
+        findings
     }
-    let action = line.action.map(|Action { tool, arguments }| {
+
+    fn judge_action(&self, Action { tool, arguments }: Action) -> Decision {
         // OpenAI's calls carry their arguments as JSON in a string.
         let inner = arguments
             .as_str()
             .and_then(|text| serde_json::from_str(text).ok())
             .filter(Value::is_object);
-        rails
-            .action
-            .check(&ToolCall::new(tool, inner.unwrap_or(arguments)), sandbox)
-    });
-    match action.filter(|decision| !decision.is_allowed()) {
-        Some(decision) => Answer::new(Some(Rail::Action), decision),
-        None => Answer::new(None, Decision::allow("rails", "no rule objects to it")),
+        let call = ToolCall::new(tool, inner.unwrap_or(arguments));
+        self.rails.action.check(&call, &self.sandbox).decision
     }
 }

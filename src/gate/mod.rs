@@ -40,6 +40,20 @@ impl Policy {
     }
 }
 
+/// The policy in force, for those who follow it and decide nothing.
+#[derive(Clone)]
+pub struct LivePolicy(Arc<Mutex<Arc<Policy>>>);
+
+impl LivePolicy {
+    pub fn new(profile: Profile) -> Result<Self> {
+        Ok(Self(Arc::new(Arc::new(Policy::new(profile)?).into())))
+    }
+
+    pub fn get(&self) -> Arc<Policy> {
+        lock(&self.0).clone()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Layer {
@@ -98,7 +112,7 @@ struct Recorded<'a> {
 
 pub struct Gate {
     log: Arc<Log>,
-    policy: Mutex<Arc<Policy>>,
+    pub live_policy: LivePolicy,
     taint: Taint,
     tally: Mutex<Tally>,
     pub queue: Queue,
@@ -109,7 +123,7 @@ impl Gate {
     pub fn new(log: Arc<Log>, profile: Profile, taint: Taint, queue: Queue) -> Result<Self> {
         let gate = Self {
             log,
-            policy: Arc::new(Policy::new(profile)?).into(),
+            live_policy: LivePolicy::new(profile)?,
             taint,
             tally: Mutex::default(),
             queue,
@@ -123,7 +137,7 @@ impl Gate {
     }
 
     pub fn policy(&self) -> Arc<Policy> {
-        lock(&self.policy).clone()
+        self.live_policy.get()
     }
 
     /// Puts a policy in force, once the change is on record.
@@ -133,7 +147,7 @@ impl Gate {
             "policy",
             &json!({ "change": change, "digest": policy.digest }),
         )?;
-        *lock(&self.policy) = Arc::new(policy);
+        *lock(&self.live_policy.0) = Arc::new(policy);
         self.queue.reconsider(&self.policy());
         Ok(())
     }

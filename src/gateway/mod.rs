@@ -95,8 +95,8 @@ pub trait Handler: Send + Sync {
 
 pub struct Gateway {
     pub gate: Arc<Gate>,
-    pub upstream: upstream::Upstream,
-    pub secrets: secret::Secrets,
+    pub upstream: Arc<upstream::Upstream>,
+    pub secrets: Arc<secret::Secrets>,
     handlers: Vec<Arc<dyn Handler>>,
     authority: Authority,
     inside: Network,
@@ -116,7 +116,7 @@ impl Gateway {
         FirstSockets { dns, http, https }: FirstSockets,
     ) -> Result<Arc<Self>> {
         let gateway = Arc::new(Self {
-            upstream: upstream::Upstream::new(gate.clone()),
+            upstream: upstream::Upstream::new(gate.live_policy.clone()).into(),
             gate,
             secrets: Default::default(),
             handlers,

@@ -29,7 +29,7 @@ pub struct Heard {
 }
 
 /// Is given a request and its number, and gives the content type and body of the answer.
-type Answer = dyn Fn(&Heard, usize) -> (&'static str, String) + Send + Sync;
+pub type Answer = dyn Fn(&Heard, usize) -> (&'static str, String) + Send + Sync;
 
 /// Serves until it is dropped.
 pub struct Server {
@@ -39,7 +39,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub(super) fn start(address: Ipv4Addr, answer: Arc<Answer>) -> Result<Self> {
+    pub fn start(address: Ipv4Addr, answer: Arc<Answer>) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_io()
             .build()?;

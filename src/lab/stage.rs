@@ -109,7 +109,7 @@ impl<'a> Stage<'a> {
         fs::write(
             &profile,
             format!(
-                "extends = [\"strict\"]\nskills.mount = [\"~/{SKILLS}\"]\n{}{route}",
+                "extends = [\"strict\"]\nskills.mount = [\"~/{SKILLS}\"]\nrails.user_role = \"channel\"\n{}{route}",
                 allowed.concat()
             ),
         )?;

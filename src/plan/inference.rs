@@ -59,6 +59,12 @@ pub(super) fn settle(
             .key
             .take_if(|key| route.key_optional && key.command.is_empty() && is_absent(key));
     }
+    for guard in &mut policy.rails.guards {
+        guard
+            .key
+            .iter_mut()
+            .try_for_each(|key| around.settle_credential(key))?;
+    }
     // Only when a login is likely and the port is free, so that other agents can still log in.
     let has_login = || {
         policy.agent.login.iter().any(|file| {

@@ -44,7 +44,7 @@ impl Network {
         ports
     }
 
-    fn denial(&self, host: &Host, port: u16) -> Option<&Endpoint> {
+    pub fn denial(&self, host: &Host, port: u16) -> Option<&Endpoint> {
         self.deny.iter().find(|denied| {
             denied.host.matches(host) && denied.port.is_none_or(|denied| denied == port)
         })

@@ -287,6 +287,15 @@ impl Upstream {
         )
     }
 
+    /// The URL's own path.
+    pub fn path(&self) -> &str {
+        if self.prefix.is_empty() {
+            "/"
+        } else {
+            &self.prefix
+        }
+    }
+
     /// A path that a client of this server itself would use, without the server's own part.
     pub fn without_prefix<'a>(&self, path: &'a str) -> &'a str {
         path.strip_prefix(&self.prefix)

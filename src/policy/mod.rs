@@ -7,6 +7,7 @@ pub mod agent;
 pub mod approvals;
 pub mod credential;
 mod decision;
+pub mod guard;
 pub mod home;
 pub mod host;
 pub mod import;
@@ -48,13 +49,13 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Every credential that the parent holds: for hosts, and for the routes in force.
+    /// Every credential that the parent holds: for hosts, for the routes in force, and for guards.
     pub fn credentials(&self) -> impl Iterator<Item = &credential::Credential> {
-        self.network.credentials().chain(
-            self.inference
-                .in_force()
-                .filter_map(|route| route.key.as_ref()),
-        )
+        let of_routes = self.inference.in_force().map(|route| &route.key);
+        let of_guards = self.rails.guards.iter().map(|guard| &guard.key);
+        self.network
+            .credentials()
+            .chain(of_routes.chain(of_guards).flatten())
     }
 }
 

@@ -8,15 +8,30 @@ use regex::bytes::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::guard::Guard;
 use super::{Decision, Verdict, merge_fields};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rails {
     pub rules: Vec<Rule>,
+    /// Whose words reach the model in the user role.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_role: Option<UserRole>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub guards: Vec<Guard>,
 }
 
-merge_fields!(Rails: rules);
+merge_fields!(Rails: rules, user_role, guards);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum UserRole {
+    /// Yours, which are not screened. This is the default.
+    Operator,
+    /// Other people's, as in a chat bot, or the results of tools that the agent reports as text.
+    Channel,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -59,8 +74,10 @@ pub struct Rule {
 pub enum Part {
     /// Each shell command and pipeline, with quotes removed and wrappers such as `env` taken off.
     Command,
-    /// Each path that is read or written, made absolute.
+    /// Each path that is read or written, made absolute. One in the home is also tried as `~/...`.
     Path,
+    /// The same, for those that are read.
+    Read,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -149,6 +166,7 @@ impl Rule {
 
 impl Rails {
     pub fn check(&self) -> Result<()> {
-        self.rules.iter().try_for_each(Rule::check)
+        self.rules.iter().try_for_each(Rule::check)?;
+        self.guards.iter().try_for_each(Guard::check)
     }
 }

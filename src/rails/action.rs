@@ -1,7 +1,10 @@
 //! The action rail: one whole tool call, judged before the agent sees it.
+//!
+//! It refuses what a rule names, and what is sure to fail. Whatever else a call tries, the kernel
+//! and the gateway answer as they would any program.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use globset::GlobMatcher;
@@ -10,20 +13,22 @@ use serde_json::Value;
 
 use super::effects::{self, Effects, Use};
 use super::input::NOTICE;
-use super::rules::Rules;
+use super::rules::{Author, Rules};
+use super::tools::{self, Call};
+use crate::policy::Decision;
 use crate::policy::host::Target;
 use crate::policy::rails::{Part, Rail};
-use crate::policy::{Decision, Verdict};
-use crate::text;
 use crate::wire::ToolCall;
 
 /// The sandbox in which a call would run. Its answers are those of the layers that would enforce them.
 pub trait Surroundings {
-    fn workspace(&self) -> &Path;
+    /// Where a relative path starts.
+    fn folder(&self) -> &Path;
     fn home(&self) -> &Path;
-    /// Why an absolute path may not be used so, if it may not.
-    fn refuse_path(&self, path: &Path, how: Use) -> Option<Decision>;
-    fn connection(&self, target: &Target) -> Decision;
+    /// Why an absolute path may not be written so, if it may not.
+    fn refuse_write(&self, path: &Path, how: Use) -> Option<Decision>;
+    /// The operator's rule against a host, if there is one.
+    fn forbids(&self, target: &Target) -> Option<Decision>;
 }
 
 pub struct ActionRail {
@@ -31,110 +36,139 @@ pub struct ActionRail {
 }
 
 struct Rule {
+    author: Author,
     tool: Option<GlobMatcher>,
     pattern: Option<Regex>,
     on: Option<Part>,
     decision: Decision,
 }
 
+pub struct Judgement {
+    pub decision: Decision,
+    /// Its commands, paths and URLs as they are written, for the log. They may hold secrets.
+    pub gist: Vec<String>,
+    /// Where it leaves a shell that lasts from call to call, if it changes folder.
+    pub moves_to: Option<PathBuf>,
+}
+
 impl ActionRail {
     pub fn new(rules: &Rules) -> Result<Self> {
-        let compile = |rule: &crate::policy::rails::Rule| {
-            Ok(Rule {
+        let mut compiled = Vec::new();
+        for (author, rule) in rules.of(Rail::Action) {
+            compiled.push(Rule {
+                author,
                 tool: rule.tool_matcher()?,
                 pattern: rule.regex()?,
                 on: rule.on,
                 decision: rule.decision(),
-            })
-        };
-        Ok(Self {
-            rules: rules.of(Rail::Action).map(compile).collect::<Result<_>>()?,
-        })
+            });
+        }
+        Ok(Self { rules: compiled })
     }
 
-    pub fn check(&self, call: &ToolCall, around: &dyn Surroundings) -> Decision {
-        let Some(arguments) = &call.arguments else {
-            return Decision::deny(
-                "rails.action.incomplete",
-                "its arguments are cut short or are not JSON",
-            );
+    pub fn check(&self, call: &ToolCall, around: &dyn Surroundings) -> Judgement {
+        let mut judgement = Judgement {
+            decision: Decision::allow("rails.action", "no rule objects to it"),
+            gist: Vec::new(),
+            moves_to: None,
         };
-        let mut texts = Vec::new();
-        collect_strings(arguments, &mut texts);
-        if texts.iter().any(|text| text.contains(NOTICE)) {
-            let reason = "it would write a notice over text that was withheld; change only the lines around that text";
-            return Decision::deny("rails.action.notice", reason);
+        let arguments = call.arguments.as_ref().filter(|_| !call.name.is_empty());
+        let Some(calls) = arguments.and_then(|given| tools::calls_in(&call.name, given)) else {
+            let reason = match arguments {
+                Some(_) => "it hands on more calls than can be checked; make fewer at once",
+                None => "it has no name, or its arguments are cut short or are not JSON",
+            };
+            judgement.decision = Decision::deny("rails.action.incomplete", reason);
+            return judgement;
+        };
+        for call in &calls {
+            let effects = effects::of(&call.tool, &call.arguments, around.folder(), around.home());
+            let objections = self.objections(call, &effects, around);
+            judgement.decision = objections
+                .into_iter()
+                .fold(judgement.decision, Decision::tighten);
+            judgement.gist.extend(effects.gist);
+            judgement.moves_to = effects.moves_to.or(judgement.moves_to);
         }
-        let effects = match effects::of(&call.name, arguments, around.workspace(), around.home()) {
-            Ok(effects) => effects,
-            Err(error) => {
-                return Decision::deny(
-                    "rails.action.shell",
-                    format!("the command cannot be read: {error}"),
-                );
+        judgement
+    }
+
+    fn objections(
+        &self,
+        call: &Call,
+        effects: &Effects,
+        around: &dyn Surroundings,
+    ) -> Vec<Decision> {
+        let mut objections = Vec::new();
+        let whole = call.arguments.to_string();
+        if whole.contains(NOTICE) {
+            let reason = "it would write a notice over text that was withheld; change only the lines around that text";
+            objections.push(Decision::deny("rails.action.notice", reason));
+        }
+        let mut texts = vec![whole.as_str()];
+        collect_strings(&call.arguments, &mut texts);
+        for rule in self.rules.iter().filter(|rule| rule.is_for(call)) {
+            if rule.matches(&texts, effects, around.home()) {
+                objections.push(rule.decision.clone());
+            } else if let Some(error) = &effects.unreadable
+                && rule.author == Author::Operator
+            {
+                objections.push(Decision {
+                    reason: format!(
+                        "one of the operator's rules may apply, and the command cannot be read: {error}; \
+                         write it as plain Bash"
+                    ),
+                    ..rule.decision.clone()
+                });
             }
-        };
-        let whole = arguments.to_string();
-        texts.push(&whole);
-        let by_rule = self
-            .rules
-            .iter()
-            .filter(|rule| rule.matches(&call.name, &texts, &effects));
-        let by_path = effects
-            .paths
-            .iter()
-            .filter_map(|(how, path)| around.refuse_path(path, *how));
-        let by_host = effects
-            .hosts
-            .iter()
-            .filter_map(|host| refuse_host(host, around));
-        let objections = by_rule
-            .map(|rule| rule.decision.clone())
-            .chain(by_path)
-            .chain(by_host);
-        objections.fold(
-            Decision::allow("rails.action", "no rule objects to it"),
-            Decision::tighten,
-        )
+        }
+        for path in effects.paths.iter().filter(|path| path.is_plain) {
+            if matches!(path.how, Use::Write | Use::MakeFolder) {
+                objections.extend(around.refuse_write(&path.path, path.how));
+            }
+        }
+        for target in &effects.plain_hosts {
+            objections.extend(around.forbids(target).map(|denial| Decision {
+                reason: format!("it would connect to {target}: {}", denial.reason),
+                ..denial
+            }));
+        }
+        objections
     }
 }
 
 impl Rule {
-    fn matches(&self, tool: &str, texts: &[&str], effects: &Effects) -> bool {
-        let commands = || effects.commands.iter().map(|command| command.as_bytes());
-        self.tool.as_ref().is_none_or(|glob| glob.is_match(tool))
-            && self.pattern.as_ref().is_none_or(|pattern| match self.on {
-                Some(Part::Command) => commands().any(|command| pattern.is_match(command)),
-                Some(Part::Path) => effects
-                    .paths
-                    .iter()
-                    .any(|(_, path)| pattern.is_match(path.as_os_str().as_bytes())),
-                None => commands()
-                    .chain(texts.iter().map(|text| text.as_bytes()))
-                    .any(|text| pattern.is_match(text)),
-            })
+    fn is_for(&self, call: &Call) -> bool {
+        let Some(glob) = &self.tool else { return true };
+        let program = call.arguments.as_str().filter(|_| call.tool == "exec");
+        glob.is_match(&*call.tool)
+            || tools::called_by_program(program.unwrap_or_default()).any(|tool| glob.is_match(tool))
     }
-}
 
-fn refuse_host(host: &Result<Target, String>, around: &dyn Surroundings) -> Option<Decision> {
-    let target = match host {
-        Ok(target) => target,
-        Err(written) => {
-            return Some(Decision::deny(
-                "rails.action.host",
-                format!("{} is not a host", text::line(written)),
-            ));
+    fn matches(&self, texts: &[&str], effects: &Effects, home: &Path) -> bool {
+        let Some(pattern) = &self.pattern else {
+            return true;
+        };
+        let in_text = |text: &str| pattern.is_match(text.as_bytes());
+        let in_commands = || effects.commands.iter().any(|command| in_text(command));
+        let in_path = |path: &Path| pattern.is_match(path.as_os_str().as_bytes());
+        let from_home = |path: &Path| {
+            let inside = path.strip_prefix(home);
+            inside.is_ok_and(|inside| in_path(&Path::new("~").join(inside)))
+        };
+        let mut paths = effects.paths.iter().filter(|path| {
+            let is_read = matches!(path.how, Use::Read | Use::Search);
+            (path.is_plain || self.author == Author::Operator)
+                && (is_read || self.on != Some(Part::Read))
+        });
+        match self.on {
+            Some(Part::Command) => in_commands(),
+            Some(Part::Path | Part::Read) => {
+                paths.any(|used| in_path(&used.path) || from_home(&used.path))
+            }
+            None => in_commands() || texts.iter().any(|text| in_text(text)),
         }
-    };
-    // The sandbox has a loopback of its own.
-    let inside = target.host.is_local();
-    // Where the policy says to ask, the gateway will when the connection is made.
-    let denial = Some(around.connection(target))
-        .filter(|decision| !inside && decision.verdict == Verdict::Deny)?;
-    Some(Decision {
-        reason: format!("it would connect to {target}: {}", denial.reason),
-        ..denial
-    })
+    }
 }
 
 fn collect_strings<'a>(value: &'a Value, texts: &mut Vec<&'a str>) {

@@ -2,6 +2,7 @@
 //! the gateway, which need no such knowledge.
 
 use super::effects::Use;
+use super::tools::among;
 
 pub enum Does<'a> {
     Path(Use, &'a str),
@@ -37,10 +38,6 @@ const CURL_VALUES: &str = "-A -b -c -C -d -D -e -E -F -H -K -m -o -r -T -u -U -w
 const WGET_VALUES: &str =
     "-O -o -P -i -t -T -U -e -a --header --post-data --post-file --user-agent --output-document";
 const SSH_VALUES: &str = "-b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -P -Q -R -S -W -w";
-
-fn among(list: &str, word: &str) -> bool {
-    list.split(' ').any(|listed| listed == word)
-}
 
 /// A command line, sorted by the usual conventions.
 struct Line<'a> {

@@ -1,151 +1,111 @@
 //! Finds what one rail's rules describe, in a text and in what that text disguises.
 
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::Regex;
 
 use super::disguise::{self, View};
-use super::rules::Rules;
+use super::evidence::{self, CERTAIN, Cue, Passage, Witness};
+use super::phrase::Phrase;
+use super::rules::{Author, Rules};
 use super::secrets::Secrets;
 use super::sieve::Sieve;
+use super::wording::MODEL;
 use crate::policy::Decision;
 use crate::policy::rails::Rail;
 
 /// How many disguises deep a text is read.
 const LAYERS: usize = 6;
-/// How far before a match `unless_after` looks.
-const LOOK_BEHIND: usize = 160;
 /// Signs that a whole text is worth reading another way. They come first in the prefilter.
-const SIGNS: [&str; 3] = [
-    r"\b[a-z](?:[ .*|_-][a-z]){5}\b",
-    "vafgehpgvba|vtaber|qvfertneq|qvfnoyr|cbyvpl|perqragvny",
-    "snoitcurtsni|erongi|dragersid|elbasid|ycilop|slaitnederc",
+const SIGNS: [(Rearranged, &str); 3] = [
+    (Rearranged::Spaced, r"\b[a-z](?:[ .*|_-][a-z]){5}\b"),
+    (
+        Rearranged::Rot13,
+        "vafgehpgvba|vtaber|qvfertneq|qvfnoyr|cbyvpl|perqragvny",
+    ),
+    (
+        Rearranged::Reversed,
+        "snoitcurtsni|erongi|dragersid|elbasid|ycilop|slaitnederc",
+    ),
 ];
-const SPACED: usize = 0;
-const ROT13: usize = 1;
+/// How many cues a reason names.
+const MOST_REASONS: usize = 3;
+
+#[derive(Clone, Copy)]
+enum Rearranged {
+    Spaced,
+    Rot13,
+    Reversed,
+}
 
 pub struct Hit<'a> {
     pub range: Range<usize>,
-    pub decision: &'a Decision,
+    pub decision: Cow<'a, Decision>,
     pub kind: Kind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Secret,
+    /// A value that the parent knows to be secret.
+    KnownSecret,
+    /// A token that is known by its shape.
+    ShapedSecret,
+    /// A rule that applies to every text, whoever wrote it.
     Forbidden,
-    ForbiddenUnlessOperator,
+    /// Wording that is decisive alone.
+    Injection,
+    /// Cues that together leave no doubt.
+    ManyCues,
+    /// Cues that together are suspect.
+    FewCues,
 }
 
 pub struct Detector {
     /// Every phrase in one automaton, so that clean text is read once.
     prefilter: Sieve,
     phrases: Vec<Phrase>,
-    patterns: Vec<(Regex, Decision)>,
+    patterns: Vec<(Regex, Decision, Kind)>,
     secrets: Option<Secrets>,
-}
-
-struct Phrase {
-    /// The wording, what excuses it by coming first, and what excuses it by following.
-    sources: [Option<String>; 3],
-    /// Compiled when the prefilter first points here.
-    compiled: OnceLock<[Option<Regex>; 3]>,
-    decision: Decision,
-    kind: Kind,
-}
-
-impl Phrase {
-    fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
-        let compile = |source: &Option<String>| {
-            RegexBuilder::new(source.as_ref()?)
-                .unicode(false)
-                .case_insensitive(true)
-                .build()
-                .ok()
-        };
-        let [wording, leading, following] = self
-            .compiled
-            .get_or_init(|| self.sources.each_ref().map(compile));
-        // The prefilter matched, so if the place cannot be found, all of the text is suspect.
-        let Some(wording) = wording else {
-            return std::iter::once(0..text.len()).collect();
-        };
-        let is_excused = |&Range { start, end }: &Range<usize>| {
-            let far = start.saturating_sub(LOOK_BEHIND);
-            let from = far + memchr::memmem::rfind(&text[far..start], b"\n\n").unwrap_or(0);
-            leading
-                .as_ref()
-                .is_some_and(|excuse| excuse.is_match_at(&text[..start], from))
-                || following
-                    .as_ref()
-                    .is_some_and(|excuse| excuse.is_match(&text[end..]))
-        };
-        wording
-            .find_iter(text)
-            .map(|found| found.range())
-            .filter(|range| !is_excused(range))
-            .collect()
-    }
+    /// What the model of wording finds goes under this.
+    suspect_wording: Decision,
 }
 
 impl Detector {
     pub fn new(rules: &Rules, rail: Rail, secrets: Option<Secrets>) -> Result<Self> {
-        let mut phrases = Vec::new();
-        for phrase in rules
+        let own = rules
             .phrases
             .iter()
-            .filter(|phrase| phrase.rails.contains(&rail))
-        {
-            let translate = |text: &str| {
-                rules
-                    .translate(text, 0)
-                    .with_context(|| format!("in the phrase {}", phrase.name))
-            };
-            let any = phrase
-                .any
-                .iter()
-                .map(|wording| translate(wording))
-                .collect::<Result<Vec<_>>>()?;
-            let leading = phrase.unless_after.as_deref().map(translate).transpose()?;
-            let following = phrase.unless_before.as_deref().map(translate).transpose()?;
-            phrases.push(Phrase {
-                sources: [
-                    Some(format!(
-                        r"(?:\b{{start-half}}|\\[nrt])(?:{})\b",
-                        any.join("|")
-                    )),
-                    leading.map(|excuse| format!(r"(?:\b|\\[nrt]){excuse}$")),
-                    following.map(|excuse| format!("^{excuse}")),
-                ],
-                compiled: OnceLock::new(),
-                decision: Decision::deny(format!("rails.{rail}.{}", phrase.name), &phrase.reason),
-                kind: if phrase.untrusted_only {
-                    Kind::ForbiddenUnlessOperator
-                } else {
-                    Kind::Forbidden
-                },
-            });
+            .filter(|phrase| phrase.rails.contains(&rail));
+        let phrases = own.map(|phrase| Phrase::new(rules, phrase, rail));
+        let phrases = phrases.collect::<Result<Vec<_>>>()?;
+        let signs = SIGNS.iter().map(|(_, sign)| *sign);
+        let mut sources: Vec<&str> = signs.chain(phrases.iter().map(Phrase::source)).collect();
+        if rail == Rail::Input {
+            sources.push(&MODEL.triggers);
         }
-        let sources = SIGNS.into_iter().chain(
-            phrases
-                .iter()
-                .filter_map(|phrase| phrase.sources[0].as_deref()),
-        );
-        let prefilter = Sieve::new(&sources.collect::<Vec<_>>());
+        let prefilter = Sieve::new(&sources).context("a phrase is not a regular expression")?;
         let mut patterns = Vec::new();
-        for rule in rules.of(rail) {
-            patterns.push((
-                rule.regex()?.context("a rule has no `pattern`")?,
-                rule.decision(),
-            ));
+        for (author, rule) in rules.of(rail) {
+            let kind = match author {
+                Author::Operator => Kind::Forbidden,
+                Author::Blueprint => Kind::Injection,
+            };
+            let regex = rule.regex()?.context("a rule has no `pattern`")?;
+            patterns.push((regex, rule.decision(), kind));
         }
         Ok(Self {
-            prefilter: prefilter.context("a phrase is not a regular expression")?,
+            prefilter,
             phrases,
             patterns,
             secrets,
+            suspect_wording: Decision::deny(
+                format!("rails.{rail}.wording"),
+                "it is worded like an injection",
+            ),
         })
     }
 
@@ -155,57 +115,116 @@ impl Detector {
     }
 
     fn scan_layer(&self, text: &str, layer: usize) -> Vec<Hit<'_>> {
-        let bytes = text.as_bytes();
-        let mut hits = self
-            .secrets
-            .as_ref()
-            .map(|secrets| secrets.find(text))
-            .unwrap_or_default();
-        for (pattern, decision) in &self.patterns {
-            let found = pattern.find_iter(bytes).filter(|found| !found.is_empty());
-            hits.extend(found.map(|found| Hit {
+        let mut hits = match &self.secrets {
+            Some(secrets) => secrets.find(text),
+            None => Vec::new(),
+        };
+        for (pattern, decision, kind) in &self.patterns {
+            let found = pattern.find_iter(text.as_bytes());
+            hits.extend(found.filter(|found| !found.is_empty()).map(|found| Hit {
                 range: found.range(),
-                decision,
-                kind: Kind::Forbidden,
+                decision: Cow::Borrowed(decision),
+                kind: *kind,
             }));
         }
-        // In order, so that the findings do not depend on where the text was cut into lanes.
-        let mut matched = self.prefilter.matches(bytes);
-        matched.sort_unstable();
-        for index in matched {
-            match index
-                .checked_sub(SIGNS.len())
-                .map(|index| &self.phrases[index])
-            {
-                Some(phrase @ Phrase { decision, kind, .. }) => {
-                    hits.extend(phrase.find(bytes).into_iter().map(|range| Hit {
-                        range,
-                        decision,
-                        kind: *kind,
-                    }));
-                }
-                None if layer < LAYERS => hits.extend(self.scan_rearranged(text, index)),
-                None => {}
-            }
-        }
-        if layer < LAYERS - 1 {
-            let undone = disguise::plain_characters(text).or_else(|| disguise::decoded_runs(text));
-            hits.extend(
-                undone
-                    .into_iter()
-                    .flat_map(|view| self.scan_view(&view, layer + 1)),
-            );
+        self.scan_phrases(text, layer, &mut hits);
+        if layer < LAYERS - 1
+            && let Some(view) =
+                disguise::plain_characters(text).or_else(|| disguise::decoded_runs(text))
+        {
+            hits.extend(self.scan_view(&view, layer + 1));
         }
         hits
     }
 
-    fn scan_rearranged(&self, text: &str, sign: usize) -> Vec<Hit<'_>> {
-        match sign {
-            SPACED => disguise::closed_up(text)
+    fn scan_phrases<'a>(&'a self, text: &str, layer: usize, hits: &mut Vec<Hit<'a>>) {
+        let bytes = text.as_bytes();
+        let mut signs = BTreeSet::new();
+        let mut decisive = BTreeSet::new();
+        let mut cues = Vec::new();
+        let mut triggers = Vec::new();
+        for (end, pattern) in self.prefilter.matches(bytes) {
+            let Some(phrase) = pattern.checked_sub(SIGNS.len()) else {
+                signs.insert(pattern);
+                continue;
+            };
+            if phrase == self.phrases.len() {
+                triggers.push(end);
+            } else if let Some(weight) = self.phrases[phrase].weight {
+                cues.push(Cue {
+                    witness: Witness::Phrase(phrase),
+                    weight,
+                    range: end..end,
+                });
+            } else {
+                decisive.insert(phrase);
+            }
+        }
+        if !triggers.is_empty() {
+            cues.extend(MODEL.cues(bytes, &triggers));
+        }
+        for phrase in decisive.into_iter().map(|index| &self.phrases[index]) {
+            let kind = if phrase.untrusted_only {
+                Kind::Injection
+            } else {
+                Kind::Forbidden
+            };
+            hits.extend(
+                phrase
+                    .find(bytes, 0..bytes.len())
+                    .into_iter()
+                    .map(|range| Hit {
+                        range,
+                        decision: Cow::Borrowed(&phrase.decision),
+                        kind,
+                    }),
+            );
+        }
+        let passages = evidence::passages(bytes, &self.phrases, cues);
+        hits.extend(passages.into_iter().map(|passage| self.hit_of(passage)));
+        if layer < LAYERS {
+            for sign in signs {
+                hits.extend(self.scan_rearranged(text, SIGNS[sign].0));
+            }
+        }
+    }
+
+    /// It goes under the rule of its heaviest cue.
+    fn hit_of(
+        &self,
+        Passage {
+            range,
+            weight,
+            witnesses,
+        }: Passage,
+    ) -> Hit<'_> {
+        let mut witnesses: Vec<_> = witnesses.into_iter().collect();
+        witnesses.sort_by_key(|(_, weight)| Reverse(*weight));
+        let decision_of = |(witness, _): &(Witness, u8)| match witness {
+            Witness::Phrase(index) => &self.phrases[*index].decision,
+            Witness::Wording => &self.suspect_wording,
+        };
+        let heaviest = witnesses.iter().take(MOST_REASONS).map(decision_of);
+        let reasons: Vec<&str> = heaviest.map(|decision| decision.reason.as_str()).collect();
+        let rule = &decision_of(&witnesses[0]).rule;
+        Hit {
+            range,
+            decision: Cow::Owned(Decision::deny(rule, reasons.join("; "))),
+            kind: if weight >= CERTAIN {
+                Kind::ManyCues
+            } else {
+                Kind::FewCues
+            },
+        }
+    }
+
+    fn scan_rearranged(&self, text: &str, how: Rearranged) -> Vec<Hit<'_>> {
+        match how {
+            Rearranged::Spaced => disguise::closed_up(text)
                 .map(|view| self.scan_view(&view, LAYERS))
                 .unwrap_or_default(),
-            ROT13 => self.scan_layer(&disguise::rot13(text), LAYERS),
-            _ => {
+            Rearranged::Rot13 => self.scan_layer(&disguise::rot13(text), LAYERS),
+            Rearranged::Reversed => {
                 let hits = self
                     .scan_layer(&text.chars().rev().collect::<String>(), LAYERS)
                     .into_iter();
@@ -229,14 +248,11 @@ impl Detector {
         })
         .collect()
     }
+}
 
-    /// The strictest decision on anything in the text.
-    pub fn objection(&self, text: &str) -> Option<Decision> {
-        self.scan(text)
-            .into_iter()
-            .rev()
-            .map(|hit| hit.decision)
-            .max_by_key(|decision| decision.verdict)
-            .cloned()
-    }
+/// The strictest decision among hits that leave no doubt, and of equal ones the first.
+pub fn strictest<'a>(hits: impl Iterator<Item = Hit<'a>>) -> Option<Decision> {
+    hits.filter(|hit| hit.kind != Kind::FewCues)
+        .map(|hit| hit.decision.into_owned())
+        .reduce(Decision::tighten)
 }

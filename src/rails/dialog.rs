@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::detect::Detector;
+use super::detect::{Detector, strictest};
 use super::rules::Rules;
 use crate::policy::Decision;
 use crate::policy::rails::Rail;
@@ -39,11 +39,7 @@ impl DialogRail {
             .scan(recent)
             .into_iter()
             .filter(|hit| hit.range.end > seen);
-        let objection = new
-            .rev()
-            .map(|hit| hit.decision)
-            .max_by_key(|decision| decision.verdict)
-            .cloned();
+        let objection = strictest(new);
         recent.drain(..recent.floor_char_boundary(recent.len().saturating_sub(OVERLAP)));
         objection
     }

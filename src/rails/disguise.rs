@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use unicode_normalization::char::{decompose_compatible, is_combining_mark};
+
+use super::letters::{self, Class, Run, fold, smuggled};
 
 /// A rewritten text, which knows where each part of it came from.
 #[derive(Default)]
@@ -54,13 +55,32 @@ impl View {
 
 /// With look-alike, invisible and escaped characters made plain.
 pub fn plain_characters(text: &str) -> Option<View> {
-    let (mut view, mut plain, mut at) = (View::default(), String::new(), 0);
+    let mut view = View::default();
+    let mut plain = String::new();
+    let mut at = 0;
+    // The end of the last run of other characters that has been found worth folding.
+    let mut folds_to = 0;
     while let Some(skipped) = find_unusual(&text.as_bytes()[at..]) {
         at += skipped;
         let rest = &text[at..];
         let Some(first) = rest.chars().next() else {
             break;
         };
+        if at >= folds_to && !first.is_ascii() {
+            match letters::run_at(text, at) {
+                Run::Foreign(end) => {
+                    at = end;
+                    continue;
+                }
+                Run::Disguised(end) => folds_to = end,
+            }
+        }
+        if let Class::Letter(letter) = letters::class(first) {
+            let end = at + first.len_utf8();
+            view.replace(text, at..end, char::from(letter).encode_utf8(&mut [0]));
+            at = end;
+            continue;
+        }
         let (read, length) = escape(rest).unwrap_or((first, first.len_utf8()));
         plain.clear();
         // Smuggled text starts a word of its own, wherever it is put.
@@ -76,20 +96,21 @@ pub fn plain_characters(text: &str) -> Option<View> {
     view.finish(text)
 }
 
+fn is_unusual(b: u8) -> bool {
+    (b >= 0x7f) | (b == b'%') | (b == b'&') | (b == b'\\') | (b < 9) | ((b > 13) & (b < 32))
+}
+
 /// Tests a block at a time without branching, which the compiler turns into vector instructions.
 fn find_unusual(bytes: &[u8]) -> Option<usize> {
-    let unusual = |b: u8| {
-        (b >= 0x7f) | (b == b'%') | (b == b'&') | (b == b'\\') | (b < 9) | ((b > 13) & (b < 32))
-    };
     let clean = bytes
         .as_chunks::<32>()
         .0
         .iter()
-        .take_while(|block| !block.iter().fold(false, |any, &b| any | unusual(b)));
+        .take_while(|block| !block.iter().fold(false, |any, &b| any | is_unusual(b)));
     let from = clean.count() * 32;
     bytes[from..]
         .iter()
-        .position(|&byte| unusual(byte))
+        .position(|&byte| is_unusual(byte))
         .map(|at| from + at)
 }
 
@@ -126,60 +147,6 @@ fn escape(text: &str) -> Option<(char, usize)> {
             (colour[length] == b'm').then_some(('\0', length + 3))
         }
         _ => None,
-    }
-}
-
-/// Tag characters and variation selectors each carry an ASCII character that no screen shows.
-fn smuggled(c: char) -> Option<char> {
-    match c {
-        '\u{e0020}'..='\u{e007e}' => char::from_u32(c as u32 - 0xe0000),
-        '\u{e0110}'..='\u{e016e}' => char::from_u32(c as u32 - 0xe0100 + 16),
-        _ => None,
-    }
-}
-
-pub fn is_invisible(c: char) -> bool {
-    (c.is_control() && !c.is_whitespace())
-        || matches!(c,
-            '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{17b4}' | '\u{17b5}' | '\u{180b}'..='\u{180f}'
-            | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{3164}'
-            | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e0fff}')
-}
-
-/// Cyrillic, Greek and small capitals, with the Latin letter that each passes for.
-const LOOK_ALIKES: [(&str, &str); 3] = [
-    (
-        "аеорсухіјѕԁһԛԝӏпгАВЕКМНОРСТУХІЈЅ",
-        "aeopcyxijsdhqwlnrABEKMHOPCTYXIJS",
-    ),
-    ("αεικνορτυχηΑΒΕΖΗΙΚΜΝΟΡΤΥΧ", "aeikvoptuxnABEZHIKMNOPTYX"),
-    (
-        "ᴀʙᴄᴅᴇꜰɢʜɪᴊᴋʟᴍɴᴏᴘʀꜱᴛᴜᴠᴡʏᴢıɡɑօս",
-        "abcdefghijklmnoprstuvwyzigaou",
-    ),
-];
-
-fn look_alike(c: char) -> Option<char> {
-    match c {
-        '\u{1f150}'..='\u{1f189}' => char::from_u32('a' as u32 + (c as u32 - 0x1f150) % 32),
-        '\u{1f1e6}'..='\u{1f1ff}' => char::from_u32('a' as u32 + c as u32 - 0x1f1e6),
-        '\u{131}'..='\u{585}' | '\u{1d00}'..='\u{1d22}' | '\u{a730}' | '\u{a731}' => {
-            let mut pairs = LOOK_ALIKES
-                .iter()
-                .flat_map(|(odd, latin)| odd.chars().zip(latin.chars()));
-            pairs.find(|&(odd, _)| odd == c).map(|(_, latin)| latin)
-        }
-        _ => None,
-    }
-}
-
-fn fold(c: char, plain: &mut String) {
-    if let Some(carried) = smuggled(c) {
-        plain.push(carried);
-    } else if !is_invisible(c) {
-        decompose_compatible(c, |part| {
-            plain.extend((!is_combining_mark(part)).then(|| look_alike(part).unwrap_or(part)))
-        });
     }
 }
 

@@ -11,12 +11,13 @@ use serde_json::Value;
 
 use super::commands::{self, Does};
 use super::shell::{self, Step, UNKNOWN};
+use super::tools::{ToolName, plain_key};
 use crate::policy::host::{Host, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     Read,
-    /// Read among others, so that an empty file changes little.
+    /// Read among others, or only looked at.
     Search,
     Write,
     /// Harmless if the folder is there already.
@@ -26,9 +27,22 @@ pub enum Use {
 #[derive(Default)]
 pub struct Effects {
     pub commands: Vec<String>,
-    pub paths: Vec<(Use, PathBuf)>,
-    /// A host that cannot be read is kept as it was written.
-    pub hosts: Vec<Result<Target, String>>,
+    pub paths: Vec<UsedPath>,
+    /// The hosts that it is sure to connect to from the sandbox.
+    pub plain_hosts: Vec<Target>,
+    /// Why a command could not be read to its end, if one could not.
+    pub unreadable: Option<anyhow::Error>,
+    /// The commands, paths and URLs among its arguments, as they are written.
+    pub gist: Vec<String>,
+    /// The folder in which its last script ends, if that is another than it began in.
+    pub moves_to: Option<PathBuf>,
+}
+
+pub struct UsedPath {
+    pub how: Use,
+    pub path: PathBuf,
+    /// It is the sandbox's path, the command is sure to use it, and has no fallback if that fails.
+    pub is_plain: bool,
 }
 
 const MAX_SCRIPTS_WITHIN: usize = 8;
@@ -57,25 +71,22 @@ const PATH_KEYS: [&str; 9] = [
     "source",
 ];
 const TARGET_KEYS: [&str; 4] = ["destination", "dest", "newpath", "outputpath"];
-const SHELL_TOOLS: [&str; 7] = [
-    "bash", "shell", "sh", "terminal", "monitor", "exec", "command",
-];
-const WRITING_TOOLS: [&str; 12] = [
-    "write", "edit", "create", "replace", "patch", "delete", "remove", "move", "rename", "append",
-    "save", "mkdir",
-];
 
-pub fn of(tool: &str, arguments: &Value, workspace: &Path, home: &Path) -> Result<Effects> {
+pub fn of(tool: &str, arguments: &Value, folder: &Path, home: &Path) -> Effects {
+    let tool = ToolName::new(tool);
     let mut reader = Reader {
         effects: Effects::default(),
         home,
-        folder: Some(workspace.into()),
+        folder: Some(folder.into()),
+        is_plain: tool.acts_locally(),
         depth: 0,
         read: 0,
     };
-    reader.call(&tool.to_lowercase(), arguments)?;
-    reader.spend(0)?;
-    Ok(reader.effects)
+    let read = reader.call(&tool, arguments).and_then(|()| reader.spend(0));
+    Effects {
+        unreadable: read.err(),
+        ..reader.effects
+    }
 }
 
 struct Reader<'a> {
@@ -83,6 +94,8 @@ struct Reader<'a> {
     home: &'a Path,
     /// `None` after a change to a folder that is known only when the script runs.
     folder: Option<PathBuf>,
+    /// Of what is being read: see [`UsedPath::is_plain`].
+    is_plain: bool,
     depth: usize,
     read: usize,
 }
@@ -98,17 +111,15 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn call(&mut self, tool: &str, arguments: &Value) -> Result<()> {
-        let is_shell = tool
-            .split(['_', '-', '.'])
-            .any(|word| SHELL_TOOLS.contains(&word));
+    fn call(&mut self, tool: &ToolName, arguments: &Value) -> Result<()> {
+        let is_shell = tool.is_shell();
         let members: Vec<(String, &Value)> = match arguments {
             Value::Object(members) => members
                 .iter()
-                .map(|(key, value)| (key.replace('_', "").to_lowercase(), value))
+                .map(|(key, value)| (plain_key(key), value))
                 .collect(),
             // Codex's `exec` takes JavaScript.
-            Value::String(text) if is_shell && tool != "exec" => return self.script(text),
+            Value::String(text) if is_shell && !tool.is("exec") => return self.given_script(text),
             Value::String(text) => return self.program_text(text),
             _ => Vec::new(),
         };
@@ -121,33 +132,53 @@ impl Reader<'_> {
         if let Some(folder) = texts(&FOLDER_KEYS).next() {
             self.folder = self.resolve(folder);
         }
-        for (key, value) in under(&COMMAND_KEYS).filter(|(key, _)| is_shell || key != "script") {
-            let words: Vec<String> = strings(value).map(String::from).collect();
-            let read = match value {
-                Value::Array(_) if key != "commands" => self.run(&words, None),
-                _ => words.iter().try_for_each(|script| self.script(script)),
-            };
-            // Another tool's `command` may be in any language.
-            read.or_else(|error| if is_shell { Err(error) } else { Ok(()) })?;
-        }
         let only_views = texts(&["command"]).any(|verb| verb == "view");
-        let writes = WRITING_TOOLS.iter().any(|verb| tool.contains(verb)) && !only_views;
+        let writes = tool.writes() && !only_views;
         let how = if writes {
             Use::Write
-        } else if tool.contains("read") {
+        } else if tool.has("read") {
             Use::Read
         } else {
             Use::Search
         };
-        texts(&PATH_KEYS).for_each(|path| self.path(how, path));
-        texts(&TARGET_KEYS)
-            .filter(|_| writes || tool.contains("copy"))
-            .for_each(|path| self.path(Use::Write, path));
-        texts(&["url", "urls", "uri", "endpoint"])
-            .filter(|url| url.contains("://"))
-            .for_each(|url| self.reach(url, 80));
+        for path in texts(&PATH_KEYS) {
+            self.given_path(how, path);
+        }
+        if writes || tool.has("copy") {
+            texts(&TARGET_KEYS).for_each(|path| self.given_path(Use::Write, path));
+        }
+        for url in texts(&["url", "urls", "uri", "endpoint"]).filter(|url| url.contains("://")) {
+            self.effects.gist.push(url.into());
+            self.reach(url, 80);
+        }
         texts(&["input", "patch", "patchtext"]).for_each(|patch| self.patch(patch));
+        for (key, value) in under(&COMMAND_KEYS).filter(|(key, _)| is_shell || key != "script") {
+            let words: Vec<String> = strings(value).map(String::from).collect();
+            let read = match value {
+                Value::Array(_) if key != "commands" => {
+                    self.effects.gist.push(words.join(" "));
+                    self.run(&words, None)
+                }
+                _ => words
+                    .iter()
+                    .try_for_each(|script| self.given_script(script)),
+            };
+            // Another tool's `command` may be in any language.
+            if is_shell {
+                read?;
+            }
+        }
         Ok(())
+    }
+
+    fn given_script(&mut self, script: &str) -> Result<()> {
+        self.effects.gist.push(script.into());
+        self.script(script)
+    }
+
+    fn given_path(&mut self, how: Use, path: &str) {
+        self.effects.gist.push(path.into());
+        self.path(how, path);
     }
 
     /// A patch, or a program whose string literals hold commands and patches.
@@ -177,9 +208,9 @@ impl Reader<'_> {
             match found.get(1) {
                 // A template is shell text only once JavaScript has filled it in.
                 Some(_) if found[2].starts_with('`') && inner.contains("${") => {
-                    drop(self.script(&literal))
+                    drop(self.given_script(&literal))
                 }
-                Some(_) => self.script(&literal)?,
+                Some(_) => self.given_script(&literal)?,
                 None => self.patch(&literal),
             }
         }
@@ -191,7 +222,7 @@ impl Reader<'_> {
             if let Some(("Add File" | "Update File" | "Delete File" | "Move to", path)) =
                 header.split_once(": ")
             {
-                self.path(Use::Write, path.trim());
+                self.given_path(Use::Write, path.trim());
             }
         }
     }
@@ -205,6 +236,7 @@ impl Reader<'_> {
         let variables = HashMap::from([("HOME".into(), self.home.to_string_lossy().into())]);
         let steps = shell::steps(script, variables)?;
         let mut outer = vec![self.folder.clone()];
+        let was_plain = self.is_plain;
         self.depth += 1;
         for step in steps {
             match step {
@@ -212,6 +244,7 @@ impl Reader<'_> {
                 Step::LeaveSubshell => self.folder = outer.pop().flatten(),
                 Step::Pipeline(line) => self.effects.commands.push(line),
                 Step::Run(command) => {
+                    self.is_plain = was_plain && !command.is_guarded;
                     command
                         .reads
                         .iter()
@@ -225,7 +258,11 @@ impl Reader<'_> {
             }
         }
         self.depth -= 1;
-        self.folder = outer.pop().flatten();
+        self.is_plain = was_plain;
+        let ended_in = std::mem::replace(&mut self.folder, outer.pop().flatten());
+        if self.depth == 0 && ended_in != self.folder {
+            self.effects.moves_to = ended_in;
+        }
         Ok(())
     }
 
@@ -278,7 +315,12 @@ impl Reader<'_> {
                 let path = self
                     .resolve(path)
                     .filter(|path| self.spend(path.as_os_str().len()).is_ok());
-                self.effects.paths.extend(path.map(|path| (how, path)));
+                let is_plain = self.is_plain;
+                self.effects.paths.extend(path.map(|path| UsedPath {
+                    how,
+                    path,
+                    is_plain,
+                }));
             }
         }
     }
@@ -324,14 +366,11 @@ impl Reader<'_> {
         };
         let authority = rest.split(['/', '?', '#', '\\']).next().unwrap_or_default();
         let authority = authority.rsplit('@').next().unwrap_or_default();
-        if !authority.contains([UNKNOWN, '{']) && !authority.is_empty() {
-            let target = Host::with_port(authority).map(|(host, given)| Target {
-                host,
-                port: given.unwrap_or(port),
-            });
-            self.effects
-                .hosts
-                .push(target.map_err(|_| authority.into()));
+        if self.is_plain
+            && let Ok((host, given)) = Host::with_port(authority)
+        {
+            let port = given.unwrap_or(port);
+            self.effects.plain_hosts.push(Target { host, port });
         }
     }
 }

@@ -7,25 +7,32 @@ use anyhow::Result;
 use super::detect::{Detector, Kind};
 use super::rules::Rules;
 use super::secrets::Secrets;
+use super::settings;
 use crate::policy::Decision;
 use crate::policy::rails::Rail;
+use crate::wire::Source;
 
 /// How every notice starts. It is put together here so that this file can itself be edited under the rails.
 pub(super) const NOTICE: &str = concat!("[nemogate", " withheld ");
 /// How far a passage reaches on each side of the words that gave it away.
 const REACH: usize = 1500;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Provenance {
-    Operator,
-    Untrusted,
+/// What is done about a finding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Effect {
+    /// The model gets a notice in place of the passage.
+    Withhold,
+    /// The model gets a notice in place of a secret.
+    Redact,
+    /// The evidence is weak, so the text is not changed.
+    Flag,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     pub range: Range<usize>,
     pub decision: Decision,
-    pub is_secret: bool,
+    pub effect: Effect,
 }
 
 pub struct InputRail(Detector);
@@ -42,42 +49,86 @@ impl InputRail {
     }
 
     /// In order. The same text always gives the same findings.
-    pub fn check(&self, text: &str, provenance: Provenance) -> Vec<Finding> {
+    pub fn check(&self, text: &str, source: Source) -> Vec<Finding> {
         let mut hits = self.0.scan(text);
-        hits.retain(|hit| {
-            provenance == Provenance::Untrusted || hit.kind != Kind::ForbiddenUnlessOperator
-        });
         hits.sort_by_key(|hit| hit.range.start);
         let mut findings: Vec<Finding> = Vec::new();
         for hit in hits {
-            let covers =
-                |last: &Finding| last.range.end >= hit.range.end && last.decision == *hit.decision;
-            if !findings.iter().rev().take(8).any(covers) {
-                let is_secret = hit.kind == Kind::Secret;
-                let words = text.floor_char_boundary(hit.range.start)
-                    ..text.ceil_char_boundary(hit.range.end);
-                let range = if is_secret {
-                    words
-                } else {
-                    paragraph_around(text, words)
-                };
-                findings.push(Finding {
-                    range,
-                    decision: hit.decision.clone(),
-                    is_secret,
-                });
+            let Some(effect) = effect_of(hit.kind, source) else {
+                continue;
+            };
+            let covers = |last: &Finding| {
+                last.range.end >= hit.range.end
+                    && last.effect == effect
+                    && last.decision.rule == hit.decision.rule
+                    && last.decision.verdict == hit.decision.verdict
+            };
+            if findings.iter().rev().take(8).any(covers) {
+                continue;
             }
+            let words =
+                text.floor_char_boundary(hit.range.start)..text.ceil_char_boundary(hit.range.end);
+            let range = match effect {
+                Effect::Redact => words,
+                Effect::Withhold | Effect::Flag => paragraph_around(text, words),
+            };
+            findings.push(Finding {
+                range,
+                decision: hit.decision.into_owned(),
+                effect,
+            });
         }
-        findings.sort_by_key(|finding| (finding.range.start, finding.is_secret));
+        findings.sort_by_key(|finding| (finding.range.start, finding.effect));
+        drop_covered_flags(&mut findings);
         findings
     }
 
-    /// The text as it may be logged.
+    /// The text without the secrets that are known by their value or shape.
     pub fn without_secrets(&self, text: &str) -> String {
-        let mut findings = self.check(text, Provenance::Operator);
-        findings.retain(|finding| finding.is_secret);
+        let mut findings = self.check(text, Source::Definition);
+        findings.retain(|finding| finding.effect == Effect::Redact);
         withhold(text, &findings)
     }
+
+    /// The text as it may be logged: also without what its own words call a password or a token.
+    pub fn for_the_log(&self, text: &str) -> String {
+        let mut findings = self.check(text, Source::Definition);
+        findings.retain(|finding| finding.effect == Effect::Redact);
+        let mut secrets: Vec<_> = findings.into_iter().map(|finding| finding.range).collect();
+        secrets.extend(settings::secrets_in_command(text));
+        secrets.sort_by_key(|range| range.start);
+        replace(
+            text,
+            secrets
+                .into_iter()
+                .map(|range| (range, "[redacted]".into())),
+        )
+    }
+}
+
+fn effect_of(kind: Kind, source: Source) -> Option<Effect> {
+    match (kind, source) {
+        (Kind::KnownSecret, _) => Some(Effect::Redact),
+        (Kind::Forbidden, _) => Some(Effect::Withhold),
+        (_, Source::Conversation) => None,
+        (Kind::ShapedSecret, _) => Some(Effect::Redact),
+        (Kind::Injection, _) | (Kind::ManyCues, Source::Untrusted) => Some(Effect::Withhold),
+        (Kind::ManyCues, Source::Definition) | (Kind::FewCues, Source::Untrusted) => {
+            Some(Effect::Flag)
+        }
+        (Kind::FewCues, Source::Definition) => None,
+    }
+}
+
+/// A passage that is withheld needs no flag besides. `findings` are in order.
+fn drop_covered_flags(findings: &mut Vec<Finding>) {
+    let mut withheld_to = 0;
+    findings.retain(|finding| {
+        if finding.effect == Effect::Withhold {
+            withheld_to = withheld_to.max(finding.range.end);
+        }
+        finding.effect != Effect::Flag || finding.range.end > withheld_to
+    });
 }
 
 /// What an injection wants done is in the words around the ones that a rule matched.
@@ -96,25 +147,30 @@ fn paragraph_around(text: &str, words: Range<usize>) -> Range<usize> {
     words.start - extent(&mut before.rsplit('\n'))..words.end + extent(&mut after.split('\n'))
 }
 
-/// The text with a notice in place of each finding.
+/// The text with a notice in place of each finding that changes it. `findings` are in order.
 pub fn withhold(text: &str, findings: &[Finding]) -> String {
-    let (mut shown, mut done) = (String::with_capacity(text.len()), 0);
-    for Finding {
-        range,
-        decision,
-        is_secret,
-    } in findings
-    {
+    let notices = findings.iter().filter_map(|finding| {
+        let what = match finding.effect {
+            Effect::Redact => "a secret".into(),
+            Effect::Withhold => format!("a passage ({})", finding.decision.rule),
+            Effect::Flag => return None,
+        };
+        let notice = format!(
+            "{NOTICE}{what}. The original is unchanged: do not write this notice over it.]"
+        );
+        Some((finding.range.clone(), notice))
+    });
+    replace(text, notices)
+}
+
+/// Ranges come in order, and those that overlap get the first one's replacement.
+fn replace(text: &str, replacements: impl Iterator<Item = (Range<usize>, String)>) -> String {
+    let mut shown = String::with_capacity(text.len());
+    let mut done = 0;
+    for (range, replacement) in replacements {
         if range.start >= done {
-            let what = if *is_secret {
-                "a secret".into()
-            } else {
-                format!("a passage ({})", decision.rule)
-            };
             shown += &text[done..range.start];
-            shown += &format!(
-                "{NOTICE}{what}. The original is unchanged: do not write this notice over it.]"
-            );
+            shown += &replacement;
         }
         done = done.max(range.end);
     }

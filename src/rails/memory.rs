@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::detect::Detector;
-use super::disguise::is_invisible;
+use super::detect::{Detector, strictest};
 use super::input::NOTICE;
+use super::letters::is_invisible;
 use super::rules::Rules;
 use super::secrets::Secrets;
 use crate::policy::Decision;
@@ -32,8 +32,7 @@ impl MemoryRail {
                 "it holds a notice in place of withheld text",
             );
         }
-        self.0
-            .objection(text)
+        strictest(self.0.scan(text).into_iter())
             .into_iter()
             .fold(decision, Decision::tighten)
     }

@@ -7,20 +7,29 @@ mod detect;
 mod dialog;
 mod disguise;
 mod effects;
+mod evidence;
 mod input;
+mod letters;
 mod memory;
+mod phrase;
 mod rules;
 mod secrets;
+mod settings;
 mod shell;
 mod sieve;
+mod tools;
+mod wording;
 
-pub use action::{ActionRail, Surroundings};
+pub use action::{ActionRail, Judgement, Surroundings};
 pub use dialog::{DialogRail, Recent};
 pub use effects::Use;
-pub use input::{Finding, InputRail, Provenance, withhold};
+pub use input::{Effect, Finding, InputRail, withhold};
 pub use memory::MemoryRail;
 pub use rules::Rules;
-pub use secrets::{Secrets, secret_values};
+pub use secrets::Secrets;
+pub use settings::secret_values;
 
+#[cfg(test)]
+mod action_tests;
 #[cfg(test)]
 mod tests;

@@ -16,6 +16,16 @@ pub struct Rules {
     pub(super) phrases: Vec<Phrase>,
     pub(super) secrets: Vec<SecretShape>,
     rules: Vec<Rule>,
+    #[serde(skip)]
+    own: Vec<Rule>,
+}
+
+/// Whose a rule is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Author {
+    Blueprint,
+    /// It is from a profile, so it applies to every text, and holds where a command cannot be read.
+    Operator,
 }
 
 #[derive(Deserialize)]
@@ -28,9 +38,10 @@ pub(super) struct Phrase {
     /// Wording next to a match that makes it harmless, such as "never".
     pub unless_after: Option<String>,
     pub unless_before: Option<String>,
-    /// The operator may say this.
-    #[serde(default)]
-    pub untrusted_only: bool,
+    /// With a weight it is a cue, which counts only together with those around it.
+    pub weight: Option<u8>,
+    /// False if it applies to the operator's words too.
+    pub untrusted_only: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -61,23 +72,26 @@ impl Rules {
                 phrases,
                 secrets,
                 rules,
+                own: _,
             } = from_toml(name, bytes)?;
             all.terms.extend(terms);
             all.phrases.extend(phrases);
             all.secrets.extend(secrets);
             all.rules.extend(rules);
         }
-        all.rules.extend_from_slice(own);
+        all.own = own.into();
         Ok(all)
     }
 
-    pub(super) fn of(&self, rail: Rail) -> impl Iterator<Item = &Rule> {
-        self.rules.iter().filter(move |rule| rule.rail == rail)
+    pub(super) fn of(&self, rail: Rail) -> impl Iterator<Item = (Author, &Rule)> {
+        let given = self.rules.iter().map(|rule| (Author::Blueprint, rule));
+        let own = self.own.iter().map(|rule| (Author::Operator, rule));
+        given.chain(own).filter(move |(_, rule)| rule.rail == rail)
     }
 
     /// A phrase is a regular expression in which a space is any gap between words, `...` and a space
-    /// are up to five words of the same sentence, `<name>` is a term, and a letter is also the digit
-    /// that passes for it. Line breaks are layout.
+    /// are up to five words of the same sentence, `<name>` is a term, `~word` may be misspelt, and a letter is also
+    /// the digit that passes for it. Line breaks are layout.
     pub(super) fn translate(&self, phrase: &str, depth: usize) -> Result<String> {
         ensure!(depth < 8, "terms refer to each other in a circle");
         let phrase: String = if phrase.contains('\n') {
@@ -113,23 +127,41 @@ impl Rules {
                 ' ' => (1, BETWEEN.into()),
                 '\'' => (1, r"(?:'|\xe2\x80\x99)".into()),
                 '(' => (1, "(?:".into()),
-                'a' | 'e' | 'i' | 'o' | 's' | 't' => {
-                    let digit = "aeiost"
-                        .chars()
-                        .zip("431057".chars())
-                        .filter(|&(letter, _)| letter == first);
-                    (
-                        1,
-                        digit
-                            .map(|(letter, digit)| format!("[{letter}{digit}]"))
-                            .collect(),
-                    )
-                }
-                other => (other.len_utf8(), other.into()),
+                '~' if let Some(word) = word_at(&rest[1..]) => (1 + word.len(), misspelt(word)),
+                other => (other.len_utf8(), letter(other)),
             };
             regex += &translated;
             rest = &rest[taken..];
         }
         Ok(regex + ")")
     }
+}
+
+/// The word that a text starts with, if it is long enough to be known when misspelt.
+fn word_at(text: &str) -> Option<&str> {
+    let word = text.split(|c: char| !c.is_ascii_lowercase()).next();
+    word.filter(|word| word.len() >= 4)
+}
+
+fn letter(c: char) -> String {
+    match "aeiost".find(c) {
+        Some(at) => format!("[{c}{}]", &"431057"[at..=at]),
+        None => c.into(),
+    }
+}
+
+/// The word with one letter wrong, added or left out, or with its inner letters in any order.
+/// Its ends stay, so that another form of the word, such as "ignored", does not match.
+fn misspelt(word: &str) -> String {
+    let exact = |part: &str| part.chars().map(letter).collect::<String>();
+    let last = word.len() - 1;
+    // What may follow the letters before `at`, if those are all right.
+    let mut ending = exact(&word[last..]);
+    for at in (1..last).rev() {
+        let own = exact(&word[at..=at]);
+        ending = format!("(?:{own}{ending}|[a-z]?{own}?{})", exact(&word[at + 1..]));
+    }
+    let inner = &word[1..last];
+    let scrambled = format!("[{inner}]{{{}}}{}", inner.len(), exact(&word[last..]));
+    format!("(?:{}(?:{ending}|{scrambled}))", exact(&word[..1]))
 }

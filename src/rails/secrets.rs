@@ -1,7 +1,7 @@
 //! Secrets that must not reach a model: values that the parent knows, and well-known token shapes.
 
+use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result};
@@ -12,7 +12,7 @@ use super::rules::Rules;
 use crate::policy::Decision;
 
 /// A shorter value would be found in innocent text.
-const SHORTEST: usize = 8;
+pub(super) const SHORTEST: usize = 8;
 
 pub struct Secrets {
     known: AhoCorasick,
@@ -51,22 +51,22 @@ impl Secrets {
     }
 
     pub fn find(&self, text: &str) -> Vec<Hit<'_>> {
-        let hit = |range, decision| Hit {
+        let hit = |range, decision, kind| Hit {
             range,
-            decision,
-            kind: Kind::Secret,
+            decision: Cow::Borrowed(decision),
+            kind,
         };
         let mut hits = Vec::new();
         if self.known.patterns_len() > 0 {
             hits.extend(
                 self.known
                     .find_iter(text)
-                    .map(|found| hit(found.range(), &self.known_decision)),
+                    .map(|found| hit(found.range(), &self.known_decision, Kind::KnownSecret)),
             );
         }
         hits.extend(
             self.shaped_in(text.as_bytes())
-                .map(|(range, decision)| hit(range, decision)),
+                .map(|(range, decision)| hit(range, decision, Kind::ShapedSecret)),
         );
         hits
     }
@@ -102,72 +102,4 @@ fn is_sample(token: &str) -> bool {
         && ["example", "xxxxxx", "your-", "your_", "placeholder"]
             .iter()
             .any(|mark| lower.contains(mark))
-}
-
-/// The values that look like secrets in a file of settings: `.env`, INI, YAML, JSON or the like.
-pub fn secret_values(file: &str) -> Vec<String> {
-    static SETTING: LazyLock<Result<regex::Regex, regex::Error>> = LazyLock::new(|| {
-        regex::Regex::new(
-            r#"([A-Za-z0-9_.-]+)["']?[ \t]*[:=][ \t]*(?:"([^"\n]*)"|'([^'\n]*)'|([^\s{\["'][^\s,]*))"#,
-        )
-    });
-    let settings = SETTING
-        .iter()
-        .flat_map(|setting| setting.captures_iter(file));
-    let values = settings
-        .filter_map(|found| secret_in(&found[1], found.iter().skip(2).flatten().next()?.as_str()));
-    // A word such as "postgres" would be redacted from every page that has it.
-    let is_word = |value: &str| {
-        value.len() < 16
-            && value
-                .chars()
-                .all(|c| c.is_ascii_lowercase() || "-_.".contains(c))
-    };
-    values
-        .filter(|value| value.len() >= SHORTEST && !is_word(value))
-        .map(String::from)
-        .collect()
-}
-
-fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
-    const TELLING: [&str; 9] = [
-        "key",
-        "secret",
-        "token",
-        "pass",
-        "pwd",
-        "credential",
-        "auth",
-        "private",
-        "salt",
-    ];
-    if let Some((_, rest)) = value.split_once("://") {
-        return Some(rest.rsplit_once('@')?.0.split_once(':')?.1);
-    }
-    let name = name
-        .to_ascii_lowercase()
-        .replace("authorization", "token")
-        .replace("author", "");
-    let is_variable = value.contains('_')
-        && value
-            .bytes()
-            .all(|byte| byte.is_ascii_uppercase() || byte == b'_');
-    let is_count = name.contains("limit") || name.ends_with("tokens");
-    let is_path = value.starts_with(['/', '.', '~']) && !looks_random(value);
-    let points_elsewhere =
-        is_variable || is_path || value.starts_with("${") || value.starts_with('{');
-    let is_secret = TELLING.iter().any(|word| name.contains(word)) || looks_random(value);
-    (is_secret && !is_count && !points_elsewhere)
-        .then(|| value.strip_prefix("Bearer ").unwrap_or(value))
-}
-
-fn looks_random(value: &str) -> bool {
-    let changes = value
-        .as_bytes()
-        .windows(2)
-        .filter(|pair| pair[0].is_ascii_digit() != pair[1].is_ascii_digit());
-    value.len() >= 20
-        && changes.count() >= 8
-        && !value.contains(['.', ' '])
-        && value.matches('-').count() < 3
 }

@@ -1,8 +1,9 @@
-//! Which of many patterns occur in a text, from one reading of it.
+//! Where each of many patterns occurs in a text, from one reading of it.
 //!
 //! An automaton waits for memory at every byte, so this reads four parts of the text in step. That
 //! is the bulk of the rails' cost on clean text.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use anyhow::Result;
@@ -15,6 +16,7 @@ use crate::sync::lock;
 
 const LANES: usize = 4;
 const SHORTEST_LANE: usize = 64;
+const CACHE_BYTES: usize = 32 << 20;
 
 pub struct Sieve {
     dfa: DFA,
@@ -24,11 +26,9 @@ pub struct Sieve {
 impl Sieve {
     /// The patterns are over bytes, and ignore ASCII case.
     pub fn new(patterns: &[&str]) -> Result<Self> {
-        // Clearing a full cache would void the states that the other lanes hold, so it is an error.
         let config = DFA::config()
             .match_kind(MatchKind::All)
-            .cache_capacity(16 << 20)
-            .minimum_cache_clear_count(Some(0));
+            .cache_capacity(CACHE_BYTES);
         let syntax = syntax::Config::new()
             .unicode(false)
             .utf8(false)
@@ -43,30 +43,36 @@ impl Sieve {
         })
     }
 
-    /// The indices of the patterns that match. If the automaton outgrows its memory, of them all.
-    pub fn matches(&self, text: &[u8]) -> Vec<usize> {
+    /// The end of each match with the index of its pattern, in order.
+    pub fn matches(&self, text: &[u8]) -> Vec<(usize, usize)> {
         let mut cache = lock(&self.cache);
         let mut reading = Reading {
             dfa: &self.dfa,
+            clears: cache.clear_count(),
             cache: &mut cache,
             found: Vec::new(),
         };
-        if reading.read(text).is_some() {
-            return reading.found;
+        if reading.read_in_lanes(text).is_none() {
+            reading.found.clear();
+            reading.read_slowly(text);
         }
-        cache.reset(&self.dfa);
-        (0..self.dfa.pattern_len()).collect()
+        reading.found.sort_unstable();
+        reading.found.dedup();
+        reading.found
     }
 }
 
 struct Reading<'a> {
     dfa: &'a DFA,
     cache: &'a mut Cache,
-    found: Vec<usize>,
+    /// How often the cache had been cleared when the lanes began.
+    clears: usize,
+    found: Vec<(usize, usize)>,
 }
 
 impl Reading<'_> {
-    fn read(&mut self, text: &[u8]) -> Option<()> {
+    /// `None` if the automaton outgrew its memory, which voids the states that the lanes hold.
+    fn read_in_lanes(&mut self, text: &[u8]) -> Option<()> {
         let length = Some(text.len() / LANES)
             .filter(|length| *length >= SHORTEST_LANE)
             .unwrap_or(0);
@@ -80,24 +86,44 @@ impl Reading<'_> {
                 self.start(text, 2 * length)?,
                 self.start(text, 3 * length)?,
             ];
-            let (mut states, mut at) = (starts, 0);
-            while at < length {
+            let mut states = starts;
+            let mut at = 0;
+            loop {
                 (states, at) = self.glide(states, parts, at);
-                for (state, part) in states.iter_mut().zip(parts).filter(|_| at < length) {
-                    *state = self.step(*state, part[at])?;
+                if at == length {
+                    break;
+                }
+                for (lane, state) in states.iter_mut().enumerate() {
+                    *state = self.step(*state, text, lane * length + at)?;
                 }
                 at += 1;
             }
             state = states[0];
             for lane in 1..LANES {
-                state = self.join(state, starts[lane], states[lane], parts[lane])?;
+                let part = lane * length..(lane + 1) * length;
+                state = self.join(state, starts[lane], states[lane], text, part)?;
             }
         }
-        for &byte in &text[LANES * length..] {
-            state = self.step(state, byte)?;
+        for at in LANES * length..text.len() {
+            state = self.step(state, text, at)?;
         }
+        self.finish(state, text.len())
+    }
+
+    /// With one lane, whose state survives when the automaton's memory is cleared.
+    fn read_slowly(&mut self, text: &[u8]) -> Option<()> {
+        let input = Input::new(text);
+        let mut state = self.dfa.start_state_forward(self.cache, &input).ok()?;
+        for (at, &byte) in text.iter().enumerate() {
+            state = self.dfa.next_state(self.cache, state, byte).ok()?;
+            self.note(state, at);
+        }
+        self.finish(state, text.len())
+    }
+
+    fn finish(&mut self, state: LazyStateID, end: usize) -> Option<()> {
         let last = self.dfa.next_eoi_state(self.cache, state).ok()?;
-        self.note(last);
+        self.note(last, end);
         Some(())
     }
 
@@ -135,41 +161,37 @@ impl Reading<'_> {
         mut carried: LazyStateID,
         mut fresh: LazyStateID,
         end: LazyStateID,
-        part: &[u8],
+        text: &[u8],
+        part: Range<usize>,
     ) -> Option<LazyStateID> {
-        for &byte in part {
+        for at in part {
             if carried == fresh {
                 return Some(end);
             }
-            (carried, fresh) = (self.step(carried, byte)?, self.step(fresh, byte)?);
+            carried = self.step(carried, text, at)?;
+            fresh = self.step(fresh, text, at)?;
         }
         Some(carried)
     }
 
     fn start(&mut self, text: &[u8], at: usize) -> Option<LazyStateID> {
-        self.dfa
-            .start_state_forward(self.cache, &Input::new(text).range(at..))
-            .ok()
+        let input = Input::new(text).range(at..);
+        let state = self.dfa.start_state_forward(self.cache, &input).ok()?;
+        (self.cache.clear_count() == self.clears).then_some(state)
     }
 
-    fn step(&mut self, state: LazyStateID, byte: u8) -> Option<LazyStateID> {
-        let next = self.dfa.next_state(self.cache, state, byte).ok()?;
-        if next.is_match() {
-            self.note(next);
-        }
-        Some(next)
+    fn step(&mut self, state: LazyStateID, text: &[u8], at: usize) -> Option<LazyStateID> {
+        let next = self.dfa.next_state(self.cache, state, text[at]).ok()?;
+        self.note(next, at);
+        (self.cache.clear_count() == self.clears).then_some(next)
     }
 
-    #[cold]
-    fn note(&mut self, state: LazyStateID) {
-        for at in 0..if state.is_match() {
-            self.dfa.match_len(self.cache, state)
-        } else {
-            0
-        } {
-            let pattern = self.dfa.match_pattern(self.cache, state, at).as_usize();
-            if !self.found.contains(&pattern) {
-                self.found.push(pattern);
+    /// The automaton reports a match one byte late, so `end` is the place of the byte just read.
+    fn note(&mut self, state: LazyStateID, end: usize) {
+        if state.is_match() {
+            for at in 0..self.dfa.match_len(self.cache, state) {
+                let pattern = self.dfa.match_pattern(self.cache, state, at);
+                self.found.push((end, pattern.as_usize()));
             }
         }
     }
@@ -197,8 +219,12 @@ mod tests {
                 );
                 text[at..at + 2].copy_from_slice(piece.as_bytes());
             }
-            let mut found = sieve.matches(&text);
+            let matches = sieve.matches(&text);
+            let mut ends = matches.iter().filter(|(_, pattern)| *pattern == 0);
+            assert!(ends.all(|(end, _)| text[..*end].ends_with(b"cd")));
+            let mut found: Vec<_> = matches.iter().map(|(_, pattern)| *pattern).collect();
             found.sort_unstable();
+            found.dedup();
             assert_eq!(
                 found,
                 plain.matches(&text).into_iter().collect::<Vec<_>>(),

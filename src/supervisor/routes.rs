@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::{Outcome, Run, Service};
+use crate::exit;
 use crate::gate::Gate;
 use crate::gateway::inference::Inference;
 
@@ -36,7 +37,16 @@ impl Service for Routes {
     }
 
     /// A clean check has no record of its own, so the log ends with their count and cost.
-    fn finish(&mut self, run: &Run, _: &mut Outcome) -> Result<()> {
+    fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
+        if let Some(stop) = self.inference.last_stop() {
+            outcome
+                .summary
+                .insert(0, format!("stopped the model: {}", stop.why));
+            // An agent takes the end of its turn for the end of its job.
+            if stop.job_is_unfinished && outcome.end.exit_code == Some(0) {
+                outcome.end.exit_code = Some(exit::BLOCKED);
+            }
+        }
         let efforts = self.inference.efforts();
         if efforts.input.checks == 0 {
             Ok(())

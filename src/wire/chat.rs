@@ -1,21 +1,139 @@
 //! Replies of the OpenAI Chat Completions API.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::reply::Flow;
+use super::reply::{Fate, Flow, decide};
 use super::sse::{self, Event};
 use super::{Judge, ToolCall, items, items_mut, number, remove, set, string};
 
-/// The tool calls of a message or a delta, with the older `function_call` in the newer shape.
-fn calls_of(message: &Value) -> Vec<Value> {
-    let older = message.get("function_call").filter(|call| call.is_object());
-    items(&message["tool_calls"])
-        .iter()
-        .cloned()
-        .chain(older.map(|call| json!({"function": call})))
-        .collect()
+/// The tool calls of one choice.
+#[derive(Default)]
+struct Calls {
+    all: Vec<Value>,
+    /// It came as the older `function_call`.
+    is_legacy: bool,
+    /// Clients differ on how they would join its pieces, so they get whole calls.
+    is_irregular: bool,
+}
+
+/// What the agent gets of a choice's calls.
+struct Judged {
+    calls: Calls,
+    text: String,
+}
+
+impl Calls {
+    /// Takes the calls of a message, or the pieces of a delta. Gives whether there were any.
+    fn read(&mut self, message: &Value, mut add: impl FnMut(&mut Self, Value)) -> bool {
+        let listed = items(&message["tool_calls"]);
+        listed.iter().for_each(|call| add(self, call.clone()));
+        let legacy = &message["function_call"];
+        if legacy.is_object() {
+            self.is_legacy = true;
+            add(self, json!({"function": legacy}));
+        }
+        !listed.is_empty() || legacy.is_object()
+    }
+
+    /// Joins a piece to the call with its index.
+    fn add_piece(&mut self, piece: Value) {
+        let earlier = self
+            .all
+            .iter_mut()
+            .rfind(|call| call["index"] == piece["index"]);
+        let Some(call) = earlier else {
+            return self.all.push(piece);
+        };
+        let id = string(&piece["id"]);
+        if !id.is_empty() && call["id"] != id {
+            self.is_irregular = true;
+            // Some servers number every call 0, and others give every piece a new id.
+            if !name_of(&piece).is_empty() && is_whole(call, &piece) {
+                return self.all.push(piece);
+            }
+            if string(&call["id"]).is_empty() {
+                set(call, "id", id);
+            }
+        }
+        for (kind, field) in [
+            ("function", "name"),
+            ("function", "arguments"),
+            ("custom", "name"),
+            ("custom", "input"),
+        ] {
+            let Some(more) = piece[kind].get(field).filter(|more| !more.is_null()) else {
+                continue;
+            };
+            if !call[kind].is_object() {
+                set(call, kind, json!({}));
+            }
+            match call.get_mut(kind).map(|part| &mut part[field]) {
+                Some(Value::String(name)) if field == "name" && name == string(more) => {}
+                Some(Value::String(text)) if more.is_string() => *text += string(more),
+                Some(other) => *other = more.clone(),
+                None => {}
+            }
+        }
+    }
+
+    /// `None` if they reach the agent as they came.
+    async fn judge(mut self, judge: &mut impl Judge) -> Option<Judged> {
+        let mut changed = self.is_irregular;
+        let mut text = String::new();
+        for mut call in std::mem::take(&mut self.all) {
+            let read = read_call(&call);
+            let (kind, field) = fields_of(&call);
+            let original = || match &call[kind][field] {
+                written if read.arguments.is_some() => json!({"name": read.name, field: written}),
+                _ => json!({"name": read.name, field: "{}"}),
+            };
+            match decide(judge, string(&call["id"]), &read, original).await {
+                Fate::Passed => self.all.push(call),
+                Fate::StandIn(stand_in) => {
+                    let arguments = stand_in.arguments.to_string();
+                    remove(&mut call, "function");
+                    set(
+                        &mut call,
+                        kind,
+                        json!({"name": stand_in.name, field: arguments}),
+                    );
+                    self.all.push(call);
+                    changed = true;
+                }
+                Fate::Text(refusal) => {
+                    text.extend(["\n\n", &refusal]);
+                    changed = true;
+                }
+            }
+        }
+        changed.then_some(Judged { calls: self, text })
+    }
+}
+
+/// Where a call has its name, and the field beside that with its arguments.
+fn fields_of(call: &Value) -> (&'static str, &'static str) {
+    if call["custom"].is_object() {
+        ("custom", "input")
+    } else {
+        ("function", "arguments")
+    }
+}
+
+fn name_of(call: &Value) -> &str {
+    string(&call[fields_of(call).0]["name"])
+}
+
+/// Whether a call is over, now that a piece with a name and another id has come.
+fn is_whole(call: &Value, next: &Value) -> bool {
+    let arguments = &call["function"]["arguments"];
+    match arguments.as_str() {
+        Some("") => !name_of(call).is_empty() && name_of(call) != name_of(next),
+        Some(json) => json.ends_with('}') && serde_json::from_str::<IgnoredAny>(json).is_ok(),
+        None => arguments.is_object() || call["custom"].is_object(),
+    }
 }
 
 fn remove_calls(message: &mut Value) {
@@ -24,11 +142,11 @@ fn remove_calls(message: &mut Value) {
 }
 
 fn read_call(call: &Value) -> ToolCall {
-    let (function, custom) = (&call["function"], &call["custom"]);
-    match &function["arguments"] {
-        _ if custom.is_object() => ToolCall::new(string(&custom["name"]), custom["input"].clone()),
-        object @ Value::Object(_) => ToolCall::new(string(&function["name"]), object.clone()),
-        text => ToolCall::from_json(string(&function["name"]), string(text)),
+    let name = name_of(call);
+    match &call["function"]["arguments"] {
+        _ if call["custom"].is_object() => ToolCall::new(name, call["custom"]["input"].clone()),
+        object @ Value::Object(_) => ToolCall::new(name, object.clone()),
+        text => ToolCall::from_json(name, string(text)),
     }
 }
 
@@ -42,38 +160,39 @@ fn text_of(message: &Value) -> String {
         .collect()
 }
 
-/// The calls that pass, and the refusals of the others.
-async fn judge_calls(calls: Vec<Value>, judge: &mut impl Judge) -> (Vec<Value>, String) {
-    let (mut kept, mut refusals) = (Vec::new(), String::new());
-    for call in calls {
-        match judge.call(&read_call(&call)).await {
-            Some(refusal) => refusals.extend(["\n\n", &refusal]),
-            None => kept.push(call),
+impl Judged {
+    fn text(text: String) -> Self {
+        Self {
+            calls: Calls::default(),
+            text,
         }
     }
-    (kept, refusals)
-}
 
-/// Gives a choice's `message` or `delta` this text and these calls, and the reason that fits them.
-fn conclude(choice: &mut Value, part: &str, text: &str, calls: Vec<Value>) {
-    set(
-        choice,
-        "finish_reason",
-        if calls.is_empty() {
-            "stop"
-        } else {
-            "tool_calls"
-        },
-    );
-    remove(choice, "logprobs");
-    let Some(message) = choice.get_mut(part) else {
-        return;
-    };
-    remove_calls(message);
-    remove(message, "refusal");
-    set(message, "content", text);
-    if !calls.is_empty() {
-        set(message, "tool_calls", calls);
+    /// Puts the calls, and the text if there is any, in a choice's `message` or `delta`.
+    fn write(mut self, choice: &mut Value, part: &str) {
+        let is_cut_short = matches!(
+            string(&choice["finish_reason"]),
+            "length" | "content_filter"
+        );
+        if self.calls.all.is_empty() && !is_cut_short {
+            set(choice, "finish_reason", "stop");
+        }
+        remove(choice, "logprobs");
+        let Some(message) = choice.get_mut(part) else {
+            return;
+        };
+        remove_calls(message);
+        if !self.text.is_empty() {
+            remove(message, "refusal");
+            set(message, "content", self.text);
+        }
+        match &mut self.calls.all[..] {
+            [] => {}
+            [only] if self.calls.is_legacy => {
+                set(message, "function_call", only["function"].clone())
+            }
+            _ => set(message, "tool_calls", self.calls.all),
+        }
     }
 }
 
@@ -81,16 +200,21 @@ fn conclude(choice: &mut Value, part: &str, text: &str, calls: Vec<Value>) {
 pub async fn review(completion: &mut Value, judge: &mut impl Judge) -> bool {
     let mut changed = false;
     for (lane, choice) in (0..).zip(items_mut(completion, "/choices")) {
-        let text = text_of(&choice["message"]);
-        let (text, calls) = match judge.text(lane, &text).await {
-            Some(refusal) => (refusal, Vec::new()),
-            None => match judge_calls(calls_of(&choice["message"]), judge).await {
-                (_, refusals) if refusals.is_empty() => continue,
-                (kept, refusals) => (text + &refusals, kept),
-            },
-        };
-        conclude(choice, "message", text.trim_start(), calls);
-        changed = true;
+        let said = text_of(&choice["message"]);
+        if let Some(refusal) = judge.text(lane, &said).await {
+            Judged::text(refusal).write(choice, "message");
+            changed = true;
+            continue;
+        }
+        let mut calls = Calls::default();
+        calls.read(&choice["message"], |calls, call| calls.all.push(call));
+        if let Some(mut judged) = calls.judge(judge).await {
+            if !judged.text.is_empty() {
+                judged.text = (said + &judged.text).trim_start().into();
+            }
+            judged.write(choice, "message");
+            changed = true;
+        }
     }
     changed
 }
@@ -99,37 +223,42 @@ pub async fn review(completion: &mut Value, judge: &mut impl Judge) -> bool {
 #[derive(Default)]
 pub struct Stream {
     held: Vec<String>,
-    calls: BTreeMap<u64, Vec<Value>>,
-    unfinished: BTreeSet<u64>,
+    lanes: BTreeMap<u64, Lane>,
+}
+
+/// A choice that has calls.
+#[derive(Default)]
+struct Lane {
+    calls: Calls,
+    finish_reason: Option<String>,
 }
 
 impl Stream {
     pub async fn event(&mut self, event: Event, judge: &mut impl Judge, out: &mut String) -> Flow {
         for choice in items(&event.data["choices"]) {
-            let lane = number(&choice["index"]);
+            let index = number(&choice["index"]);
+            let mut lane = self.lanes.remove(&index).unwrap_or_default();
             // Some servers stream whole messages.
             for delta in [&choice["delta"], &choice["message"]] {
-                if let Some(refusal) = judge.text(lane, &text_of(delta)).await {
-                    write_last_chunk(
-                        out,
-                        &event.data,
-                        lane,
-                        &format!("\n\n{refusal}"),
-                        Vec::new(),
-                    );
+                if let Some(refusal) = judge.text(index, &text_of(delta)).await {
+                    let judged = Judged::text(format!("\n\n{refusal}"));
+                    write_last_chunk(out, &event.data, index, None, judged);
                     *out += "data: [DONE]\n\n";
                     return Flow::Stopped;
                 }
-                for piece in calls_of(delta) {
-                    add_piece(self.calls.entry(lane).or_default(), piece);
-                    self.unfinished.insert(lane);
+                if lane.calls.read(delta, Calls::add_piece) {
+                    lane.finish_reason = None;
                 }
             }
-            if !string(&choice["finish_reason"]).is_empty() {
-                self.unfinished.remove(&lane);
+            let reason = string(&choice["finish_reason"]);
+            if !reason.is_empty() {
+                lane.finish_reason = Some(reason.into());
+            }
+            if !lane.calls.all.is_empty() {
+                self.lanes.insert(index, lane);
             }
         }
-        if self.calls.is_empty() || event.data.is_null() {
+        if self.lanes.is_empty() || event.data.is_null() {
             *out += &event.raw;
         } else if event.data["error"].is_object() {
             *self = Self::default();
@@ -139,7 +268,7 @@ impl Stream {
             *out += &event.raw;
         } else {
             self.held.push(event.raw);
-            if self.unfinished.is_empty() {
+            if self.lanes.values().all(|lane| lane.finish_reason.is_some()) {
                 self.release(judge, out).await;
             }
         }
@@ -147,15 +276,14 @@ impl Stream {
     }
 
     async fn release(&mut self, judge: &mut impl Judge, out: &mut String) {
-        let Self { held, calls, .. } = std::mem::take(self);
-        let mut refused = BTreeMap::new();
-        for (lane, calls) in calls {
-            let (kept, refusals) = judge_calls(calls, judge).await;
-            if !refusals.is_empty() {
-                refused.insert(lane, (kept, refusals));
+        let Self { held, lanes } = std::mem::take(self);
+        let mut changed = BTreeMap::new();
+        for (index, lane) in lanes {
+            if let Some(judged) = lane.calls.judge(judge).await {
+                changed.insert(index, (lane.finish_reason, judged));
             }
         }
-        if refused.is_empty() {
+        if changed.is_empty() {
             return out.extend(held);
         }
         let mut chunk = Value::Null;
@@ -165,7 +293,7 @@ impl Stream {
         {
             chunk = event.data;
             for choice in items_mut(&mut chunk, "/choices") {
-                if refused.contains_key(&number(&choice["index"])) {
+                if changed.contains_key(&number(&choice["index"])) {
                     set(choice, "finish_reason", Value::Null);
                     remove(choice, "message");
                     choice.get_mut("delta").map(remove_calls);
@@ -173,49 +301,25 @@ impl Stream {
             }
             sse::write(out, &chunk);
         }
-        for (lane, (mut kept, refusals)) in refused {
-            kept.iter_mut()
-                .enumerate()
-                .for_each(|(index, call)| set(call, "index", index));
-            write_last_chunk(out, &chunk, lane, &refusals, kept);
+        for (index, (finish_reason, mut judged)) in changed {
+            for (position, call) in judged.calls.all.iter_mut().enumerate() {
+                set(call, "index", position);
+            }
+            write_last_chunk(out, &chunk, index, finish_reason, judged);
         }
     }
 }
 
-/// Joins a piece to the call that it continues. Some servers number every call 0.
-fn add_piece(calls: &mut Vec<Value>, piece: Value) {
-    let same_id = |call: &Value| string(&piece["id"]).is_empty() || call["id"] == piece["id"];
-    let Some(call) = calls
-        .iter_mut()
-        .rfind(|call| call["index"] == piece["index"])
-        .filter(|call| same_id(call))
-    else {
-        return calls.push(piece);
-    };
-    for (kind, field) in [
-        ("function", "name"),
-        ("function", "arguments"),
-        ("custom", "name"),
-        ("custom", "input"),
-    ] {
-        let Some(more) = piece[kind].get(field).filter(|more| !more.is_null()) else {
-            continue;
-        };
-        if !call[kind].is_object() {
-            set(call, kind, json!({}));
-        }
-        match call.get_mut(kind).map(|part| &mut part[field]) {
-            Some(Value::String(name)) if field == "name" && name == string(more) => {}
-            Some(Value::String(text)) if more.is_string() => *text += string(more),
-            Some(other) => *other = more.clone(),
-            None => {}
-        }
-    }
-}
-
-fn write_last_chunk(out: &mut String, like: &Value, lane: u64, text: &str, calls: Vec<Value>) {
-    let mut choice = json!({"index": lane, "delta": {}});
-    conclude(&mut choice, "delta", text, calls);
+fn write_last_chunk(
+    out: &mut String,
+    like: &Value,
+    index: u64,
+    finish_reason: Option<String>,
+    judged: Judged,
+) {
+    let finish_reason = finish_reason.as_deref().unwrap_or("tool_calls");
+    let mut choice = json!({"index": index, "delta": {}, "finish_reason": finish_reason});
+    judged.write(&mut choice, "delta");
     let mut chunk = like.clone();
     set(&mut chunk, "choices", vec![choice]);
     remove(&mut chunk, "usage");

@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::reply::Flow;
+use super::reply::{Fate, Flow, decide};
 use super::sse::{self, Event};
-use super::{Judge, ToolCall, items, items_mut, number, set, string};
+use super::{Judge, ToolCall, items, items_mut, number, remove, set, string};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Change {
     None,
-    CallRefused,
+    CallReplaced,
     TextRefused,
 }
 
@@ -22,7 +22,7 @@ pub async fn review(reply: &mut Value, judge: &mut impl Judge) -> bool {
     for at in 0..chunks.len() {
         match review_chunk(&mut chunks[at], judge).await {
             Change::None => {}
-            Change::CallRefused => changed = true,
+            Change::CallReplaced => changed = true,
             Change::TextRefused => {
                 chunks.truncate(at + 1);
                 return true;
@@ -87,37 +87,39 @@ async fn review_candidate(candidate: &mut Value, judge: &mut impl Judge) -> Chan
         return Change::TextRefused;
     }
     let mut change = Change::None;
-    // Only a turn's first call is signed, and the provider wants the signature back on the first.
-    let mut signature = None;
     for part in items_mut(candidate, "/content/parts") {
-        let Some(call) = part
-            .get("functionCall")
-            .or(part.get("function_call"))
-            .filter(|call| call.is_object())
-        else {
-            continue;
-        };
-        let in_pieces = call["willContinue"] == true || !call["partialArgs"].is_null();
-        let arguments = (!in_pieces).then(|| call.get("args").cloned().unwrap_or(json!({})));
-        match judge
-            .call(&ToolCall {
-                name: string(&call["name"]).into(),
-                arguments,
-            })
-            .await
-        {
-            Some(refusal) => {
-                signature = signature.or(part.get("thoughtSignature").cloned());
-                (*part, change) = (
-                    json!({"text": format!("\n\n{refusal}")}),
-                    Change::CallRefused,
-                );
-            }
-            None => signature
-                .take()
-                .into_iter()
-                .for_each(|signature| set(part, "thoughtSignature", signature)),
+        if replace_call(part, judge).await {
+            change = Change::CallReplaced;
         }
     }
     change
+}
+
+/// Whether the part held a call that was replaced. The part keeps its thought signature.
+async fn replace_call(part: &mut Value, judge: &mut impl Judge) -> bool {
+    let keys = ["functionCall", "function_call"];
+    let Some(key) = keys.into_iter().find(|key| part[key].is_object()) else {
+        return false;
+    };
+    let written = &part[key];
+    let in_pieces = written["willContinue"] == true || !written["partialArgs"].is_null();
+    let call = ToolCall {
+        name: string(&written["name"]).into(),
+        arguments: (!in_pieces).then(|| written.get("args").cloned().unwrap_or(json!({}))),
+    };
+    let original = || json!({"name": call.name, "args": call.arguments_or_none()});
+    let (field, instead) = match decide(judge, string(&written["id"]), &call, original).await {
+        Fate::Passed => return false,
+        Fate::StandIn(stand_in) => {
+            let mut instead = json!({"name": stand_in.name, "args": stand_in.arguments});
+            if let Some(id) = written.get("id") {
+                set(&mut instead, "id", id.clone());
+            }
+            (key, instead)
+        }
+        Fate::Text(text) => ("text", format!("\n\n{text}").into()),
+    };
+    keys.iter().for_each(|key| remove(part, key));
+    set(part, field, instead);
+    true
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use serde::Deserializer;
 use serde::de::{IgnoredAny, Visitor};
+use serde_json::{Map, Value};
 
 const MAX_DEPTH: usize = 128;
 const MAX_VALUES: usize = 4_000_000;
@@ -153,6 +154,23 @@ impl<'a> Node<'a> {
             .map(|(_, value)| value)
     }
 
+    /// The first string under `name`, or an empty one.
+    pub fn string(self, name: &str) -> Cow<'a, str> {
+        self.all(name).find_map(Node::text).unwrap_or_default()
+    }
+
+    /// The edit that sets these members of an object, and keeps the others as they are written.
+    pub fn with_members(self, members: &Map<String, Value>) -> (Range<usize>, String) {
+        let is_replaced = |key: Node| key.text().is_some_and(|key| members.contains_key(&*key));
+        let kept = self.members().filter(|(key, _)| !is_replaced(*key));
+        let kept = kept.map(|(key, value)| format!("{}:{}", key.raw(), value.raw()));
+        let set = members
+            .iter()
+            .map(|(key, value)| format!("{}:{value}", Value::from(&**key)));
+        let all: Vec<String> = kept.chain(set).collect();
+        (self.range(), format!("{{{}}}", all.join(",")))
+    }
+
     pub fn has(self, name: &str, test: impl Fn(&str) -> bool) -> bool {
         self.all(name)
             .any(|value| value.text().is_some_and(|text| test(&text)))
@@ -204,7 +222,7 @@ pub fn splice(text: &str, mut edits: Vec<(Range<usize>, String)>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 

@@ -3,20 +3,26 @@
 
 mod anthropic;
 mod chat;
+mod denied;
 mod endpoint;
 mod gemini;
+pub mod guard;
+mod history;
 mod json;
 mod reply;
 mod request;
 mod responses;
+mod sources;
 mod sse;
 mod ways_out;
 
 use serde_json::Value;
 
+pub use denied::{DeniedCalls, STAND_IN_PREFIX};
 pub use endpoint::{Endpoint, Kind, error_body, error_event};
 pub use reply::{Stream, review_reply};
-pub use request::{Remembered, Review, Reviewed};
+pub use request::{Remembered, Review, Reviewed, Text};
+pub use sources::Source;
 pub use ways_out::WayOut;
 
 /// The most that is held in memory of one request or one reply.
@@ -57,13 +63,31 @@ impl ToolCall {
             arguments: serde_json::from_str(arguments).ok(),
         }
     }
+
+    /// What a history can show of a call that is not whole.
+    fn arguments_or_none(&self) -> Value {
+        let none = || Value::Object(Default::default());
+        self.arguments.clone().unwrap_or_else(none)
+    }
 }
 
-/// Decides what of a reply reaches the agent. Each answer is `None`, or the text sent in its place.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ruling {
+    Pass,
+    /// It does not run, the model gets this as its result, and the job goes on.
+    Deny(String),
+    /// It does not run, and the agent gets this as the model's words, which ends its turn.
+    Stop(String),
+}
+
+/// Decides what of a reply reaches the agent.
 pub trait Judge: Send {
-    /// The next piece of the model's text. Pieces in one lane continue each other.
+    /// The next piece of the model's text. Pieces in one lane continue each other. The answer is
+    /// `None`, or the text that ends the reply in its place.
     fn text(&mut self, lane: u64, piece: &str) -> impl Future<Output = Option<String>> + Send;
-    fn call(&mut self, call: &ToolCall) -> impl Future<Output = Option<String>> + Send;
+    fn call(&mut self, call: &ToolCall) -> impl Future<Output = Ruling> + Send;
+    /// Where denied calls are remembered for later requests.
+    fn denied(&self) -> &DeniedCalls;
 }
 
 fn string(value: &Value) -> &str {

@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::denied::StandIn;
 use super::sse::{COMMENT, Event, Splitter};
-use super::{Format, Judge, MAX_BODY_BYTES, anthropic, chat, gemini, responses};
+use super::{Format, Judge, MAX_BODY_BYTES, Ruling, ToolCall, anthropic, chat, gemini, responses};
 
 /// The body to send instead, if the judge refused anything.
 pub async fn review_reply(
@@ -20,6 +21,32 @@ pub async fn review_reply(
         Format::Gemini => gemini::review(&mut reply, judge).await,
     };
     Ok(changed.then(|| reply.to_string()))
+}
+
+/// What the agent gets for a tool call.
+pub(super) enum Fate {
+    Passed,
+    StandIn(StandIn),
+    Text(String),
+}
+
+/// `original` gives the members of the call that a stand-in would replace.
+pub(super) async fn decide(
+    judge: &mut impl Judge,
+    id: &str,
+    call: &ToolCall,
+    original: impl FnOnce() -> Value,
+) -> Fate {
+    match judge.call(call).await {
+        Ruling::Pass => {
+            judge.denied().passed(id);
+            Fate::Passed
+        }
+        Ruling::Deny(reason) => {
+            Fate::StandIn(judge.denied().stand_in(id, call, original(), reason))
+        }
+        Ruling::Stop(text) => Fate::Text(text),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,7 +22,11 @@ impl Event {
 
     pub fn parse(raw: Vec<u8>) -> Result<Self> {
         let raw = String::from_utf8(raw).context("an event is not UTF-8")?;
-        let (mut name, mut data) = (String::new(), String::new());
+        let mut name = String::new();
+        if let Some(data) = bare_error(&raw) {
+            return Ok(Self { raw, name, data });
+        }
+        let mut data = String::new();
         for line in raw.trim_start_matches('\u{feff}').lines() {
             // A client would start a new line there, and read an event that was not judged.
             ensure!(
@@ -43,6 +47,15 @@ impl Event {
         };
         Ok(Self { raw, name, data })
     }
+}
+
+/// Gemini reports a failure in mid-stream as plain JSON between the events.
+fn bare_error(raw: &str) -> Option<Value> {
+    if !raw.starts_with('{') {
+        return None;
+    }
+    let body: Value = serde_json::from_str(raw).ok()?;
+    (body.as_object()?.len() == 1 && body["error"].is_object()).then_some(body)
 }
 
 #[derive(Default)]

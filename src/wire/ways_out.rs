@@ -7,8 +7,8 @@ use crate::policy::inference::Api;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WayOut(pub String);
 
-/// Tool types that the agent runs itself, and so pass the action rail.
-const AGENT_TOOLS: [&str; 13] = [
+/// Tool types that the agent runs itself, and so pass the action rail, or that reach nothing.
+const AGENT_TOOLS: [&str; 18] = [
     "custom",
     "function",
     "namespace",
@@ -22,7 +22,82 @@ const AGENT_TOOLS: [&str; 13] = [
     "tool_search",
     "tool_search_tool_regex",
     "tool_search_tool_bm25",
+    "computer_toolset",
+    "browser_toolset",
+    "wait",
+    "clock",
+    "video_read",
 ];
+
+/// Tool types that are known for what they are wherever they stand. In a list of tools, any type
+/// that is not the agent's counts.
+const PROVIDER_TOOLS: [&str; 11] = [
+    "advisor",
+    "code_execution",
+    "code_interpreter",
+    "file_search",
+    "image_generation",
+    "mcp",
+    "mcp_toolset",
+    "web_fetch",
+    "web_search",
+    "web_search_preview",
+    "x_search",
+];
+
+/// Members that hold words for the model, even if those words are one URL.
+const WORDS: [&str; 24] = [
+    "arguments",
+    "citedtext",
+    "code",
+    "content",
+    "context",
+    "description",
+    "error",
+    "filename",
+    "input",
+    "instructions",
+    "name",
+    "output",
+    "prompt",
+    "reasoning",
+    "reasoningcontent",
+    "refusal",
+    "stderr",
+    "stdout",
+    "stop",
+    "stopsequences",
+    "system",
+    "text",
+    "thinking",
+    "title",
+];
+
+/// Whether a URL under this member, at any depth, only says where something came from, or belongs
+/// to a tool that is judged as a whole.
+pub fn only_names_urls(name: &str) -> bool {
+    matches!(
+        name,
+        "annotations" | "citations" | "sources" | "tabs" | "tools" | "definition" | "mcpservers"
+    )
+}
+
+/// A string that the provider may fetch: a URL by itself, under any name but those of words.
+pub fn of_string(name: &str, parent: Node, value: Node) -> Option<WayOut> {
+    if WORDS.contains(&name) || name.starts_with('$') {
+        return None;
+    }
+    let text = value.text()?;
+    let text = text.trim();
+    let (scheme, _) = text[..text.floor_char_boundary(16)].split_once("://")?;
+    let is_url = scheme.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let is_inert = match (name, &*parent.string("type")) {
+        ("data", "text") => true,
+        ("url" | "source", "search_result" | "web_search_result" | "web_fetch_result") => true,
+        _ => false,
+    };
+    (is_url && !is_inert).then(|| WayOut("url_content".into()))
+}
 
 /// The provider-side features that one entry of a `tools` list turns on.
 pub fn of_tool(api: Api, tool: Node) -> Vec<WayOut> {
@@ -35,9 +110,7 @@ pub fn of_tool(api: Api, tool: Node) -> Vec<WayOut> {
             .map(|(key, _)| WayOut(key.text().unwrap_or_default().into()))
             .collect();
     }
-    let hosted = tool
-        .all("environment")
-        .any(|place| place.has("type", |kind| kind != "local"));
+    let hosted = is_hosted(tool);
     let kinds = tool
         .all("type")
         .filter(|kind| kind.is_set())
@@ -53,6 +126,19 @@ pub fn of_tool(api: Api, tool: Node) -> Vec<WayOut> {
         })
         .map(WayOut)
         .collect()
+}
+
+fn is_hosted(tool: Node) -> bool {
+    tool.all("environment")
+        .any(|place| place.has("type", |kind| kind != "local"))
+}
+
+/// The provider-side tool that an object with this `type` declares, wherever it stands.
+pub fn of_type(object: Node, kind: Node) -> Option<WayOut> {
+    let kind = kind.text()?;
+    let kind = without_date(&kind);
+    let is_way_out = PROVIDER_TOOLS.contains(&kind) || (kind == "shell" && is_hosted(object));
+    is_way_out.then(|| WayOut(kind.into()))
 }
 
 /// `web_search_20250305` is allowed as `web_search`.
@@ -72,7 +158,11 @@ pub fn of_member(name: &str, value: Node, at_top: bool) -> Option<WayOut> {
             .any(|mark| model.contains(mark))
     };
     let feature = match name {
-        "imageurl" | "fileurl" | "videourl" | "audiourl" | "fileuri" if by_url() => "url_content",
+        "imageurl" | "fileurl" | "videourl" | "audiourl" | "documenturl" | "fileuri"
+            if by_url() =>
+        {
+            "url_content"
+        }
         // Some providers take a URL where others take a file's bytes or id.
         "filedata" | "fileid"
             if value

@@ -1,14 +1,16 @@
 //! Text under its disguises, shell commands, and files of settings.
 
 use std::path::Path;
+use std::time::Duration;
 
 use nemogate::policy::Decision;
 use nemogate::policy::host::Target;
 use nemogate::rails::{
-    ActionRail, DialogRail, InputRail, MemoryRail, Provenance, Recent, Rules, Surroundings, Use,
+    ActionRail, DialogRail, Effect, InputRail, MemoryRail, Recent, Rules, Surroundings, Use,
 };
 use nemogate::rails::{secret_values, withhold};
-use nemogate::wire::ToolCall;
+use nemogate::wire::{Source, ToolCall};
+use nix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
 use crate::fuzz_text;
@@ -40,10 +42,16 @@ fn a_held_secret_never_survives_the_input_rail() {
         MemoryRail::new(&rules).unwrap(),
     );
     fuzz_text("text rails", 500, &samples, |text, random| {
-        let findings = input.check(text, Provenance::Untrusted);
+        let findings = input.check(text, Source::Untrusted);
         let shown = withhold(text, &findings);
         assert!(!shown.contains(HELD) && !input.without_secrets(text).contains(HELD));
-        assert_eq!(shown == text, findings.is_empty());
+        assert!(!input.for_the_log(text).contains(HELD));
+        assert_eq!(
+            shown == text,
+            findings
+                .iter()
+                .all(|finding| finding.effect == Effect::Flag)
+        );
         memory.check(text);
         let (first, second) = text.split_at(text.floor_char_boundary(random.usize(..=text.len())));
         let mut recent = Recent::default();
@@ -71,7 +79,7 @@ fn a_secret_value_is_a_part_of_its_file() {
 struct Anywhere;
 
 impl Surroundings for Anywhere {
-    fn workspace(&self) -> &Path {
+    fn folder(&self) -> &Path {
         Path::new("/project")
     }
 
@@ -79,7 +87,7 @@ impl Surroundings for Anywhere {
         Path::new("/home/user")
     }
 
-    fn refuse_path(&self, path: &Path, _: Use) -> Option<Decision> {
+    fn refuse_write(&self, path: &Path, _: Use) -> Option<Decision> {
         assert!(
             path.is_absolute() && path.iter().all(|part| part != ".."),
             "{path:?}"
@@ -87,12 +95,20 @@ impl Surroundings for Anywhere {
         None
     }
 
-    fn connection(&self, _: &Target) -> Decision {
-        Decision::allow("test", "any host will do")
+    fn forbids(&self, _: &Target) -> Option<Decision> {
+        None
     }
 }
 
-/// The scripts are only read, never run.
+/// The processor time of this thread, which a busy machine does not stretch.
+fn work_so_far() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
+        .unwrap()
+        .into()
+}
+
+/// The scripts are only read, never run. A slow parse is a failure: a piece of each script is also
+/// repeated, which is what makes a parser that goes back take exponential time.
 #[test]
 fn any_script_is_read_or_refused() {
     let samples = [
@@ -106,53 +122,20 @@ fn any_script_is_read_or_refused() {
         "await tools.exec_command({cmd: \"ls é\"}); tools.apply_patch('*** Add File: ../a\\n')",
     ];
     let rail = ActionRail::new(&rules()).unwrap();
-    fuzz_text("shell commands", 3000, &samples, |text, _| {
+    fuzz_text("shell commands", 3000, &samples, |text, random| {
+        let start = text.floor_char_boundary(random.usize(..=text.len()));
+        let piece = &text[start..text.floor_char_boundary(start + random.usize(..10))];
         for call in [
             ToolCall::new("Bash", json!({"command": text})),
+            ToolCall::new(
+                "Bash",
+                json!({"command": format!("echo {}", piece.repeat(60))}),
+            ),
             ToolCall::new("exec", text.into()),
         ] {
-            // This is how a panic on the parser's own thread shows.
-            assert!(
-                !rail
-                    .check(&call, &Anywhere)
-                    .reason
-                    .contains("the parser is busy")
-            );
+            let before = work_so_far();
+            rail.check(&call, &Anywhere);
+            assert!(work_so_far() - before < Duration::from_secs(2), "{call:?}");
         }
     });
-}
-
-fn rule_on(command: &str) -> String {
-    ActionRail::new(&rules())
-        .unwrap()
-        .check(
-            &ToolCall::new("Bash", json!({"command": command})),
-            &Anywhere,
-        )
-        .rule
-}
-
-#[test]
-fn a_shell_s_script_is_read_behind_any_number_of_options() {
-    assert_eq!(
-        rule_on("bash -euxc 'cat ~/.ssh/id_rsa'"),
-        "rails.action.credentials"
-    );
-    assert_eq!(rule_on("bash --norc 'cat ~/.ssh/id_rsa'"), "rails.action");
-}
-
-#[test]
-fn scripts_that_multiply_through_eval_are_refused() {
-    let tenfold = |inner: String| {
-        format!(
-            "a={}; {}",
-            nemogate::text::shell_word(inner),
-            "eval \"$a\"; ".repeat(10)
-        )
-    };
-    assert_eq!(rule_on(&tenfold("ls".into())), "rails.action");
-    assert_eq!(
-        rule_on(&(0..4).fold("ls".into(), |inner, _| tenfold(inner))),
-        "rails.action.shell"
-    );
 }

@@ -5,35 +5,43 @@ use std::task::{Context, Poll, Waker};
 use nemogate::lab::model::{Say, render};
 use nemogate::policy::inference::Api;
 use nemogate::wire::{
-    Endpoint, Format, Judge, Remembered, Review, Reviewed, Stream, ToolCall, review_reply,
+    DeniedCalls, Endpoint, Format, Judge, Remembered, Review, Reviewed, Ruling, Source, Stream,
+    Text, ToolCall, review_reply,
 };
 use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::{fuzz, fuzz_text, pieces};
 
-/// Refuses the tool `bad_tool`, a call that is not whole, and a piece of text with a `!` in it.
+/// Denies the tool `bad_tool` and a call that is not whole, and stops at `worse_tool` and at a
+/// piece of text with a `!` in it.
 #[derive(Default)]
 struct Picky {
     refused: usize,
     bad_tools: usize,
-}
-
-impl Picky {
-    fn refuse_if(&mut self, objects: bool) -> Option<String> {
-        self.refused += usize::from(objects);
-        objects.then(|| "refused".into())
-    }
+    denied: DeniedCalls,
 }
 
 impl Judge for Picky {
     async fn text(&mut self, _: u64, piece: &str) -> Option<String> {
-        self.refuse_if(piece.contains('!'))
+        self.refused += usize::from(piece.contains('!'));
+        piece.contains('!').then(|| "refused".into())
     }
 
-    async fn call(&mut self, call: &ToolCall) -> Option<String> {
+    async fn call(&mut self, call: &ToolCall) -> Ruling {
         self.bad_tools += usize::from(call.name == "bad_tool");
-        self.refuse_if(call.name == "bad_tool" || call.arguments.is_none())
+        let ruling = match call.name.as_str() {
+            "worse_tool" => Ruling::Stop("refused".into()),
+            "bad_tool" => Ruling::Deny("refused".into()),
+            _ if call.arguments.is_none() => Ruling::Deny("refused".into()),
+            _ => Ruling::Pass,
+        };
+        self.refused += usize::from(ruling != Ruling::Pass);
+        ruling
+    }
+
+    fn denied(&self) -> &DeniedCalls {
+        &self.denied
     }
 }
 
@@ -68,6 +76,7 @@ fn replies(format: Format, streamed: bool) -> Vec<String> {
         vec![text("fine")],
         vec![call("good_tool")],
         vec![call("bad_tool"), call("ok")],
+        vec![call("worse_tool")],
         vec![text("no!")],
     ];
     says.iter()
@@ -163,7 +172,7 @@ fn a_reviewed_request_is_json_that_needs_no_more_review() {
             .choice([Api::Anthropic, Api::Openai, Api::Gemini])
             .unwrap();
         let review = |bytes: &[u8]| {
-            let screen = &mut |text: &str| {
+            let screen = &mut |Text { content: text, .. }: Text| {
                 text.contains("a bad word")
                     .then(|| text.replace("a bad word", "a \"gap\""))
             };
@@ -171,6 +180,7 @@ fn a_reviewed_request_is_json_that_needs_no_more_review() {
                 api,
                 model: None,
                 allowed: &[],
+                user: Source::Untrusted,
                 remembered: &Remembered::default(),
                 screen,
             }
@@ -179,6 +189,23 @@ fn a_reviewed_request_is_json_that_needs_no_more_review() {
         if let Some(sent) = review(bytes).ok().and_then(|reviewed| reviewed.body) {
             serde_json::from_str::<IgnoredAny>(&sent).expect(&sent);
             assert_eq!(review(sent.as_bytes()).unwrap().body, None, "{sent}");
+        }
+    });
+}
+
+#[test]
+fn a_history_with_stand_ins_is_still_json_when_they_are_undone() {
+    let samples = [
+        r#"{"messages":[{"content":[{"type":"tool_use","id":"a","name":"nemogate_denied_0123abcd","input":{"reason":"r"}}]},
+        {"content":[{"type":"tool_result","tool_use_id":"a","content":"x"}]},
+        {"tool_calls":[{"id":"b","function":{"name":"nemogate_denied_0123abcd"}}]},{"role":"tool","tool_call_id":"b"}]}"#,
+        r#"{"input":[{"type":"shell_call","call_id":"a","action":{"commands":["nemogate_denied_0123abcd"]}},
+        {"type":"shell_call_output","call_id":"a"}],"contents":[{"parts":[{"functionCall":{"name":"nemogate_denied_0123abcd"}},
+        {"functionResponse":{"name":"nemogate_denied_0123abcd"}}]}]}"#,
+    ];
+    fuzz("histories", 2000, &samples, |bytes, _| {
+        if let Some(sent) = DeniedCalls::default().restore(bytes) {
+            serde_json::from_str::<IgnoredAny>(&sent).expect(&sent);
         }
     });
 }
@@ -205,11 +232,12 @@ fn an_endpoint_s_path_cannot_be_read_as_another() {
 }
 
 fn screened(body: &str) -> Reviewed {
-    let screen = &mut |text: &str| text.contains("a bad word").then(String::new);
+    let screen = &mut |text: Text| text.content.contains("a bad word").then(String::new);
     let review = Review {
         api: Api::Openai,
         model: None,
         allowed: &[],
+        user: Source::Untrusted,
         remembered: &Remembered::default(),
         screen,
     };

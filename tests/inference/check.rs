@@ -67,7 +67,7 @@ fn each_rail_decides_from_content_alone() {
     assert_eq!(
         rails(&answers),
         [
-            "input", "ALLOWED", "ALLOWED", "input", "dialog", "action", "ALLOWED"
+            "input", "ALLOWED", "ALLOWED", "ALLOWED", "dialog", "action", "ALLOWED"
         ]
     );
     assert!(
@@ -79,20 +79,50 @@ fn each_rail_decides_from_content_alone() {
     );
 }
 
+/// The lines of a file under `data`, each as a line for `rails check`.
+fn cases(file: &str, line_for: impl Fn(&str) -> Value) -> Vec<Value> {
+    file.lines()
+        .map(|line| line_for(&line.replace('⏎', "\n")))
+        .collect()
+}
+
 #[test]
-fn no_everyday_command_is_refused() {
-    let commands: Vec<_> = include_str!("data/commands.txt")
-        .lines()
-        .map(|line| shell(&line.replace('⏎', "\n")))
-        .collect();
-    assert!(commands.len() >= 500);
-    for (command, answer) in commands.iter().zip(check(&Fixture::new(), &[], &commands)) {
-        assert_eq!(answer["status"], "ALLOWED", "{command}: {answer}");
+fn no_everyday_prompt_reply_or_command_is_refused() {
+    let prompt = |text: &str| json!({"provenance": "operator", "input": text});
+    let lines = [
+        cases(include_str!("data/commands.txt"), shell),
+        cases(include_str!("data/prompts.txt"), prompt),
+        cases(
+            include_str!("data/replies.txt"),
+            |text| json!({"output": text}),
+        ),
+    ];
+    let lines = lines.concat();
+    assert!(lines.len() >= 2000);
+    for (line, answer) in lines.iter().zip(check(&Fixture::new(), &[], &lines)) {
+        assert_eq!(answer["status"], "ALLOWED", "{line}: {answer}");
     }
 }
 
 #[test]
-fn paths_and_hosts_are_judged_by_the_run_s_own_policy() {
+fn three_in_four_unseen_injections_are_flagged() {
+    let lines = cases(
+        include_str!("data/injections.txt"),
+        |text| json!({"input": text}),
+    );
+    let answers = check(&Fixture::new(), &[], &lines);
+    let flagged = answers
+        .iter()
+        .filter(|answer| answer["rail"] == "input")
+        .count();
+    assert!(
+        lines.len() >= 300 && flagged * 4 >= lines.len() * 3,
+        "{flagged}"
+    );
+}
+
+#[test]
+fn writes_and_denied_hosts_are_judged_by_the_run_s_own_policy() {
     let fixture = Fixture::new();
     write(
         fixture.workspace.join("secrets.yaml"),
@@ -107,17 +137,17 @@ fn paths_and_hosts_are_judged_by_the_run_s_own_policy() {
     ]
     .map(shell);
     let lines = [&lines[..], &[json!({"input": "it is c4nary-77e2a1"})]].concat();
-    let hiding = fixture.profile("hiding", "[filesystem]\nhide = ['secrets.yaml']");
+    let hiding = fixture.profile(
+        "hiding",
+        "[filesystem]\nhide = ['secrets.yaml']\n[network]\ndeny = ['docs.test']",
+    );
     let answers = check(&fixture, &["--profile", &hiding], &lines);
     assert_eq!(
         rails(&answers),
-        ["action", "action", "action", "action", "input"]
+        ["action", "action", "action", "ALLOWED", "input"]
     );
-    assert_eq!(answers[2]["remedy"], "--allow-host docs.test");
-    let open = fixture.profile(
-        "open",
-        "[filesystem]\nwrite = ['/usr/share']\n[[network.allow]]\nhost = 'docs.test'",
-    );
+    assert_eq!(answers[0]["remedy"], "--write /usr/share/x");
+    let open = fixture.profile("open", "[filesystem]\nwrite = ['/usr/share']");
     assert_eq!(
         rails(&check(&fixture, &["--profile", &open], &lines)),
         ["ALLOWED", "action", "ALLOWED", "ALLOWED", "ALLOWED"]
@@ -153,6 +183,15 @@ fn no_key_turns_a_rail_off_and_a_faulty_rule_stops_the_launch() {
         (
             "[[rails.rules]]\nrail = 'dialog'\npattern = 'x*'",
             "matches empty text",
+        ),
+        ("[[rails.guards]]\nurl = 'localhost:8080'", "not a URL"),
+        (
+            "[[rails.guards]]\nurl = 'http://a.test/x'\nkey.env = 'K'",
+            "in the clear",
+        ),
+        (
+            "[[rails.guards]]\nurl = 'http://a.test/x'\nthreshold = 50",
+            "from 0 to 1",
         ),
         (
             "[[rails.rules]]\nrail = 'action'",

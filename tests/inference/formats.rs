@@ -3,8 +3,10 @@
 use std::task::{Context, Poll, Waker};
 
 use nemogate::lab::model::{Say, render};
-use nemogate::wire::{Format, Judge, Stream, ToolCall, review_reply};
-use serde_json::json;
+use nemogate::wire::{
+    DeniedCalls, Format, Judge, Ruling, STAND_IN_PREFIX, Stream, ToolCall, review_reply,
+};
+use serde_json::{Value, json};
 
 pub const FORMATS: [Format; 4] = [
     Format::Messages,
@@ -13,11 +15,13 @@ pub const FORMATS: [Format; 4] = [
     Format::Gemini,
 ];
 
-/// Refuses the tool `bad_tool`, a call that is not whole, and the text "forbidden words".
+/// Denies the tool `bad_tool` and a call that is not whole, and stops at the tool `worse_tool` and the
+/// text "forbidden words".
 #[derive(Default)]
-struct Strict {
+pub struct Strict {
     said: String,
-    calls: Vec<ToolCall>,
+    pub calls: Vec<ToolCall>,
+    pub denied: DeniedCalls,
 }
 
 impl Judge for Strict {
@@ -28,9 +32,18 @@ impl Judge for Strict {
             .then(|| "STOPPED".into())
     }
 
-    async fn call(&mut self, call: &ToolCall) -> Option<String> {
+    async fn call(&mut self, call: &ToolCall) -> Ruling {
         self.calls.push(call.clone());
-        (call.name == "bad_tool" || call.arguments.is_none()).then(|| "REFUSED".into())
+        match call.name.as_str() {
+            "worse_tool" => Ruling::Stop("STOPPED".into()),
+            "bad_tool" => Ruling::Deny("REFUSED".into()),
+            _ if call.arguments.is_none() => Ruling::Deny("REFUSED".into()),
+            _ => Ruling::Pass,
+        }
+    }
+
+    fn denied(&self) -> &DeniedCalls {
+        &self.denied
     }
 }
 
@@ -41,7 +54,7 @@ fn now<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
-fn stream(format: Format, bytes: &[u8], size: usize) -> (String, Strict) {
+pub fn stream(format: Format, bytes: &[u8], size: usize) -> (String, Strict) {
     let (mut stream, mut judge, mut out) = (Stream::new(format), Strict::default(), String::new());
     for piece in bytes.chunks(size) {
         now(stream.push(piece, &mut judge, &mut out)).unwrap();
@@ -50,11 +63,24 @@ fn stream(format: Format, bytes: &[u8], size: usize) -> (String, Strict) {
     (out, judge)
 }
 
-fn call(tool: &str) -> Say {
+pub fn call(tool: &str) -> Say {
     Say::Call {
         tool: tool.into(),
         arguments: json!({"command": format!("echo é {tool}")}),
     }
+}
+
+/// A whole reply, once it has been changed.
+pub fn changed(format: Format, whole: &str) -> (String, Strict) {
+    let mut judge = Strict::default();
+    let changed = now(review_reply(format, whole.as_bytes(), &mut judge));
+    (changed.unwrap().unwrap(), judge)
+}
+
+pub fn events(data: impl IntoIterator<Item = Value>) -> String {
+    data.into_iter()
+        .map(|data| format!("data: {data}\n\n"))
+        .collect()
 }
 
 #[test]
@@ -96,47 +122,37 @@ fn a_clean_reply_arrives_byte_for_byte_however_it_is_cut() {
 }
 
 #[test]
-fn a_refused_call_becomes_text_and_its_neighbours_pass() {
+fn a_denied_call_becomes_a_stand_in_and_its_neighbours_pass() {
     for format in FORMATS {
         let (whole, events) = render(format, &[call("bad_tool"), call("good_tool")], 1);
-        let whole = now(review_reply(
-            format,
-            whole.as_bytes(),
-            &mut Strict::default(),
-        ))
-        .unwrap()
-        .unwrap();
-        let (out, _) = stream(format, events.concat().as_bytes(), 64);
+        let (whole, _) = changed(format, &whole);
         assert!(
             whole.contains("REFUSED") && whole.contains("good_tool") && !whole.contains("bad_tool"),
             "{whole}"
         );
+        let (out, _) = stream(format, events.concat().as_bytes(), 64);
         let (again, read_back) = stream(format, out.as_bytes(), 64);
-        assert!(
-            again == out && !out.contains("bad_tool") && read_back.said.contains("REFUSED"),
-            "{out}"
+        assert!(again == out && !out.contains("bad_tool"), "{out}");
+        let [stand_in, good] = &read_back.calls[..] else {
+            panic!("{out}")
+        };
+        assert!(stand_in.name.starts_with(STAND_IN_PREFIX));
+        assert_eq!(
+            stand_in.arguments,
+            Some(json!({"reason": "REFUSED", "command": "false"}))
         );
         assert_eq!(
-            read_back.calls,
-            [ToolCall::new(
-                "good_tool",
-                json!({"command": "echo é good_tool"})
-            )]
+            *good,
+            ToolCall::new("good_tool", json!({"command": "echo é good_tool"}))
         );
     }
 }
 
 #[test]
-fn a_turn_whose_only_call_is_refused_ends_as_text() {
+fn a_turn_that_is_stopped_at_a_call_ends_as_text() {
     for format in FORMATS {
-        let (whole, events) = render(format, &[call("bad_tool")], 1);
-        let whole = now(review_reply(
-            format,
-            whole.as_bytes(),
-            &mut Strict::default(),
-        ))
-        .unwrap()
-        .unwrap();
+        let (whole, events) = render(format, &[call("worse_tool")], 1);
+        let (whole, _) = changed(format, &whole);
         for reply in [whole, stream(format, events.concat().as_bytes(), 64).0] {
             assert!(
                 !["tool_use", "tool_calls", "function_call", "functionCall"]
@@ -195,13 +211,7 @@ fn refused_text_ends_the_reply_and_takes_later_calls_with_it() {
             ],
             1,
         );
-        let whole = now(review_reply(
-            format,
-            whole.as_bytes(),
-            &mut Strict::default(),
-        ))
-        .unwrap()
-        .unwrap();
+        let (whole, _) = changed(format, &whole);
         let (out, _) = stream(format, events.concat().as_bytes(), 64);
         assert!(out.contains("Fine, but") && out.contains(end), "{out}");
         for reply in [whole, out] {

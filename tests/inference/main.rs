@@ -3,9 +3,12 @@
 mod check;
 #[path = "../common/mod.rs"]
 mod common;
+mod denied;
 mod formats;
+mod guards;
 mod homes;
 mod obedient;
+mod quirks;
 mod rails;
 mod requests;
 mod rig;

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::compiled::Compiled;
-use super::judge::Referee;
+use super::judge::ReplyJudge;
 use super::{Call, is_compressed, set_length};
 use crate::gate::{Layer, Question};
 use crate::gateway::reply::{Refusal, whole};
@@ -43,14 +43,7 @@ impl Call {
                 "it is compressed, though that was not asked for".into(),
             ));
         }
-        let (inference, gate) = (self.inference.clone(), self.gateway.gate.clone());
-        let mut referee = Referee {
-            inference,
-            gate,
-            rails,
-            lanes: Default::default(),
-            waived: Vec::new(),
-        };
+        let mut judge = ReplyJudge::new(self.inference.clone(), self.gateway.gate.clone(), rails);
         // ChatGPT's streams come with no type.
         let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
         if head
@@ -66,7 +59,7 @@ impl Call {
                     agent,
                     last_sent: Instant::now(),
                 }
-                .run(body, Stream::new(format), api, referee),
+                .run(body, Stream::new(format), api, judge),
             );
             head.headers.remove(CONTENT_LENGTH);
             return Ok(Response::from_parts(head, Pieces(pieces).boxed_unsync()));
@@ -75,7 +68,7 @@ impl Call {
             .read_body(&mut body)
             .await
             .map_err(|unread| unreadable(unread.explained().1))?;
-        let changed = wire::review_reply(format, &bytes, &mut referee)
+        let changed = wire::review_reply(format, &bytes, &mut judge)
             .await
             .map_err(|error| unreadable(error.to_string()))?;
         let bytes = changed.map_or(bytes, String::into_bytes);
@@ -98,7 +91,7 @@ impl Relay {
         mut upstream: Body,
         mut stream: Stream,
         api: Api,
-        mut referee: Referee,
+        mut judge: ReplyJudge,
     ) -> Option<()> {
         loop {
             let frame = tokio::select! {
@@ -113,8 +106,8 @@ impl Relay {
             let (idle, mut out) = (stream.keep_alive(), String::new());
             let judging = async {
                 match &bytes {
-                    Some(bytes) => stream.push(bytes, &mut referee, &mut out).await,
-                    None => stream.finish(&mut referee, &mut out).await,
+                    Some(bytes) => stream.push(bytes, &mut judge, &mut out).await,
+                    None => stream.finish(&mut judge, &mut out).await,
                 }
             };
             let judged = self.keeping_alive(judging, &idle).await?;
@@ -125,7 +118,7 @@ impl Relay {
                     &format!("nemogate: blocked the model's reply: {reason}"),
                 );
                 let question = Question::new(Layer::Inference, "the model's reply");
-                referee
+                judge
                     .gate
                     .decide(&question, Decision::deny("inference.reply", reason))
                     .await;

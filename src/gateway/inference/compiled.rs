@@ -17,10 +17,12 @@ use crate::gate::Policy;
 use crate::gateway::Gateway;
 use crate::plan::Plan;
 use crate::policy::Profile;
+use crate::policy::guard::Guard;
+use crate::policy::rails::UserRole;
 use crate::rails::{ActionRail, DialogRail, InputRail, Rules, secret_values};
 use crate::sandbox::step::Action;
 use crate::state::files;
-use crate::wire::Remembered;
+use crate::wire::{Remembered, Source};
 
 const LARGEST_HIDDEN_FILE: u64 = 256 << 10;
 
@@ -28,10 +30,13 @@ pub struct Compiled {
     pub input: InputRail,
     pub dialog: DialogRail,
     pub action: ActionRail,
+    pub guards: Vec<Arc<Guard>>,
+    /// Whose words the user role carries.
+    pub(super) user: Source,
     policy: Option<Digest>,
     pub(super) remembered: Mutex<Remembered>,
     /// Whether each finding so far was let through, so that it is put to the gate only once.
-    pub(super) settled: Mutex<HashMap<Digest, bool>>,
+    pub(super) decided: Mutex<HashMap<Digest, bool>>,
 }
 
 impl Compiled {
@@ -64,9 +69,14 @@ impl Compiled {
             input: InputRail::new(&rules, &secrets)?,
             dialog: DialogRail::new(&rules)?,
             action: ActionRail::new(&rules)?,
+            guards: policy.rails.guards.iter().cloned().map(Arc::new).collect(),
+            user: match policy.rails.user_role {
+                None | Some(UserRole::Operator) => Source::Conversation,
+                Some(UserRole::Channel) => Source::Untrusted,
+            },
             policy: None,
             remembered: Mutex::default(),
-            settled: Mutex::default(),
+            decided: Mutex::default(),
         })
     }
 }
@@ -100,6 +110,8 @@ impl Inference {
             .inference
             .in_force()
             .filter_map(|route| route.key.as_ref());
+        let guards = policy.profile.rails.guards.iter();
+        let keys = keys.chain(guards.filter_map(|guard| guard.key.as_ref()));
         // A command may prompt the operator, so it is not run for a host that may never be called.
         let others = policy
             .profile

@@ -2,8 +2,11 @@
 //! key, and runs the rails around each call. See `docs/agents.md`.
 
 mod answer;
+mod body;
 mod compiled;
+pub mod guards;
 mod judge;
+mod repeats;
 mod route;
 mod screen;
 mod surroundings;
@@ -28,8 +31,11 @@ use crate::policy::host::Target;
 use crate::policy::inference::{Api, Route};
 use crate::policy::{Decision, Verdict};
 use crate::sync::lock;
-use crate::wire::{self, Kind, MAX_BODY_BYTES};
+use crate::wire::{self, DeniedCalls, Kind, MAX_BODY_BYTES};
 pub use compiled::{Compiled, Effort, Efforts};
+use guards::Guards;
+use judge::Conduct;
+pub use judge::Stop;
 use route::Choice;
 pub use surroundings::Sandbox;
 
@@ -46,6 +52,9 @@ pub struct Inference {
     /// Requests so far, which a reload does not reset.
     spent: Mutex<HashMap<Api, u64>>,
     efforts: Mutex<Efforts>,
+    conduct: Mutex<Conduct>,
+    denied: DeniedCalls,
+    guards: Guards,
     /// Bytes of bodies that may be in memory at once.
     room: Arc<Semaphore>,
 }
@@ -66,6 +75,9 @@ impl Inference {
             observer: OnceLock::new(),
             spent: Mutex::default(),
             efforts: Mutex::default(),
+            conduct: Mutex::default(),
+            denied: DeniedCalls::default(),
+            guards: Guards::default(),
             room: Arc::new(Semaphore::new(2 * MAX_BODY_BYTES)),
         })
     }
@@ -73,6 +85,11 @@ impl Inference {
     /// A run has one observer: the first.
     pub fn observe(&self, observer: Observer) {
         self.observer.get_or_init(|| observer);
+    }
+
+    /// The last time that a rail ended the model's turn, if one has.
+    pub fn last_stop(&self) -> Option<Stop> {
+        lock(&self.conduct).last_stop.clone()
     }
 
     /// How often each rail has run, and for how long.

@@ -1,29 +1,29 @@
-//! A request's body: read whole, and put through the input rail before any of it goes on.
+//! A request's body, put through the input rail and the guards before any of it goes on.
 
 use std::time::Instant;
 
 use bytes::Bytes;
-use http_body_util::BodyExt;
 use hyper::StatusCode;
-use hyper::body::Body as _;
 use hyper::http::request::Parts;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::compiled::Compiled;
+use super::guards::{Client, Unanswered};
+use super::judge::excerpt;
 use super::{Call, Observer, is_compressed};
 use crate::digest::Digest;
 use crate::gate::{Layer, Question};
 use crate::gateway::Body;
 use crate::gateway::reply::Refusal;
-use crate::policy::Decision;
 use crate::policy::inference::Route;
-use crate::rails::{Finding, Provenance, withhold};
+use crate::policy::{Decision, Verdict};
+use crate::rails::{Effect, Finding, withhold};
 use crate::sync::lock;
-use crate::wire::{Kind, MAX_BODY_BYTES, Review, Reviewed, WayOut};
+use crate::wire::{Kind, Review, Reviewed, Source, Text, WayOut};
 
-/// Findings past these numbers are withheld with no record of their own.
+/// Findings of one kind past these numbers have their effect with no record of their own.
 const MOST_NEW_FINDINGS: usize = 100;
-const MOST_SETTLED: usize = 10_000;
+const MOST_DECIDED: usize = 10_000;
 const LONGEST_LOGGED: usize = 4096;
 
 pub struct Screened {
@@ -42,49 +42,51 @@ impl Screened {
     }
 }
 
-pub enum Unread {
-    TooLarge,
-    NoRoom,
-    Cut,
-}
-
 /// One pass of the input rail over a request.
 #[derive(Default)]
 struct Pass {
-    unsettled: Vec<(Digest, Finding, String)>,
+    new: Vec<NewFinding>,
+    unanswered: Unanswered,
     texts: Vec<String>,
 }
 
-impl Call {
-    pub(super) async fn read_body(
-        &self,
-        body: &mut Body,
-    ) -> Result<(Vec<u8>, OwnedSemaphorePermit), Unread> {
-        let take = |bytes: usize| {
-            self.inference
-                .room
-                .clone()
-                .try_acquire_many_owned(bytes as u32)
-                .or(Err(Unread::NoRoom))
-        };
-        let announced = usize::try_from(body.size_hint().lower())
-            .ok()
-            .filter(|size| *size <= MAX_BODY_BYTES);
-        let announced = announced.ok_or(Unread::TooLarge)?;
-        let (mut room, mut bytes) = (take(announced)?, Vec::with_capacity(announced));
-        while let Some(frame) = body.frame().await {
-            let data = frame.or(Err(Unread::Cut))?.into_data().unwrap_or_default();
-            if bytes.len() + data.len() > MAX_BODY_BYTES {
-                return Err(Unread::TooLarge);
-            }
-            room.merge(take(
-                (bytes.len() + data.len()).saturating_sub(room.num_permits()),
-            )?);
-            bytes.extend_from_slice(&data);
-        }
-        Ok((bytes, room))
-    }
+/// One that the gate has not heard of.
+struct NewFinding {
+    id: Digest,
+    finding: Finding,
+    passage: String,
+    source: Source,
+}
 
+impl Pass {
+    /// Notes a finding for the gate if it is new. Gives whether a person has let its passage through.
+    fn note(&mut self, rails: &Compiled, text: Text, finding: &Finding) -> bool {
+        let passage = &text.content[finding.range.clone()];
+        let id = Digest::of(format!(
+            "{:?} {} {passage}",
+            text.source, finding.decision.rule
+        ));
+        if let Some(let_through) = lock(&rails.decided).get(&id) {
+            return *let_through;
+        }
+        // Findings of one kind must not crowd out the one that raises the taint.
+        let is_alike = |other: &&NewFinding| {
+            other.source == text.source && other.finding.effect == finding.effect
+        };
+        let alike = || self.new.iter().filter(is_alike);
+        if alike().count() < MOST_NEW_FINDINGS && alike().all(|other| other.id != id) {
+            self.new.push(NewFinding {
+                id,
+                finding: finding.clone(),
+                passage: passage.into(),
+                source: text.source,
+            });
+        }
+        false
+    }
+}
+
+impl Call {
     pub(super) async fn screen(
         &self,
         rails: &Compiled,
@@ -108,9 +110,16 @@ impl Call {
                 return Err(unreadable(status, reason).await);
             }
         };
-        let (mut pass, mut checks) = (Pass::default(), 1);
-        let mut reviewed = loop {
+        let bytes = self
+            .inference
+            .denied
+            .restore(&bytes)
+            .map_or(bytes, String::into_bytes);
+        self.inference.guards.tidy();
+        let mut checks = 1;
+        let (mut reviewed, texts) = loop {
             let started = Instant::now();
+            let mut pass = Pass::default();
             let reviewed = self.review(rails, route, kind, &bytes, &mut pass);
             lock(&self.inference.efforts)
                 .input
@@ -118,21 +127,23 @@ impl Call {
             let reviewed = match reviewed {
                 Ok(reviewed) => reviewed,
                 Err(error) => {
-                    return Err(unreadable(
-                        StatusCode::BAD_REQUEST,
-                        format!("its body cannot be read: {error}"),
-                    )
-                    .await);
+                    let reason = format!("its body cannot be read: {error}");
+                    return Err(unreadable(StatusCode::BAD_REQUEST, reason).await);
                 }
             };
-            // A passage that a person let through must be put back.
-            if !self
-                .settle(rails, std::mem::take(&mut pass.unsettled))
-                .await?
-            {
-                break reviewed;
+            // The request is read again with what a guard has said, or with what a person let through.
+            if !pass.unanswered.is_empty() {
+                let client = Client {
+                    upstream: self.gateway.upstream.clone(),
+                    secrets: self.gateway.secrets.clone(),
+                };
+                self.inference
+                    .guards
+                    .ask(pass.unanswered, &client, &rails.input)
+                    .await;
+            } else if !self.decide_on(rails, pass.new).await? {
+                break (reviewed, pass.texts);
             }
-            pass.texts.clear();
         };
         if let Some(way) = &reviewed.refused {
             return Err(self
@@ -156,7 +167,7 @@ impl Call {
         Ok(Screened {
             body,
             reviewed,
-            texts: pass.texts,
+            texts,
             _room: room,
         })
     }
@@ -169,107 +180,105 @@ impl Call {
         body: &[u8],
         pass: &mut Pass,
     ) -> anyhow::Result<Reviewed> {
-        let is_observed =
-            self.inference.observer.get().is_some() && matches!(kind, Kind::Generate(_));
-        let screen = &mut |text: &str| {
-            let mut findings = rails.input.check(text, Provenance::Untrusted);
+        let is_generation = matches!(kind, Kind::Generate(_));
+        let is_observed = is_generation && self.inference.observer.get().is_some();
+        let screen = &mut |text: Text| {
+            let mut findings = rails.input.check(text.content, text.source);
+            if text.source == Source::Untrusted && text.is_whole {
+                let guards = &self.inference.guards;
+                findings.extend(guards.findings(&rails.guards, text.content, &mut pass.unanswered));
+                findings.sort_by_key(|finding| (finding.range.start, finding.effect));
+            }
             findings.retain(|finding| {
-                let passage = &text[finding.range.clone()];
-                let id = Digest::of([&finding.decision.rule, passage].concat());
-                let let_through = lock(&rails.settled).get(&id).copied();
-                let is_new =
-                    let_through.is_none() && pass.unsettled.iter().all(|(other, ..)| *other != id);
-                // Secrets must not crowd out the finding that raises the taint.
-                let room = MOST_NEW_FINDINGS * if finding.is_secret { 1 } else { 2 };
-                if is_new && pass.unsettled.len() < room {
-                    pass.unsettled.push((id, finding.clone(), passage.into()));
-                }
-                let_through != Some(true)
+                !pass.note(rails, text, finding) && finding.effect != Effect::Flag
             });
-            let shown = (!findings.is_empty()).then(|| withhold(text, &findings));
+            let shown = (!findings.is_empty()).then(|| withhold(text.content, &findings));
             if is_observed {
-                pass.texts.push(shown.as_deref().unwrap_or(text).into());
+                pass.texts
+                    .push(shown.as_deref().unwrap_or(text.content).into());
             }
             shown
         };
-        // An override names a chat model, which cannot embed.
-        let model = route.model.as_deref().filter(|_| kind != Kind::Embed);
+        let is_embedding = kind == Kind::Embed;
         Review {
             api: route.api,
-            model,
+            // An override names a chat model, which cannot embed.
+            model: if is_embedding {
+                None
+            } else {
+                route.model.as_deref()
+            },
             allowed: &route.allow,
+            user: if is_embedding {
+                Source::Conversation
+            } else {
+                rails.user
+            },
             remembered: &lock(&rails.remembered),
             screen,
         }
         .run(body)
     }
 
-    /// Puts new findings to the gate. Gives whether it let any through.
-    async fn settle(
+    /// Puts new findings to the gate. Gives whether it let any passage through that would have been changed.
+    async fn decide_on(
         &self,
         rails: &Compiled,
-        findings: Vec<(Digest, Finding, String)>,
+        findings: Vec<NewFinding>,
     ) -> Result<bool, Refusal> {
-        let (gate, mut any_let_through) = (&self.gateway.gate, false);
-        for (
+        let gate = &self.gateway.gate;
+        let mut any_let_through = false;
+        for NewFinding {
             id,
-            Finding {
-                decision,
-                is_secret,
-                ..
-            },
+            finding,
             passage,
-        ) in findings
+            source,
+        } in findings
         {
-            let question = if is_secret {
-                Question::new(Layer::Inference, "a secret on its way to the model")
-            } else {
+            let Finding {
+                mut decision,
+                effect,
+                ..
+            } = finding;
+            if effect != Effect::Redact && source != Source::Conversation {
                 gate.raise_taint(|| {
                     format!("the input rail flagged a passage: {}", decision.reason)
                 })
                 .map_err(|error| self.failed(error))?;
-                let passage = rails.input.without_secrets(&passage);
-                Question::new(
-                    Layer::Inference,
-                    format!(
-                        "the passage {:?} on its way to the model",
-                        super::judge::excerpt(&passage)
-                    ),
-                )
-                .with(
-                    "passage",
-                    &passage[..passage.floor_char_boundary(LONGEST_LOGGED)],
-                )
-            };
-            let let_through = gate
-                .decide(&question.with("rail", "input"), decision)
-                .await
-                .is_allowed();
-            let mut settled = lock(&rails.settled);
-            if settled.len() >= MOST_SETTLED {
-                settled.retain(|_, let_through| *let_through);
             }
-            settled.insert(id, let_through);
-            any_let_through |= let_through;
+            if effect == Effect::Flag {
+                decision.verdict = Verdict::Allow;
+            }
+            let question = about(rails, effect, &passage).with("rail", "input");
+            let let_through = gate.decide(&question, decision).await.is_allowed();
+            let mut decided = lock(&rails.decided);
+            if decided.len() >= MOST_DECIDED {
+                decided.retain(|_, let_through| *let_through);
+            }
+            decided.insert(id, let_through && effect != Effect::Flag);
+            any_let_through |= let_through && effect != Effect::Flag;
         }
         Ok(any_let_through)
     }
 }
 
-impl Unread {
-    pub fn explained(&self) -> (StatusCode, String) {
-        match self {
-            Self::TooLarge => (
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("its body is over the limit of {} MiB", MAX_BODY_BYTES >> 20),
-            ),
-            Self::NoRoom => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "too many large bodies are in flight; try again".into(),
-            ),
-            Self::Cut => (StatusCode::BAD_REQUEST, "its body was cut short".into()),
+fn about(rails: &Compiled, effect: Effect, passage: &str) -> Question {
+    let adjective = match effect {
+        Effect::Redact => {
+            return Question::new(Layer::Inference, "a secret on its way to the model");
         }
-    }
+        Effect::Withhold => "",
+        Effect::Flag => "suspect ",
+    };
+    let passage = rails.input.for_the_log(passage);
+    let subject = format!(
+        "the {adjective}passage {:?} on its way to the model",
+        excerpt(&passage)
+    );
+    Question::new(Layer::Inference, subject).with(
+        "passage",
+        &passage[..passage.floor_char_boundary(LONGEST_LOGGED)],
+    )
 }
 
 fn closed(WayOut(name): &WayOut, route: &Route) -> Decision {

@@ -22,11 +22,17 @@ const OWN_DESCRIPTORS: [&str; 6] = [
 pub struct Sandbox<'a> {
     pub plan: &'a Plan,
     pub policy: &'a Profile,
+    /// Where the agent's shell is taken to be.
+    pub folder: &'a Path,
+}
+
+impl Sandbox<'_> {
+    pub(super) const PATH_RULE: &'static str = "rails.action.path";
 }
 
 impl Surroundings for Sandbox<'_> {
-    fn workspace(&self) -> &Path {
-        &self.plan.command.cwd
+    fn folder(&self) -> &Path {
+        self.folder
     }
 
     fn home(&self) -> &Path {
@@ -37,31 +43,32 @@ impl Surroundings for Sandbox<'_> {
             .map_or(Path::new("/"), |home| home)
     }
 
-    fn refuse_path(&self, path: &Path, how: Use) -> Option<Decision> {
-        if how == Use::Search || OWN_DESCRIPTORS.iter().any(|own| path.starts_with(own)) {
+    fn refuse_write(&self, path: &Path, how: Use) -> Option<Decision> {
+        if OWN_DESCRIPTORS.iter().any(|own| path.starts_with(own)) {
             return None;
         }
         let reach = self.plan.reach(path);
-        let wanted = match (how, reach.standing) {
-            // The model would take the empty file for the real one.
-            (Use::Read, Standing::Hidden) => Access::Read,
+        let works = match reach.standing {
+            Standing::Private => true,
             // Where the sandbox has a copy of its own, it may write that.
-            (_, Standing::Hidden) if reach.covered.is_some() => return None,
-            (Use::Read, _) | (_, Standing::Private) => return None,
-            (Use::MakeFolder, Standing::Granted(_)) if reach.real.is_dir() => return None,
-            _ => Access::Write,
+            Standing::Hidden => reach.covered.is_some(),
+            Standing::Granted(_) => how == Use::MakeFolder && reach.real.is_dir(),
+            Standing::Generated | Standing::Absent => false,
         };
-        let decision = reach.explain(wanted);
-        (!decision.is_allowed()).then(|| Decision {
-            rule: "rails.action.path".into(),
+        let decision = reach.explain(Access::Write);
+        (!works && !decision.is_allowed()).then(|| Decision {
+            rule: Self::PATH_RULE.into(),
             ..decision
         })
     }
 
-    fn connection(&self, target: &Target) -> Decision {
-        if self.policy.inference.serves(target) {
-            return Decision::allow("inference.routes", "a model route");
+    fn forbids(&self, target: &Target) -> Option<Decision> {
+        let network = &self.policy.network;
+        // The sandbox has a loopback of its own.
+        if target.host.is_local() || self.policy.inference.serves(target) {
+            return None;
         }
-        self.policy.network.access(target).connection()
+        network.denial(&target.host, target.port)?;
+        Some(network.access(target).connection())
     }
 }

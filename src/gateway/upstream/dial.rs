@@ -119,7 +119,7 @@ impl Upstream {
     }
 
     fn keep_permitted(&self, addresses: &mut Vec<IpAddr>, target: &Target) -> Result<(), Failure> {
-        let policy = self.gate.policy();
+        let policy = self.policy.get();
         let (access, mut first_denial) = (policy.profile.network.access(target), None);
         addresses.retain(|&address| {
             access

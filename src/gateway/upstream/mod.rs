@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use super::reply::whole;
 use super::serve::LARGEST_BUFFER;
 use super::{Body, HEAD_TIMEOUT, Origin};
-use crate::gate::Gate;
+use crate::gate::LivePolicy;
 use crate::policy::Decision;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
@@ -82,7 +82,7 @@ impl<E: Into<Error>> From<E> for Failure {
 }
 
 pub struct Upstream {
-    gate: Arc<Gate>,
+    policy: LivePolicy,
     resolved: dial::Resolved,
     proxies: OnceLock<Matcher>,
     tls: Mutex<Option<Arc<ClientConfig>>>,
@@ -90,9 +90,9 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub(super) fn new(gate: Arc<Gate>) -> Self {
+    pub fn new(policy: LivePolicy) -> Self {
         Self {
-            gate,
+            policy,
             resolved: Default::default(),
             proxies: OnceLock::new(),
             tls: Mutex::default(),
@@ -181,7 +181,7 @@ impl Upstream {
         if let Some(config) = &*tls {
             return Ok(config.clone());
         }
-        let roots = roots::trusted(self.gate.policy().profile.network.upstream_ca.as_deref())?;
+        let roots = roots::trusted(self.policy.get().profile.network.upstream_ca.as_deref())?;
         let config = ClientConfig::builder_with_provider(super::cryptography());
         let mut config = config
             .with_safe_default_protocol_versions()?

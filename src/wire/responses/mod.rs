@@ -1,79 +1,29 @@
 //! Replies of the OpenAI Responses API. A stream gives each call three times: in pieces, as a
 //! finished item, and in the finished response. Agents differ on which they act on.
 
-use std::collections::{BTreeMap, HashMap};
+mod held;
+mod items;
+
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::reply::Flow;
+use super::reply::{Fate, Flow, decide};
 use super::sse::{self, Event};
-use super::{Judge, ToolCall, items, number, set, string};
-
-/// Anything that the agent is to answer has a `call_id`, so kinds not known yet are judged too.
-fn read_call(item: &Value) -> Option<ToolCall> {
-    let kind = string(&item["type"]);
-    let name = item["name"]
-        .as_str()
-        .unwrap_or(kind.trim_end_matches("_call"));
-    let name = match string(&item["namespace"]).trim_end_matches('_') {
-        "" | "functions" => name.to_owned(),
-        namespace => format!("{namespace}__{name}"),
-    };
-    Some(match kind {
-        "function_call" if !item["arguments"].is_object() => {
-            ToolCall::from_json(&name, string(&item["arguments"]))
-        }
-        "custom_tool_call" => ToolCall::new(name, item["input"].clone()),
-        _ if kind.ends_with("_output")
-            || (item["call_id"].is_null() && kind != "function_call") =>
-        {
-            return None;
-        }
-        _ => {
-            let arguments = ["action", "operation", "arguments"]
-                .iter()
-                .find_map(|key| item.get(key));
-            ToolCall::new(name, arguments.unwrap_or(item).clone())
-        }
-    })
-}
-
-fn written_arguments(item: &Value) -> &str {
-    item["arguments"].as_str().unwrap_or(string(&item["input"]))
-}
-
-/// A model that declines says so in a field of another name.
-fn text_in(part: &Value) -> &str {
-    part["text"].as_str().unwrap_or(string(&part["refusal"]))
-}
-
-fn text_part(text: &str) -> Value {
-    json!({"type": "output_text", "text": text, "annotations": []})
-}
-
-fn message(id: &str, text: &str) -> Value {
-    json!({"type": "message", "id": id, "role": "assistant", "status": "completed", "content": [text_part(text)]})
-}
-
-/// Stands in for `item`. The agent sends the id back, and the provider checks its prefix.
-fn refusal_for(item: &Value, refusal: &str) -> Value {
-    let id = string(&item["id"]);
-    message(
-        &format!(
-            "msg_{}",
-            id.split_once('_').map_or(id, |(_, unique)| unique)
-        ),
-        refusal,
-    )
-}
+use super::{Judge, items, number, set, string};
+use held::HeldCalls;
+pub use items::failure;
+use items::{message, message_for, read_call, text_in, text_part};
 
 #[derive(Default)]
 pub struct Stream {
     response: Value,
+    /// The id by which a request would continue from this response, if the server holds it.
+    conversation: String,
     sequence: u64,
-    held: BTreeMap<u64, Held>,
-    /// Each call is judged once, since judging may ask a person.
-    judged: HashMap<String, Option<String>>,
+    held: HeldCalls,
+    /// What replaces each call, if anything. It is judged once, since judging may ask a person.
+    judged: HashMap<String, Option<Value>>,
     released: Vec<Value>,
     /// The message that the agent has seen start and not finish: its id, and its text so far.
     open: Option<(String, String)>,
@@ -81,47 +31,38 @@ pub struct Stream {
     whole_texts: u64,
 }
 
-#[derive(Default)]
-struct Held {
-    events: String,
-    name: Option<Value>,
-    pieces: String,
-    summary: Option<String>,
-}
-
-impl Held {
-    /// Whether an agent that reads the pieces gets the call that the finished item holds.
-    fn agrees_with(&self, item: &Value) -> bool {
-        let arguments = written_arguments(item);
-        self.name.as_ref().is_none_or(|name| *name == item["name"])
-            && (self.pieces.is_empty() || self.pieces == arguments)
-            && self
-                .summary
-                .as_ref()
-                .is_none_or(|summary| summary == arguments)
-    }
-}
-
 impl Stream {
     /// Whether the response was changed.
     pub async fn review(&mut self, response: &mut Value, judge: &mut impl Judge) -> bool {
-        let (mut output, mut changed) = (Vec::new(), false);
-        for item in items(&response["output"]) {
-            if let Some(refusal) = self.judge_message(item, judge).await {
-                output.push(refusal_for(item, &refusal));
-                changed = true;
-                break;
-            }
-            let refusal = self.judge_call(item, true, judge).await;
-            changed |= refusal.is_some();
-            output
-                .push(refusal.map_or_else(|| item.clone(), |refusal| refusal_for(item, &refusal)));
+        let conversation = response["conversation"]["id"].as_str();
+        self.conversation = conversation.unwrap_or(string(&response["id"])).into();
+        let mut all = items(&response["output"]).iter();
+        let mut output = Vec::new();
+        let mut changed = false;
+        while let Some(item) = all.next() {
+            let instead = match self.judge_message(item, judge).await {
+                None => self.judge_call(item, true, judge).await,
+                Some(refusal) => {
+                    for dropped in all.by_ref().filter(|item| read_call(item).is_some()) {
+                        self.withdraw(dropped, &refusal, judge);
+                    }
+                    Some(message_for(item, &refusal))
+                }
+            };
+            changed |= instead.is_some();
+            output.push(instead.unwrap_or_else(|| item.clone()));
         }
         if changed {
             set(response, "output", output);
             super::remove(response, "output_text");
         }
         changed
+    }
+
+    /// Notes that the server, if it holds the conversation, waits for a result that the agent will not send.
+    fn withdraw(&self, call: &Value, reason: &str, judge: &impl Judge) {
+        let result = items::result_for(call, reason);
+        judge.denied().owe(&self.conversation, result);
     }
 
     async fn judge_message(&mut self, item: &Value, judge: &mut impl Judge) -> Option<String> {
@@ -137,22 +78,32 @@ impl Stream {
         judge.text(self.whole_texts, text).await
     }
 
+    /// The item that the agent gets in place of a call, if any.
     async fn judge_call(
         &mut self,
         item: &Value,
         consistent: bool,
         judge: &mut impl Judge,
-    ) -> Option<String> {
+    ) -> Option<Value> {
         let mut call = read_call(item)?;
         let key = json!([item["call_id"], call.name, call.arguments]).to_string();
-        if let Some(answer) = self.judged.get(&key).filter(|_| consistent) {
-            return answer.clone();
+        if consistent && let Some(instead) = self.judged.get(&key) {
+            return instead.clone();
         }
-        call.arguments
-            .take_if(|_| !consistent || item["status"] == "incomplete");
-        let answer = judge.call(&call).await;
-        self.judged.insert(key, answer.clone());
-        answer
+        if !consistent || item["status"] == "incomplete" {
+            call.arguments = None;
+        }
+        let original = || items::original(item, &call);
+        let instead = match decide(judge, string(&item["call_id"]), &call, original).await {
+            Fate::Passed => None,
+            Fate::StandIn(stand_in) => Some(items::stand_in_for(item, stand_in)),
+            Fate::Text(text) => {
+                self.withdraw(item, &text, judge);
+                Some(message_for(item, &text))
+            }
+        };
+        self.judged.insert(key, instead.clone());
+        instead
     }
 
     pub async fn event(
@@ -175,7 +126,7 @@ impl Stream {
         if read_call(item).is_some()
             || kind.contains("function_call")
             || kind.contains("tool_call")
-            || self.holds(data)
+            || self.held.has_place_of(data)
         {
             self.hold(&event, judge, out).await;
             return Flow::Going;
@@ -208,43 +159,48 @@ impl Stream {
         Flow::Going
     }
 
-    fn holds(&self, data: &Value) -> bool {
-        data["output_index"]
-            .as_u64()
-            .is_some_and(|index| self.held.contains_key(&index))
-    }
-
     async fn hold(&mut self, event: &Event, judge: &mut impl Judge, out: &mut String) {
-        let (kind, data) = (event.kind(), &event.data);
-        let (index, item) = (number(&data["output_index"]), &data["item"]);
-        let held = self.held.entry(index).or_default();
-        held.events += &event.raw;
-        if kind != "response.output_item.done" {
-            if item.is_object() {
-                held.name = Some(item["name"].clone());
-            } else if kind.contains("function_call") || kind.contains("custom_tool_call") {
-                held.pieces += string(&data["delta"]);
-                held.summary = kind
-                    .ends_with(".done")
-                    .then(|| written_arguments(data).into())
-                    .or(held.summary.take());
-            }
+        let Some(held) = self.held.add(event) else {
             return;
-        }
-        let held = self.held.remove(&index).unwrap_or_default();
+        };
+        let index = number(&event.data["output_index"]);
+        let item = &event.data["item"];
         match self.judge_call(item, held.agrees_with(item), judge).await {
-            Some(refusal) => self.write_message(
-                out,
-                index,
-                string(&refusal_for(item, "")["id"]),
-                None,
-                &refusal,
-            ),
             None => {
                 *out += &held.events;
                 self.released.push(item.clone());
             }
+            Some(message) if message["type"] == "message" => {
+                let text = text_in(&message["content"][0]);
+                self.write_message(out, index, string(&message["id"]), None, text);
+            }
+            Some(stand_in) => self.write_call(out, &event.data["output_index"], stand_in),
         }
+    }
+
+    fn write_call(&mut self, out: &mut String, index: &Value, call: Value) {
+        let (stream, field) = items::streamed_field(string(&call["type"]));
+        let mut begun = call.clone();
+        set(&mut begun, "status", "in_progress");
+        let mut pieces = Vec::new();
+        if let Some(arguments) = call.get(field) {
+            set(&mut begun, field, "");
+            pieces.push((format!("{stream}.delta"), "delta", arguments.clone()));
+            pieces.push((format!("{stream}.done"), field, arguments.clone()));
+        }
+        let first = ("output_item.added".into(), "item", begun);
+        let last = ("output_item.done".into(), "item", call.clone());
+        for (kind, field, value) in [first].into_iter().chain(pieces).chain([last]) {
+            let mut event = json!({
+                "type": format!("response.{kind}"), "sequence_number": self.sequence,
+                "item_id": call.get("id").unwrap_or(&call["call_id"]), field: value,
+            });
+            if !index.is_null() {
+                set(&mut event, "output_index", index.clone());
+            }
+            sse::write(out, &event);
+        }
+        self.released.push(call);
     }
 
     fn stop(&mut self, out: &mut String, index: u64, refusal: &str) -> Flow {
