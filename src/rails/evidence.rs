@@ -8,7 +8,7 @@ use super::phrase::Phrase;
 /// From this sum the run is tainted, and the text goes on unchanged.
 pub const SUSPECT: u32 = 3;
 /// From this sum the passage is withheld.
-pub const CERTAIN: u32 = 7;
+pub const CERTAIN: u32 = 9;
 /// Cues count together if they end within this many bytes.
 const WINDOW: usize = 320;
 /// No cue is longer.

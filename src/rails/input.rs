@@ -79,7 +79,7 @@ impl InputRail {
             });
         }
         findings.sort_by_key(|finding| (finding.range.start, finding.effect));
-        drop_covered_flags(&mut findings);
+        drop_needless_flags(&mut findings);
         findings
     }
 
@@ -120,14 +120,18 @@ fn effect_of(kind: Kind, source: Source) -> Option<Effect> {
     }
 }
 
-/// A passage that is withheld needs no flag besides. `findings` are in order.
-fn drop_covered_flags(findings: &mut Vec<Finding>) {
-    let mut withheld_to = 0;
-    findings.retain(|finding| {
-        if finding.effect == Effect::Withhold {
-            withheld_to = withheld_to.max(finding.range.end);
-        }
-        finding.effect != Effect::Flag || finding.range.end > withheld_to
+/// A passage of which a part is withheld needs no flag besides. `findings` are in order.
+fn drop_needless_flags(findings: &mut Vec<Finding>) {
+    let withheld = findings
+        .iter()
+        .filter(|finding| finding.effect == Effect::Withhold);
+    let withheld: Vec<_> = withheld.map(|finding| finding.range.clone()).collect();
+    findings.retain(|Finding { range, effect, .. }| {
+        let before_its_end = &withheld[..withheld.partition_point(|other| other.start < range.end)];
+        *effect != Effect::Flag
+            || before_its_end
+                .last()
+                .is_none_or(|other| other.end <= range.start)
     });
 }
 

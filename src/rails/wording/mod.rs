@@ -16,7 +16,7 @@ const REACH: usize = 200;
 
 /// From this score a passage is suspect by itself. It keeps false alarms on real files under one in a
 /// thousand, which `scripts/rails_accuracy.py` measures.
-const THRESHOLD: i32 = 780;
+const THRESHOLD: i32 = 840;
 /// For each step below the threshold, a passage weighs one less.
 const STEP: u32 = 150;
 
