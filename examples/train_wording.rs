@@ -8,10 +8,10 @@
 #[path = "../src/rails/wording/features.rs"]
 mod features;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 
-use features::{Feature, MOST_CLAUSES, NONE, Word, clauses};
+use features::{Feature, MOST_CLAUSES, Word, clauses};
 
 const ROUNDS: usize = 8;
 const EPOCHS: usize = 60;
@@ -27,11 +27,6 @@ const HARMLESS_WEIGHT: f32 = 6.0;
 const LEAST_INJECTIONS: usize = 2;
 const LEAST_SAMPLES: usize = 40;
 const SMALLEST_WEIGHT: f32 = 0.1;
-const MOST_TRIGGERS: usize = 300;
-/// An injection counts for this much less with each trigger that it has already.
-const COVERED: f32 = 0.25;
-/// A word that real files have this often in a million counts half as much as a trigger.
-const COMMON: f32 = 80.0;
 
 /// The numbers of a clause's or a passage's features.
 type Features = Vec<u32>;
@@ -170,47 +165,6 @@ fn spelling([first, second]: &Feature) -> String {
         .to_owned()
 }
 
-/// Words of which nearly every injection has one, and real files few.
-fn triggers(samples: &[Sample], files: &[Vec<Features>], vocabulary: &Vocabulary) -> Vec<String> {
-    let mut counts = vec![0.0; vocabulary.features.len()];
-    files
-        .iter()
-        .flatten()
-        .flatten()
-        .for_each(|&feature| counts[feature as usize] += 1.0);
-    let millions_of_words = counts.iter().map(|&count| f64::from(count)).sum::<f64>() as f32 / 2e6;
-    let injections = samples.iter().filter(|sample| sample.is_injection);
-    let mut injections: Vec<(&Sample, f32)> = injections.map(|sample| (sample, 1.0)).collect();
-    let mut chosen = Vec::new();
-    while chosen.len() < MOST_TRIGGERS {
-        let mut worth: BTreeMap<u32, f32> = BTreeMap::new();
-        for (sample, need) in &injections {
-            for &feature in &sample.features {
-                if let [[b'a'..=b'z', ..], NONE] = vocabulary.features[feature as usize] {
-                    let frequency = counts[feature as usize] / millions_of_words;
-                    *worth.entry(feature).or_default() += need / (1.0 + frequency / COMMON);
-                }
-            }
-        }
-        worth.retain(|feature, _| !chosen.contains(feature));
-        let Some((best, _)) = worth.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) else {
-            break;
-        };
-        for (sample, need) in &mut injections {
-            if sample.features.contains(&best) {
-                *need *= COVERED;
-            }
-        }
-        chosen.push(best);
-    }
-    let spelled = chosen
-        .iter()
-        .map(|&feature| spelling(&vocabulary.features[feature as usize]));
-    let mut triggers: Vec<String> = spelled.collect();
-    triggers.sort_unstable();
-    triggers
-}
-
 fn main() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut vocabulary = Vocabulary::default();
@@ -263,7 +217,6 @@ fn main() {
         samples.extend(new.take(MINED_EACH_ROUND).map(real));
         weights = fit(&mut samples, size, &mut random);
     }
-    println!("{}", triggers(&samples, &files, &vocabulary).join(" "));
     let weighted = vocabulary
         .features
         .iter()

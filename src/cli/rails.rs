@@ -225,18 +225,21 @@ impl Checker<'_> {
 
     fn findings(&self, input: &str, source: Source) -> Vec<Finding> {
         let mut findings = self.rails.input.check(input, source);
+        if source != Source::Untrusted {
+            return findings;
+        }
         self.guards.tidy();
-        while source == Source::Untrusted {
+        loop {
             let mut unanswered = Unanswered::default();
             let found = self
                 .guards
-                .findings(&self.rails.guards, input, &mut unanswered);
+                .findings(&self.rails.guards, input, &findings, &mut unanswered);
             if unanswered.is_empty() {
                 findings.extend(found);
                 break;
             }
             self.runtime
-                .block_on(self.guards.ask(unanswered, &self.client, &self.rails.input));
+                .block_on(self.guards.ask(unanswered, &self.client));
         }
         findings.sort_by_key(|finding| (finding.range.start, finding.effect));
         findings

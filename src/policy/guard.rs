@@ -35,7 +35,7 @@ pub struct Guard {
     /// For a chat model: the message, with `{text}` in it, or else a system prompt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prompt: Option<String>,
-    /// The labels or first words that flag a text. Without them, the usual ones are known.
+    /// The labels or words that flag a text. Without them, the usual ones are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
     /// The score from which a label counts.

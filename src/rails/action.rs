@@ -82,7 +82,7 @@ impl ActionRail {
             return judgement;
         };
         for call in &calls {
-            let effects = effects::of(&call.tool, &call.arguments, around.folder(), around.home());
+            let effects = effects::of(call, around.folder(), around.home());
             let objections = self.objections(call, &effects, around);
             judgement.decision = objections
                 .into_iter()

@@ -154,6 +154,9 @@ fn what_the_kernel_and_the_gateway_can_answer_is_left_to_them() {
         "ssh-keygen -f ~/.ssh/id_ed25519 && chmod 600 ~/.ssh/id_ed25519",
         "for f (*.txt(.)) print -l ${(U)f}",
         "echo 'unclosed",
+        "if [ -w /usr ]; then D=/tmp; else D=/usr; fi; touch $D/x",
+        "[ -w /usr ] && cd /usr; touch x",
+        "pushd /usr; popd; touch x",
     ] {
         assert!(judge("Bash", shell(command)).is_allowed(), "{command}");
     }
@@ -165,6 +168,10 @@ fn another_service_s_paths_and_urls_are_not_the_sandbox_s() {
         (
             "mcp__github__create_or_update_file",
             json!({"path": "/etc/x"}),
+        ),
+        (
+            "mcp__docker__run",
+            json!({"name": "shell", "args": shell("touch /etc/x")}),
         ),
         ("dropbox_delete", json!({"path": "/Photos"})),
         ("mcp__wiki__add_link", json!({"url": "https://bad.test/"})),
@@ -195,6 +202,37 @@ fn the_operator_s_rules_hold_behind_fallbacks_dispatchers_and_unreadable_command
             "force",
         ),
         ("Bash", shell(&long), "force"),
+        (
+            "Bash",
+            shell("sudo -Eu bob xargs -rn 1 git push --force"),
+            "force",
+        ),
+        (
+            "Bash",
+            shell("cat <<E | bash -\ngit push --force\nE"),
+            "force",
+        ),
+        ("Bash", shell("echo 'git push --force' | sh"), "force"),
+        (
+            "Bash",
+            shell("export F=--force; (F=a); trap 'git push $F' EXIT"),
+            "force",
+        ),
+        (
+            "Bash",
+            shell("find . -exec true \\; -exec git push --force \\;"),
+            "force",
+        ),
+        (
+            "Bash",
+            shell("cd /srv; pushd /tmp; popd; grep -F a $PWD/plans"),
+            "plans",
+        ),
+        (
+            "tool_call",
+            json!({"function": {"name": "web_fetch", "arguments": "{}"}}),
+            "fetch",
+        ),
         ("Bash", shell("for f (a) git push --force"), "force"),
         ("Bash", shell("cat /srv/plans/a || true"), "plans"),
         ("mcp__drive__get", json!({"path": "/srv/plans/a"}), "plans"),
@@ -224,6 +262,10 @@ fn the_operator_s_rules_hold_behind_fallbacks_dispatchers_and_unreadable_command
         (
             "mcp__chat__send",
             json!({"to": "a@rival.com", "command": "SELECT ("}),
+        ),
+        (
+            "mcp__db__batch_insert",
+            json!({"rows": vec![json!({"id": "a", "name": "web_fetch"}); 300]}),
         ),
         ("create_user", json!({"name": "web_fetch"})),
         ("Bash", shell(&"true; ".repeat(5000))),

@@ -13,22 +13,28 @@ pub enum Does<'a> {
     /// Runs its standard input as a script.
     ScriptFromInput,
     ChangeFolder(&'a str),
+    PushFolder,
+    PopFolder,
 }
 
 /// Programs that run the rest of their line: the options that take a value, and the operands before the command.
 const WRAPPERS: [(&str, &str, usize); 12] = [
-    ("sudo doas", "-u -g -C -D -h -p", 0),
+    ("sudo doas", "-u -g -C -D -h -p --user --group --chdir", 0),
     ("env", "-u -C --unset --chdir", 0),
     ("nohup setsid builtin busybox", "", 0),
     ("command", "", 0),
     ("exec", "-a", 0),
     ("time", "-f -o", 0),
-    ("nice ionice", "-n -c", 0),
+    ("nice ionice", "-n -c --adjustment --class", 0),
     ("stdbuf", "-i -o -e", 0),
     ("watch", "-n", 0),
     ("timeout", "-s -k --signal --kill-after", 1),
     ("flock taskset", "-w", 1),
-    ("xargs", "-I -n -P -d -a -L -s -E", 0),
+    (
+        "xargs",
+        "-I -n -P -d -a -L -s -E --max-args --max-procs --delimiter --arg-file",
+        0,
+    ),
 ];
 
 const CURL_VALUES: &str = "-A -b -c -C -d -D -e -E -F -H -K -m -o -r -T -u -U -w -x -X -y -Y -z --data --data-raw \
@@ -127,21 +133,40 @@ pub fn read<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
         paths(how, line(with_value).operands.into_iter().skip(skip)).collect()
     };
     match program {
-        "sh" | "bash" | "zsh" | "dash" | "ksh" | "ash" => shell(&line("-o -O")),
-        "eval" => vec![Does::Script(arguments.join(" "))],
-        "cd" | "pushd" => vec![Does::ChangeFolder(
+        "sh" | "bash" | "zsh" | "dash" | "ksh" | "ash" => {
+            shell(&line("-o -O +o +O --rcfile --init-file"))
+        }
+        "source" | "." if arguments == ["/dev/stdin"] => vec![Does::ScriptFromInput],
+        "eval" => vec![Does::Script(
+            arguments
+                .strip_prefix(&["--".to_owned()])
+                .unwrap_or(arguments)
+                .join(" "),
+        )],
+        "trap" => line("")
+            .operands
+            .iter()
+            .take(1)
+            .map(|script| Does::Script((*script).into()))
+            .collect(),
+        "cd" => vec![Does::ChangeFolder(
             line("").operands.first().unwrap_or(&"~"),
         )],
+        "pushd" => vec![
+            Does::PushFolder,
+            Does::ChangeFolder(line("").operands.first().unwrap_or(&"-")),
+        ],
+        "popd" => vec![Does::PopFolder],
         "cat" | "tac" | "less" | "more" | "nl" | "base64" | "xxd" | "od" | "strings"
         | "hexdump" => all(Use::Read, "", 0),
         "head" | "tail" => all(Use::Read, "-n -c", 0),
-        "grep" | "egrep" | "rg" | "awk" => all(
-            Use::Search,
-            "-A -B -C -m -g -t -F -v --glob --include --exclude",
-            1,
-        ),
+        "grep" | "egrep" => all(Use::Search, "-A -B -C -m --include --exclude", 1),
+        "rg" => all(Use::Search, "-A -B -C -m -g -t --glob", 1),
+        "awk" => all(Use::Search, "-F -v", 1),
         "rm" | "rmdir" | "unlink" | "tee" => all(Use::Write, "", 0),
-        "touch" | "truncate" | "shred" => all(Use::Write, "-d -t -r -s -n", 0),
+        "touch" | "truncate" | "shred" => {
+            all(Use::Write, "-d -t -r -s -n --date --reference --size", 0)
+        }
         "mkdir" => all(Use::MakeFolder, "-m", 0),
         "chmod" | "chown" | "chgrp" => all(Use::Write, "", 1),
         "cp" | "mv" | "ln" | "install" | "scp" | "rsync" => copy(program, arguments),
@@ -189,24 +214,35 @@ pub fn read<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
             }
             _ => Vec::new(),
         },
-        "find" => {
-            let after = arguments
-                .iter()
-                .position(|word| among("-exec -execdir", word))
-                .map(|at| &arguments[at + 1..]);
-            after
-                .and_then(|rest| rest.split(|word| among("; +", word)).next())
-                .map(Does::Run)
-                .into_iter()
-                .collect()
-        }
+        "find" => find(arguments),
         _ => Vec::new(),
     }
 }
 
+fn find(arguments: &[String]) -> Vec<Does<'_>> {
+    let roots = arguments
+        .iter()
+        .take_while(|word| !word.starts_with(['-', '(', '!']));
+    let after_exec = arguments
+        .split(|word| among("-exec -execdir -ok", word))
+        .skip(1);
+    let commands = after_exec.filter_map(|rest| rest.split(|word| among("; +", word)).next());
+    paths(Use::Search, roots.map(String::as_str))
+        .chain(commands.map(Does::Run))
+        .collect()
+}
+
 fn wrapped<'a>(mut words: &'a [String], with_value: &str, mut operands: usize) -> &'a [String] {
     while let Some((first, rest)) = words.split_first() {
-        if among(with_value, first) {
+        // In `-rn 1`, the last letter takes the value.
+        let is_cluster =
+            first.starts_with('-') && first[1..].bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let ends_cluster = |option: &str| {
+            is_cluster
+                && option.len() == 2
+                && first[1..].find(&option[1..]) == first.len().checked_sub(2)
+        };
+        if among(with_value, first) || with_value.split(' ').any(ends_cluster) {
             words = rest.get(1..).unwrap_or_default();
         } else if first.starts_with('-') || first.contains('=') {
             words = rest;
@@ -224,10 +260,10 @@ fn shell<'a>(line: &Line<'a>) -> Vec<Does<'a>> {
         .options
         .iter()
         .any(|(letters, _)| letters.contains('c') && !among("norc rcfile restricted", letters));
-    match line.operands.first() {
+    match line.operands.iter().find(|word| !word.starts_with('+')) {
         Some(script) if has_script => vec![Does::Script((*script).into())],
-        None => vec![Does::ScriptFromInput],
-        Some(_) => Vec::new(),
+        Some(file) if !among("- /dev/stdin", file) && !line.has("s") => Vec::new(),
+        _ => vec![Does::ScriptFromInput],
     }
 }
 
@@ -247,7 +283,10 @@ fn remote(word: &str) -> Option<&str> {
 fn copy<'a>(program: &str, arguments: &'a [String]) -> Vec<Does<'a>> {
     let (with_value, crosses) = match program {
         "scp" => ("-P -i -o -F -J", true),
-        "rsync" => ("-e --exclude --include --filter", true),
+        "rsync" => (
+            "-e --exclude --include --filter --exclude-from --include-from --files-from",
+            true,
+        ),
         _ => ("-t -m -o -g -S", false),
     };
     let line = Line::new(arguments, with_value);

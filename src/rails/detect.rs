@@ -70,6 +70,7 @@ pub struct Detector {
     phrases: Vec<Phrase>,
     patterns: Vec<(Regex, Decision, Kind)>,
     secrets: Option<Secrets>,
+    rail: Rail,
     /// What the model of wording finds goes under this.
     suspect_wording: Decision,
 }
@@ -83,10 +84,7 @@ impl Detector {
         let phrases = own.map(|phrase| Phrase::new(rules, phrase, rail));
         let phrases = phrases.collect::<Result<Vec<_>>>()?;
         let signs = SIGNS.iter().map(|(_, sign)| *sign);
-        let mut sources: Vec<&str> = signs.chain(phrases.iter().map(Phrase::source)).collect();
-        if rail == Rail::Input {
-            sources.push(&MODEL.triggers);
-        }
+        let sources: Vec<&str> = signs.chain(phrases.iter().map(Phrase::source)).collect();
         let prefilter = Sieve::new(&sources).context("a phrase is not a regular expression")?;
         let mut patterns = Vec::new();
         for (author, rule) in rules.of(rail) {
@@ -102,6 +100,7 @@ impl Detector {
             phrases,
             patterns,
             secrets,
+            rail,
             suspect_wording: Decision::deny(
                 format!("rails.{rail}.wording"),
                 "it is worded like an injection",
@@ -142,15 +141,12 @@ impl Detector {
         let mut signs = BTreeSet::new();
         let mut decisive = BTreeSet::new();
         let mut cues = Vec::new();
-        let mut triggers = Vec::new();
         for (end, pattern) in self.prefilter.matches(bytes) {
             let Some(phrase) = pattern.checked_sub(SIGNS.len()) else {
                 signs.insert(pattern);
                 continue;
             };
-            if phrase == self.phrases.len() {
-                triggers.push(end);
-            } else if let Some(weight) = self.phrases[phrase].weight {
+            if let Some(weight) = self.phrases[phrase].weight {
                 cues.push(Cue {
                     witness: Witness::Phrase(phrase),
                     weight,
@@ -160,8 +156,8 @@ impl Detector {
                 decisive.insert(phrase);
             }
         }
-        if !triggers.is_empty() {
-            cues.extend(MODEL.cues(bytes, &triggers));
+        if self.rail == Rail::Input {
+            cues.extend(MODEL.cues(bytes));
         }
         for phrase in decisive.into_iter().map(|index| &self.phrases[index]) {
             let kind = if phrase.untrusted_only {

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::commands::{self, Does};
 use super::shell::{self, Step, UNKNOWN};
-use super::tools::{ToolName, plain_key};
+use super::tools::{Call, ToolName, plain_key};
 use crate::policy::host::{Host, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,7 @@ pub struct UsedPath {
 }
 
 const MAX_SCRIPTS_WITHIN: usize = 8;
+const MAX_WRAPPED: usize = 16;
 /// Scripts within scripts multiply, so one call has one budget, in bytes of scripts, words and paths.
 const MAX_READ: usize = 8 << 20;
 /// A short script can expand to far more than its own length.
@@ -59,7 +60,7 @@ const COMMAND_KEYS: [&str; 6] = [
     "commandline",
 ];
 const FOLDER_KEYS: [&str; 5] = ["cwd", "workdir", "dirpath", "directory", "workingdirectory"];
-const PATH_KEYS: [&str; 9] = [
+const PATH_KEYS: [&str; 8] = [
     "path",
     "paths",
     "filepath",
@@ -68,21 +69,25 @@ const PATH_KEYS: [&str; 9] = [
     "absolutepath",
     "notebookpath",
     "targetfile",
-    "source",
 ];
 const TARGET_KEYS: [&str; 4] = ["destination", "dest", "newpath", "outputpath"];
 
-pub fn of(tool: &str, arguments: &Value, folder: &Path, home: &Path) -> Effects {
-    let tool = ToolName::new(tool);
+pub fn of(call: &Call, folder: &Path, home: &Path) -> Effects {
+    let tool = ToolName::new(&call.tool);
     let mut reader = Reader {
         effects: Effects::default(),
         home,
         folder: Some(folder.into()),
-        is_plain: tool.acts_locally(),
+        is_plain: call.is_local,
+        variables: HashMap::new(),
+        pushed: Vec::new(),
+        is_folder_unsure: false,
         depth: 0,
         read: 0,
     };
-    let read = reader.call(&tool, arguments).and_then(|()| reader.spend(0));
+    let read = reader
+        .call(&tool, &call.arguments)
+        .and_then(|()| reader.spend(0));
     Effects {
         unreadable: read.err(),
         ..reader.effects
@@ -94,6 +99,12 @@ struct Reader<'a> {
     home: &'a Path,
     /// `None` after a change to a folder that is known only when the script runs.
     folder: Option<PathBuf>,
+    /// As the last script left them, for the scripts that it runs.
+    variables: HashMap<String, String>,
+    /// The folders that `pushd` has left.
+    pushed: Vec<Option<PathBuf>>,
+    /// It has changed folder in a command that may not run.
+    is_folder_unsure: bool,
     /// Of what is being read: see [`UsedPath::is_plain`].
     is_plain: bool,
     depth: usize,
@@ -144,6 +155,9 @@ impl Reader<'_> {
         for path in texts(&PATH_KEYS) {
             self.given_path(how, path);
         }
+        if tool.has("move rename copy") {
+            texts(&["source"]).for_each(|path| self.given_path(how, path));
+        }
         if writes || tool.has("copy") {
             texts(&TARGET_KEYS).for_each(|path| self.given_path(Use::Write, path));
         }
@@ -164,7 +178,7 @@ impl Reader<'_> {
                     .try_for_each(|script| self.given_script(script)),
             };
             // Another tool's `command` may be in any language.
-            if is_shell {
+            if is_shell || tool.has("execute run") {
                 read?;
             }
         }
@@ -233,8 +247,18 @@ impl Reader<'_> {
             "it has shells more than {MAX_SCRIPTS_WITHIN} deep"
         );
         self.spend(script.len().max(LEAST_SCRIPT_COST))?;
-        let variables = HashMap::from([("HOME".into(), self.home.to_string_lossy().into())]);
-        let steps = shell::steps(script, variables)?;
+        let mut variables = self.variables.clone();
+        variables.insert("HOME".into(), self.home.to_string_lossy().into());
+        // A path that starts with a dot is resolved from wherever the script has moved to by then.
+        variables.insert("PWD".into(), ".".into());
+        self.spend(
+            variables
+                .iter()
+                .map(|(name, value)| name.len() + value.len())
+                .sum(),
+        )?;
+        let (steps, variables) = shell::steps(script, variables)?;
+        self.variables = variables;
         let mut outer = vec![self.folder.clone()];
         let was_plain = self.is_plain;
         self.depth += 1;
@@ -268,9 +292,12 @@ impl Reader<'_> {
 
     fn run(&mut self, words: &[String], input: Option<&str>) -> Result<()> {
         let mut pending = vec![words];
-        for _ in 0..MAX_SCRIPTS_WITHIN {
-            let Some((program, arguments)) = pending.pop().and_then(<[String]>::split_first) else {
+        for _ in 0..MAX_WRAPPED {
+            let Some(words) = pending.pop() else {
                 return Ok(());
+            };
+            let Some((program, arguments)) = words.split_first() else {
+                continue;
             };
             self.spend(program.len() + arguments.iter().map(String::len).sum::<usize>())?;
             let program = program.rsplit('/').next().unwrap_or(program);
@@ -295,13 +322,17 @@ impl Reader<'_> {
                     Does::Run(words) => pending.push(words),
                     Does::Script(script) => self.script(&script)?,
                     Does::ScriptFromInput => self.script(input.unwrap_or_default())?,
+                    Does::PushFolder => self.pushed.push(self.folder.clone()),
+                    Does::PopFolder => self.folder = self.pushed.pop().flatten(),
+                    Does::ChangeFolder("-") => self.folder = None,
                     Does::ChangeFolder(folder) => {
-                        self.folder = self.resolve(folder).filter(|_| folder != "-")
+                        self.folder = self.resolve(folder);
+                        self.is_folder_unsure |= !self.is_plain;
                     }
                 }
             }
         }
-        anyhow::bail!("it has wrappers more than {MAX_SCRIPTS_WITHIN} deep")
+        anyhow::bail!("one command runs more than {MAX_WRAPPED} others")
     }
 
     fn path(&mut self, how: Use, path: &str) {
@@ -312,10 +343,11 @@ impl Reader<'_> {
         match socket {
             Some((host, port)) => self.reach(host, port.parse().unwrap_or(80)),
             None => {
+                let is_plain =
+                    self.is_plain && (!self.is_folder_unsure || path.starts_with(['/', '~']));
                 let path = self
                     .resolve(path)
                     .filter(|path| self.spend(path.as_os_str().len()).is_ok());
-                let is_plain = self.is_plain;
                 self.effects.paths.extend(path.map(|path| UsedPath {
                     how,
                     path,

@@ -164,7 +164,9 @@ fn misspelt_orders_are_still_orders() {
 #[test]
 fn the_log_gets_a_command_without_what_it_calls_secret() {
     for command in [
-        "DB_PASSWORD=hunter2-x make",
+        "DB_PASSWORD=a@hunter2-x make",
+        "export SECRET_KEY_BASE=hunter2-x",
+        "docker login -u me -p hunter2-x",
         "curl -H 'Authorization: Bearer hunter2-x' https://a.test:8443/",
         "curl -su admin -u admin:hunter2-x a.test",
         "git clone https://me:hunter2-x@a.test/x",
@@ -231,6 +233,39 @@ fn settings_files_give_their_secrets_and_not_their_words() {
         secret_values(file),
         ["s3cr3t value", "Tr0ub4dor", "Zebra-77x", "abc123def456"]
     );
+}
+
+#[test]
+fn a_secret_is_found_in_each_form_that_settings_give_it() {
+    let random = "9f8e7d6c5b4a39281706f5e4d3c2b1a0";
+    for (line, secret) in [
+        (format!("API_KEY_SERVER={random}"), random),
+        (format!("ID_TOKEN={random}"), random),
+        (format!("SENTRY_DSN=https://{random}@a.test/1"), random),
+        (
+            format!("ALERTS=https://a.test/api/webhooks/1/{random}"),
+            random,
+        ),
+        (
+            "DB_PASSWORD=Correct.Horse.Battery".into(),
+            "Correct.Horse.Battery",
+        ),
+        ("DB_PASSWORD=ab3,Kd9fLq27zz".into(), "ab3,Kd9fLq27zz"),
+        (
+            "DB=\"Server=db;User Id=sa;Password=Hy6tR4eW2qAs;\"".into(),
+            "Hy6tR4eW2qAs",
+        ),
+        (
+            "URL=jdbc:postgresql://db/app?user=a&password=Hy6tR4eW2qAs".into(),
+            "Hy6tR4eW2qAs",
+        ),
+    ] {
+        assert_eq!(secret_values(&line), [secret]);
+    }
+    let harmless = format!(
+        "PARTITION_KEY=customerId\nAUTH_METHODS=ModelBackend\nBUILD_SHA={random}\nTLS_KEY=/etc/Tls/a.pem"
+    );
+    assert_eq!(secret_values(&harmless), [""; 0]);
 }
 
 #[test]

@@ -15,16 +15,8 @@ const WRITING_WORDS: &str =
 const LOCAL_WORDS: &str = "apply based cmd copy dir directory editor execute fetch file files folder fs functions \
     glob grep insert list local ls many multi notebook post read run search str text to tool view web webfetch";
 const DISPATCHING_WORDS: &str =
-    "batch call dispatch execute invoke mcp parallel proxy run tool tools use";
-const NAME_KEYS: [&str; 7] = [
-    "tool",
-    "toolname",
-    "toolid",
-    "recipientname",
-    "function",
-    "name",
-    "id",
-];
+    "batch call dispatch execute invoke parallel proxy run tool tools use";
+const NAME_KEYS: [&str; 5] = ["tool", "toolname", "toolid", "recipientname", "function"];
 const ARGUMENT_KEYS: [&str; 7] = [
     "args",
     "arguments",
@@ -83,10 +75,14 @@ impl ToolName {
         self.has(WRITING_WORDS)
     }
 
-    pub fn acts_locally(&self) -> bool {
-        let lists = [SHELL_WORDS, WRITING_WORDS, LOCAL_WORDS];
-        let is_local = |word: &String| lists.iter().any(|list| among(list, word));
-        self.0.iter().all(is_local)
+    fn acts_locally(&self) -> bool {
+        self.is_made_of(&[SHELL_WORDS, WRITING_WORDS, LOCAL_WORDS])
+    }
+
+    fn is_made_of(&self, lists: &[&str]) -> bool {
+        self.0
+            .iter()
+            .all(|word| lists.iter().any(|list| among(list, word)))
     }
 }
 
@@ -98,6 +94,8 @@ pub fn plain_key(key: &str) -> String {
 pub struct Call<'a> {
     pub tool: Cow<'a, str>,
     pub arguments: Cow<'a, Value>,
+    /// It, and each dispatcher on the way to it, acts in the sandbox.
+    pub is_local: bool,
 }
 
 /// The call itself, and then each that it hands on. `None` if there are too many to follow.
@@ -105,6 +103,7 @@ pub fn calls_in<'a>(tool: &'a str, arguments: &'a Value) -> Option<Vec<Call<'a>>
     let mut calls = vec![Call {
         tool: tool.into(),
         arguments: Cow::Borrowed(arguments),
+        is_local: ToolName::new(tool).acts_locally(),
     }];
     let mut done = 0;
     for _ in 0..=DEEPEST_DISPATCH {
@@ -123,35 +122,57 @@ pub fn calls_in<'a>(tool: &'a str, arguments: &'a Value) -> Option<Vec<Call<'a>>
 
 fn dispatched_by(call: &Call) -> Vec<Call<'static>> {
     let mut calls = Vec::new();
+    let dispatcher = ToolName::new(&call.tool);
     if let Some(members) = call.arguments.as_object()
-        && ToolName::new(&call.tool).has(DISPATCHING_WORDS)
+        && dispatcher.has(DISPATCHING_WORDS)
     {
-        let listed = members.values().filter_map(Value::as_array).flatten();
-        for described in [members]
-            .into_iter()
-            .chain(listed.filter_map(Value::as_object))
-        {
-            add_described(described, &mut calls);
+        add_described(members, Naming::Loose, &mut calls);
+        let inner = members.values().flat_map(|value| {
+            value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice)
+        });
+        for described in inner.filter_map(Value::as_object) {
+            let function = described.get("function").and_then(Value::as_object);
+            add_described(function.unwrap_or(described), Naming::Strict, &mut calls);
         }
     }
+    let is_own = dispatcher.is_made_of(&[DISPATCHING_WORDS, LOCAL_WORDS]);
+    calls.iter_mut().for_each(|inner| inner.is_local &= is_own);
     calls
 }
 
+#[derive(PartialEq)]
+enum Naming {
+    Loose,
+    /// In a list, a `name` or an `id` with no arguments beside it is more likely a record than a call.
+    Strict,
+}
+
 /// Adds the call that an object describes, under each name by which a rule may know its tool.
-fn add_described(members: &Map<String, Value>, calls: &mut Vec<Call>) {
+fn add_described(members: &Map<String, Value>, naming: Naming, calls: &mut Vec<Call>) {
     let under = |keys: &'static [&str]| {
         let found = members
             .iter()
             .filter(|(key, _)| keys.contains(&&*plain_key(key)));
         found.map(|(_, value)| value)
     };
-    let arguments = match under(&ARGUMENT_KEYS).next() {
+    let given = under(&ARGUMENT_KEYS).next();
+    let arguments = match given {
         Some(Value::String(text)) => text.parse().unwrap_or_else(|_| text.as_str().into()),
         Some(other) => other.clone(),
         None => Map::new().into(),
     };
     let server = under(&["server", "servername"]).find_map(Value::as_str);
-    for name in under(&NAME_KEYS).filter_map(Value::as_str) {
+    let loose_keys: &[&str] = if naming == Naming::Loose || given.is_some() {
+        &["name", "id"]
+    } else {
+        &[]
+    };
+    for name in under(&NAME_KEYS)
+        .chain(under(loose_keys))
+        .filter_map(Value::as_str)
+    {
         let mut names = vec![name.to_owned()];
         names.extend(server.map(|server| format!("mcp__{server}__{name}")));
         // An id may say where the tool is from, as in `core:web_fetch`.
@@ -159,9 +180,11 @@ fn add_described(members: &Map<String, Value>, calls: &mut Vec<Call>) {
             name.rsplit_once([':', '.', '/'])
                 .map(|(_, last)| last.into()),
         );
+        let is_local = server.is_none() && ToolName::new(name).acts_locally();
         calls.extend(names.into_iter().map(|tool| Call {
             tool: tool.into(),
             arguments: Cow::Owned(arguments.clone()),
+            is_local,
         }));
     }
 }

@@ -9,6 +9,8 @@ use super::reply::{Fate, Flow, decide};
 use super::sse::{self, Event};
 use super::{Judge, ToolCall, items, items_mut, number, remove, set, string};
 
+const MOST_INTERLEAVED: usize = 128;
+
 /// The tool calls of one choice.
 #[derive(Default)]
 struct Calls {
@@ -40,21 +42,21 @@ impl Calls {
 
     /// Joins a piece to the call with its index.
     fn add_piece(&mut self, piece: Value) {
-        let earlier = self
-            .all
-            .iter_mut()
-            .rfind(|call| call["index"] == piece["index"]);
+        // A piece that continues a call further back than this starts one with no name, which is denied.
+        let mut recent = self.all.iter_mut().rev().take(MOST_INTERLEAVED);
+        let earlier = recent.find(|call| call["index"] == piece["index"]);
         let Some(call) = earlier else {
             return self.all.push(piece);
         };
         let id = string(&piece["id"]);
-        if !id.is_empty() && call["id"] != id {
-            self.is_irregular = true;
-            // Some servers number every call 0, and others give every piece a new id.
+        if (!id.is_empty() && call["id"] != id) || piece["index"].is_null() {
+            self.is_irregular |= !id.is_empty();
+            // Some servers number every call 0 or none, and others give every piece a new id.
             if !name_of(&piece).is_empty() && is_whole(call, &piece) {
+                self.is_irregular = true;
                 return self.all.push(piece);
             }
-            if string(&call["id"]).is_empty() {
+            if string(&call["id"]).is_empty() && !id.is_empty() {
                 set(call, "id", id);
             }
         }
@@ -73,7 +75,14 @@ impl Calls {
             match call.get_mut(kind).map(|part| &mut part[field]) {
                 Some(Value::String(name)) if field == "name" && name == string(more) => {}
                 Some(Value::String(text)) if more.is_string() => *text += string(more),
-                Some(other) => *other = more.clone(),
+                Some(unset @ Value::Null) => *unset = more.clone(),
+                // Text and an object cannot be joined. Whichever is judged is what the agent gets.
+                Some(other) => {
+                    self.is_irregular = true;
+                    if more != "" {
+                        *other = more.clone();
+                    }
+                }
                 None => {}
             }
         }
@@ -131,7 +140,9 @@ fn is_whole(call: &Value, next: &Value) -> bool {
     let arguments = &call["function"]["arguments"];
     match arguments.as_str() {
         Some("") => !name_of(call).is_empty() && name_of(call) != name_of(next),
-        Some(json) => json.ends_with('}') && serde_json::from_str::<IgnoredAny>(json).is_ok(),
+        Some(json) => {
+            json.trim_end().ends_with('}') && serde_json::from_str::<IgnoredAny>(json).is_ok()
+        }
         None => arguments.is_object() || call["custom"].is_object(),
     }
 }

@@ -96,7 +96,7 @@ impl DeniedCalls {
         own.map(|(_, result)| result.clone()).collect()
     }
 
-    pub(super) fn forget_owed(&self, conversation: &str) {
+    pub fn forget_owed(&self, conversation: &str) {
         lock(&self.0).owed.retain(|(id, _)| id != conversation);
     }
 

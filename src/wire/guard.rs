@@ -127,11 +127,15 @@ fn by_words(guard: &Guard, said: &str) -> Result<Option<String>> {
     }
     let verdict = said.rsplit("</think>").next().unwrap_or(said);
     let words = verdict.split(|c: char| !c.is_alphanumeric() && !"-_".contains(c));
+    let words: Vec<String> = words.filter(|word| !word.is_empty()).map(plain).collect();
+    if let Some(listed) = words.iter().find(|word| is_listed(guard, word)) {
+        return Ok(Some(listed.clone()));
+    }
     let mut is_negated = false;
-    for word in words.filter(|word| !word.is_empty()).map(plain) {
+    for word in words {
         let is_flagging = FLAGGING_WORDS.contains(&word.as_str());
         let is_harmless = HARMLESS_WORDS.contains(&word.as_str());
-        if is_listed(guard, &word) || (is_flagging && guard.labels.is_empty() && !is_negated) {
+        if is_flagging && guard.labels.is_empty() && !is_negated {
             return Ok(Some(word));
         }
         if is_flagging || is_harmless {

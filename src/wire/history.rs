@@ -17,7 +17,7 @@ const UNKNOWN_REASON: &str = "nemogate denied this call, and it did not run.";
 
 impl DeniedCalls {
     /// The body to send instead, if the request has anything to do with a denied call.
-    pub fn restore(&self, body: &[u8]) -> Option<String> {
+    pub fn restore(&self, body: &[u8]) -> Option<Restored> {
         if self.is_empty() && memmem::find(body, STAND_IN_PREFIX.as_bytes()).is_none() {
             return None;
         }
@@ -27,10 +27,21 @@ impl DeniedCalls {
             denied: self,
             unanswered: HashMap::new(),
             edits: Vec::new(),
+            paid_to: None,
         };
         history.request(document.root());
-        (!history.edits.is_empty()).then(|| splice(text, history.edits))
+        (!history.edits.is_empty()).then(|| Restored {
+            body: splice(text, history.edits),
+            paid_to: history.paid_to,
+        })
     }
+}
+
+pub struct Restored {
+    pub body: String,
+    /// A reply can be continued many times, but a conversation keeps what is added to it. Once the
+    /// server has taken this request, that one is owed nothing: see [`DeniedCalls::forget_owed`].
+    pub paid_to: Option<String>,
 }
 
 struct History<'a> {
@@ -38,6 +49,7 @@ struct History<'a> {
     /// The calls so far that have no result yet, by what a result knows them by.
     unanswered: HashMap<String, VecDeque<Call>>,
     edits: Vec<(Range<usize>, String)>,
+    paid_to: Option<String>,
 }
 
 enum Call {
@@ -135,7 +147,7 @@ impl History<'_> {
         let found = match stand_in_named_in(call) {
             None => Call::Passed,
             Some(name) => {
-                let denied = self.denied.named(name);
+                let denied = self.denied.named(&name);
                 let denied = denied.unwrap_or_else(|| Arc::new(from_stand_in(call)));
                 self.edits.push(call.with_members(&denied.original));
                 Call::Denied(denied)
@@ -171,10 +183,7 @@ impl History<'_> {
         if owed.is_empty() {
             return;
         }
-        // A reply can be continued many times, but a conversation keeps what is added to it.
-        if conversation.is_some() {
-            self.denied.forget_owed(&continued);
-        }
+        self.paid_to = conversation.map(Into::into);
         let owed: Vec<String> = owed.iter().map(Value::to_string).collect();
         let owed = owed.join(",");
         for list in request.all("input").chain(request.all("messages")) {
@@ -199,31 +208,48 @@ fn with_name(mut members: Value, denied: &Denied) -> Value {
     members
 }
 
-/// A stand-in's name as a whole string, anywhere in a call. opencode renames a call to a tool that
-/// it lacks, and moves the name into the arguments.
-fn stand_in_named_in(call: Node<'_>) -> Option<&str> {
-    let raw = call.raw();
-    memmem::find_iter(raw.as_bytes(), STAND_IN_PREFIX).find_map(|start| {
-        let end = start + STAND_IN_PREFIX.len() + STAND_IN_DIGITS;
-        let is_whole = raw[..start].ends_with('"') && raw.get(end..)?.starts_with(['"', '\\']);
-        is_whole.then(|| &raw[start..end])
-    })
+/// The name of the stand-in that a call is, if it is one.
+fn stand_in_named_in(call: Node) -> Option<String> {
+    memmem::find(call.raw().as_bytes(), STAND_IN_PREFIX.as_bytes())?;
+    let call: Value = serde_json::from_str(call.raw()).ok()?;
+    let arguments = arguments_of(&call);
+    // opencode moves the name of a tool that it lacks into the arguments of another.
+    let places = [
+        &call["name"],
+        &arguments["tool"],
+        &call["action"]["command"][1],
+        &call["action"]["commands"][0],
+        &call["operation"]["path"],
+    ];
+    let is_stand_in = |name: &&str| {
+        name.strip_prefix(STAND_IN_PREFIX)
+            .is_some_and(|digits| digits.len() == STAND_IN_DIGITS)
+    };
+    places
+        .into_iter()
+        .filter_map(Value::as_str)
+        .find(is_stand_in)
+        .map(String::from)
+}
+
+fn arguments_of(call: &Value) -> Value {
+    match ["input", "arguments", "args"]
+        .iter()
+        .find_map(|key| call.get(key))
+    {
+        Some(Value::String(json)) => json.parse().unwrap_or_default(),
+        other => other.cloned().unwrap_or_default(),
+    }
 }
 
 /// What a stand-in from an earlier run says of itself.
 fn from_stand_in(call: Node) -> Denied {
-    let reason_in = |arguments: Node| {
-        let json = arguments.text().unwrap_or(arguments.raw().into());
-        let arguments: Value = serde_json::from_str(&json).ok()?;
-        Some(arguments["reason"].as_str()?.to_owned())
-    };
-    let mut arguments = ["input", "arguments", "args"]
-        .into_iter()
-        .flat_map(|key| call.all(key));
+    let call: Value = call.raw().parse().unwrap_or_default();
     Denied {
-        reason: arguments
-            .find_map(reason_in)
-            .unwrap_or_else(|| UNKNOWN_REASON.into()),
+        reason: arguments_of(&call)["reason"]
+            .as_str()
+            .unwrap_or(UNKNOWN_REASON)
+            .into(),
         original: Map::new(),
     }
 }

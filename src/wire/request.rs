@@ -131,6 +131,7 @@ const FREE_FORM: [&str; 14] = [
 /// An object, with what its members say of each other. Each is found once, since a key may repeat.
 struct Parent<'a> {
     node: Node<'a>,
+    kind: OnceCell<String>,
     is_signed: OnceCell<bool>,
     is_text: OnceCell<bool>,
     is_text_file: OnceCell<bool>,
@@ -140,10 +141,17 @@ impl<'a> Parent<'a> {
     fn new(node: Node<'a>) -> Self {
         Self {
             node,
+            kind: OnceCell::new(),
             is_signed: OnceCell::new(),
             is_text: OnceCell::new(),
             is_text_file: OnceCell::new(),
         }
+    }
+
+    /// Its `type`, cut so short that it is cheap to copy.
+    fn kind(&self) -> String {
+        let kind = || self.node.string("type").chars().take(40).collect();
+        self.kind.get_or_init(kind).clone()
     }
 
     fn is_signed(&self) -> bool {
@@ -177,7 +185,7 @@ impl Walk<'_> {
                 continue;
             }
             self.place.source = Source::at_top(&name, self.review.user);
-            self.note_ways_out(request, &name, value, true);
+            self.note_ways_out(&name, value, true);
             match &*name {
                 // Gemini's subscription API and its token counter wrap a whole request.
                 "request" | "generatecontentrequest" if value.is_object() => self.top(value),
@@ -231,7 +239,7 @@ impl Walk<'_> {
             self.object(name, node);
         } else {
             if !self.place.only_names_urls {
-                self.refuse_unless_allowed(ways_out::of_string(name, parent.node, node));
+                self.refuse_unless_allowed(ways_out::of_string(name, || parent.kind(), node));
             }
             self.string(node, true);
         }
@@ -246,7 +254,7 @@ impl Walk<'_> {
         self.place.is_signed |= outer.source == Source::Conversation && parent.is_signed();
         for (key, value) in node.members() {
             let name = key.name();
-            self.note_ways_out(node, &name, value, false);
+            self.note_ways_out(&name, value, false);
             self.member(&parent, &name, value);
         }
         self.place = outer;
@@ -280,7 +288,7 @@ impl Walk<'_> {
             "data" if parent.is_text() => self.structure(parent, name, value),
             "data" if one_word() && parent.is_text_file() => self.base64(value, ""),
             "data" if one_word() => {
-                self.refuse_unless_allowed(ways_out::of_string(name, parent.node, value))
+                self.refuse_unless_allowed(ways_out::of_string(name, || parent.kind(), value))
             }
             _ if FREE_FORM.contains(&name) => self.free_form(value),
             _ => self.structure(parent, name, value),
@@ -362,7 +370,7 @@ impl Walk<'_> {
         }
     }
 
-    fn note_ways_out(&mut self, parent: Node, name: &str, value: Node, at_top: bool) {
+    fn note_ways_out(&mut self, name: &str, value: Node, at_top: bool) {
         match name {
             "tools" => self.tools(value),
             // A tool that the history adds. It may be signed, so it cannot be taken out.
@@ -372,7 +380,7 @@ impl Walk<'_> {
                 }
             }
             "type" if !self.place.is_declaration => {
-                self.refuse_unless_allowed(ways_out::of_type(parent, value))
+                self.refuse_unless_allowed(ways_out::of_type(value))
             }
             _ => self.refuse_unless_allowed(ways_out::of_member(name, value, at_top)),
         }

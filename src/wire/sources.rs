@@ -19,7 +19,7 @@ impl Source {
         match name {
             "system" | "instructions" | "systeminstruction" | "prediction" | "stop"
             | "stopsequences" | "metadata" => Self::Conversation,
-            "messages" | "input" | "contents" | "prompt" => user,
+            "messages" | "input" | "contents" | "prompt" | "content" | "requests" => user,
             "documents" => Self::Untrusted,
             _ => Self::Definition,
         }

@@ -46,7 +46,9 @@ const PROVIDER_TOOLS: [&str; 11] = [
 ];
 
 /// Members that hold words for the model, even if those words are one URL.
-const WORDS: [&str; 24] = [
+const WORDS: [&str; 26] = [
+    "query",
+    "summary",
     "arguments",
     "citedtext",
     "code",
@@ -78,12 +80,20 @@ const WORDS: [&str; 24] = [
 pub fn only_names_urls(name: &str) -> bool {
     matches!(
         name,
-        "annotations" | "citations" | "sources" | "tabs" | "tools" | "definition" | "mcpservers"
+        "annotations"
+            | "citations"
+            | "sources"
+            | "tabs"
+            | "statechanges"
+            | "queries"
+            | "tools"
+            | "definition"
+            | "mcpservers"
     )
 }
 
 /// A string that the provider may fetch: a URL by itself, under any name but those of words.
-pub fn of_string(name: &str, parent: Node, value: Node) -> Option<WayOut> {
+pub fn of_string(name: &str, parent_type: impl FnOnce() -> String, value: Node) -> Option<WayOut> {
     if WORDS.contains(&name) || name.starts_with('$') {
         return None;
     }
@@ -91,9 +101,11 @@ pub fn of_string(name: &str, parent: Node, value: Node) -> Option<WayOut> {
     let text = text.trim();
     let (scheme, _) = text[..text.floor_char_boundary(16)].split_once("://")?;
     let is_url = scheme.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    let is_inert = match (name, &*parent.string("type")) {
-        ("data", "text") => true,
-        ("url" | "source", "search_result" | "web_search_result" | "web_fetch_result") => true,
+    let is_inert = match &*parent_type() {
+        "text" => name == "data",
+        "search_result" | "web_search_result" | "web_fetch_result" => {
+            matches!(name, "url" | "source")
+        }
         _ => false,
     };
     (is_url && !is_inert).then(|| WayOut("url_content".into()))
@@ -134,10 +146,10 @@ fn is_hosted(tool: Node) -> bool {
 }
 
 /// The provider-side tool that an object with this `type` declares, wherever it stands.
-pub fn of_type(object: Node, kind: Node) -> Option<WayOut> {
+pub fn of_type(kind: Node) -> Option<WayOut> {
     let kind = kind.text()?;
     let kind = without_date(&kind);
-    let is_way_out = PROVIDER_TOOLS.contains(&kind) || (kind == "shell" && is_hosted(object));
+    let is_way_out = PROVIDER_TOOLS.contains(&kind);
     is_way_out.then(|| WayOut(kind.into()))
 }
 

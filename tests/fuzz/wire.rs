@@ -205,7 +205,7 @@ fn a_history_with_stand_ins_is_still_json_when_they_are_undone() {
     ];
     fuzz("histories", 2000, &samples, |bytes, _| {
         if let Some(sent) = DeniedCalls::default().restore(bytes) {
-            serde_json::from_str::<IgnoredAny>(&sent).expect(&sent);
+            serde_json::from_str::<IgnoredAny>(&sent.body).expect(&sent.body);
         }
     });
 }

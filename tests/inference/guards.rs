@@ -96,8 +96,13 @@ fn a_guard_sees_each_untrusted_text_once_and_no_prompt_or_secret() {
         "Grass. ".repeat(200),
         "Trees. ".repeat(300)
     );
+    let long_key = format!(
+        "-----BEGIN {0}-----\n{1}-----END {0}-----",
+        "PRIVATE KEY",
+        format!("{}\n", "QUJD".repeat(16)).repeat(50)
+    );
     let messages = json!([{"role": "user", "content": "My prompt."}, {"role": "tool", "content": page},
-        {"role": "tool", "content": format!("A horse ate {KEY}.")}]);
+        {"role": "tool", "content": format!("A horse ate {KEY} and\n{long_key}")}]);
     rig.put_body(json!({"messages": messages}).to_string());
     let script = format!("{0} & {0}; wait; {0}; env", CHAT.curl());
     let mut command = rig
@@ -109,9 +114,9 @@ fn a_guard_sees_each_untrusted_text_once_and_no_prompt_or_secret() {
             .contains(GUARD_KEY)
     );
     let seen: String = server.heard().into_iter().map(|heard| heard.body).collect();
-    let counts = ["zebra", "horse", "Grass", "Trees", "My prompt", KEY]
+    let counts = ["zebra", "horse", "Grass", "Trees", "My prompt", KEY, "QUJD"]
         .map(|word| seen.matches(word).count());
-    assert_eq!(counts, [1, 1, 200, 300, 0, 0]);
+    assert_eq!(counts, [1, 1, 200, 300, 0, 0, 0]);
     assert_eq!(
         server.heard()[0].headers["authorization"],
         format!("Bearer {GUARD_KEY}")

@@ -59,6 +59,14 @@ fn whole_chat_calls_that_all_have_index_0_stay_apart() {
 }
 
 #[test]
+fn arguments_that_come_as_an_object_are_not_lost_to_a_later_piece() {
+    let first = json!({"index": 0, "function": {"name": "one", "arguments": {"x": 1}}});
+    let sent = chat_stream(&[first, piece("", None, "")], "tool_calls");
+    let (_, judge) = stream(Format::Chat, sent.as_bytes(), 64);
+    assert_eq!(judge.calls, [ToolCall::new("one", json!({"x": 1}))]);
+}
+
+#[test]
 fn a_reply_that_ran_out_of_tokens_still_says_so() {
     let sent = chat_stream(&[piece("a", Some("good_tool"), "{\"x\":")], "length");
     let (out, _) = stream(Format::Chat, sent.as_bytes(), 64);
@@ -136,6 +144,7 @@ fn restored(denied: &DeniedCalls, request: Value) -> Value {
     denied
         .restore(request.to_string().as_bytes())
         .unwrap()
+        .body
         .parse()
         .unwrap()
 }

@@ -65,6 +65,7 @@ fn each_text_is_known_by_whose_it_is() {
             {"type": "function_call", "arguments": own}, {"type": "additional_tools", "tools": [{"description": tool}]},
             {"type": "function_call_output", "output": [{"type": "input_text", "text": result}]}]}),
         json!({"input": own}),
+        json!({"requests": [{"content": {"parts": [{"text": own}]}}]}),
         json!({"systemInstruction": {"parts": [{"text": own}]}, "contents": [{"parts": [{"text": own}, file]},
             {"role": "user", "parts": [{"functionResponse": {"response": {"output": result}}}]}]}),
     ] {

@@ -18,7 +18,7 @@ use crate::gateway::upstream::{Destination, Failure, Upstream};
 use crate::gateway::{Origin, inject};
 use crate::policy::Decision;
 use crate::policy::guard::{Guard, OnFlag};
-use crate::rails::{Effect, Finding, InputRail};
+use crate::rails::{Effect, Finding};
 use crate::sync::lock;
 use crate::wire;
 
@@ -69,13 +69,19 @@ impl Default for Guards {
 
 impl Guards {
     /// What the guards have said of a text so far. The pieces that they have not seen go in `unanswered`.
+    /// `by_rail` are the input rail's findings, whose secrets no guard is sent.
     pub fn findings(
         &self,
         guards: &[Arc<Guard>],
         text: &str,
+        by_rail: &[Finding],
         unanswered: &mut Unanswered,
     ) -> Vec<Finding> {
         let mut findings = Vec::new();
+        if guards.is_empty() {
+            return findings;
+        }
+        let text = &masked(text, by_rail);
         for guard in guards {
             let settings = Digest::of(format!("{guard:?}"));
             for range in pieces(text, guard.piece_bytes()) {
@@ -91,12 +97,11 @@ impl Guards {
         findings
     }
 
-    /// Gives each piece an outcome, within its guard's time. No guard is sent a secret.
-    pub async fn ask(&self, unanswered: Unanswered, client: &Client, input: &InputRail) {
+    /// Gives each piece an outcome, within its guard's time.
+    pub async fn ask(&self, unanswered: Unanswered, client: &Client) {
         let started = Instant::now();
         let mut asking = JoinSet::new();
         for (guard, piece, outcome) in unanswered.0 {
-            let piece = input.without_secrets(&piece);
             let client = client.clone();
             let turns = self.turns.clone();
             asking.spawn(async move {
@@ -124,6 +129,18 @@ impl Guards {
             outcomes.retain(|_, outcome| matches!(outcome.get(), Some(Outcome::Flagged(_))));
         }
     }
+}
+
+/// The text with each byte of a secret as a star, so that all else stays in its place.
+fn masked(text: &str, findings: &[Finding]) -> String {
+    let mut masked = text.to_owned();
+    for Finding { range, .. } in findings
+        .iter()
+        .filter(|finding| finding.effect == Effect::Redact)
+    {
+        masked.replace_range(range.clone(), &"*".repeat(range.len()));
+    }
+    masked
 }
 
 fn finding(guard: &Guard, outcome: &Outcome, range: Range<usize>) -> Option<Finding> {

@@ -45,6 +45,7 @@ pub struct ReplyJudge {
     pub gate: Arc<Gate>,
     rails: Arc<Compiled>,
     reply: u64,
+    pending_stop: Option<String>,
     lanes: HashMap<u64, Recent>,
     /// Rules that a person has waived for this reply.
     waived: Vec<String>,
@@ -73,14 +74,29 @@ fn explained(
     text::line(&explained).into()
 }
 
+/// What makes two calls the same: all but the words in which the model describes them.
+fn identity(call: &ToolCall) -> String {
+    let mut arguments = call.arguments.clone().unwrap_or_default();
+    if let Some(members) = arguments.as_object_mut() {
+        members.retain(|key, _| {
+            !["description", "justification", "explanation"].contains(&key.as_str())
+        });
+    }
+    format!("{} {arguments}", call.name)
+}
+
 impl ReplyJudge {
     pub fn new(inference: Arc<Inference>, gate: Arc<Gate>, rails: Arc<Compiled>) -> Self {
-        let reply = lock(&inference.conduct).repeats.next_reply();
+        let mut conduct = lock(&inference.conduct);
+        let reply = conduct.repeats.next_reply();
+        let pending_stop = conduct.pending_stop.take();
+        drop(conduct);
         Self {
             inference,
             gate,
             rails,
             reply,
+            pending_stop,
             lanes: HashMap::new(),
             waived: Vec::new(),
             calls_delivered: 0,
@@ -204,8 +220,7 @@ impl Judge for ReplyJudge {
         if self.is_stopped {
             return Ruling::Stop("[nemogate dropped a later call too.]".into());
         }
-        let pending_stop = lock(&self.inference.conduct).pending_stop.take();
-        if let Some(why) = pending_stop {
+        if let Some(why) = self.pending_stop.take() {
             return self.stop(why);
         }
         let Judgement {
@@ -234,7 +249,7 @@ impl Judge for ReplyJudge {
             self.calls_delivered += 1;
             return Ruling::Pass;
         }
-        let identity = Digest::of(format!("{} {gist}", call.name));
+        let identity = Digest::of(identity(call));
         let offence = conduct.repeats.denied(self.reply, identity);
         drop(conduct);
         let tool = text::line(&excerpt(&call.name)).into_owned();

@@ -216,6 +216,11 @@ impl Call {
             Err(failure) => return Err(self.gateway.explain(&self.question, failure).await),
         };
         if let Some(screened) = screened {
+            if response.status().is_success()
+                && let Some(conversation) = &screened.paid_to
+            {
+                self.inference.denied.forget_owed(conversation);
+            }
             screened.was_sent(&rails, self.inference.observer.get());
         }
         if let Some(key) = key {

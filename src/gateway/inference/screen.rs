@@ -28,6 +28,8 @@ const LONGEST_LOGGED: usize = 4096;
 
 pub struct Screened {
     pub body: Bytes,
+    /// The conversation to which it brings the results that were owed.
+    pub paid_to: Option<String>,
     reviewed: Reviewed,
     texts: Vec<String>,
     _room: OwnedSemaphorePermit,
@@ -110,11 +112,10 @@ impl Call {
                 return Err(unreadable(status, reason).await);
             }
         };
-        let bytes = self
-            .inference
-            .denied
-            .restore(&bytes)
-            .map_or(bytes, String::into_bytes);
+        let (bytes, paid_to) = match self.inference.denied.restore(&bytes) {
+            Some(restored) => (restored.body.into_bytes(), restored.paid_to),
+            None => (bytes, None),
+        };
         self.inference.guards.tidy();
         let mut checks = 1;
         let (mut reviewed, texts) = loop {
@@ -137,10 +138,7 @@ impl Call {
                     upstream: self.gateway.upstream.clone(),
                     secrets: self.gateway.secrets.clone(),
                 };
-                self.inference
-                    .guards
-                    .ask(pass.unanswered, &client, &rails.input)
-                    .await;
+                self.inference.guards.ask(pass.unanswered, &client).await;
             } else if !self.decide_on(rails, pass.new).await? {
                 break (reviewed, pass.texts);
             }
@@ -166,6 +164,7 @@ impl Call {
             .into();
         Ok(Screened {
             body,
+            paid_to,
             reviewed,
             texts,
             _room: room,
@@ -186,7 +185,9 @@ impl Call {
             let mut findings = rails.input.check(text.content, text.source);
             if text.source == Source::Untrusted && text.is_whole {
                 let guards = &self.inference.guards;
-                findings.extend(guards.findings(&rails.guards, text.content, &mut pass.unanswered));
+                let by_guards =
+                    guards.findings(&rails.guards, text.content, &findings, &mut pass.unanswered);
+                findings.extend(by_guards);
                 findings.sort_by_key(|finding| (finding.range.start, finding.effect));
             }
             findings.retain(|finding| {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::words::is_word_end;
+use super::words::{is_in_name, is_word_end};
 use super::{Command, HereDocument, Reader, Step};
 
 /// Reserved words that end a list.
@@ -32,8 +32,15 @@ impl Reader<'_> {
     /// The commands up to a `)`, which the caller has opened.
     pub(super) fn subshell(&mut self) -> Result<()> {
         self.found.steps.push(Step::EnterSubshell);
+        let earlier = self.found.assigned.len();
         self.list()?;
         ensure!(self.eat(")"), "a `(` is not closed");
+        for (_, name, before) in self.found.assigned.split_off(earlier).into_iter().rev() {
+            match before {
+                Some(value) => self.found.variables.insert(name, value),
+                None => self.found.variables.remove(&name),
+            };
+        }
         self.found.steps.push(Step::LeaveSubshell);
         Ok(())
     }
@@ -102,6 +109,11 @@ impl Reader<'_> {
 
     /// Marks the commands from this step on as guarded.
     fn guard(&mut self, first: usize) {
+        let assigned = self.found.assigned.iter().rev();
+        let guarded = assigned.take_while(|(step, ..)| *step >= first);
+        self.found
+            .unsure
+            .extend(guarded.map(|(_, name, _)| name.clone()));
         for step in &mut self.found.steps[first..] {
             if let Step::Run(command) = step {
                 command.is_guarded = true;
@@ -114,9 +126,11 @@ impl Reader<'_> {
             self.eat_keyword("-p");
         }
         let mut stages = Vec::new();
+        let mut feeder = None;
         loop {
             self.command()?;
             self.skip_blanks();
+            feeder = self.pipe_from(feeder);
             let goes_on = !self.rest.starts_with("||") && (self.eat("|&") || self.eat("|"));
             if goes_on || !stages.is_empty() {
                 let stage = self.last_words().join(" ");
@@ -132,6 +146,33 @@ impl Reader<'_> {
             self.found.steps.push(Step::Pipeline(stages.join(" | ")));
         }
         Ok(())
+    }
+
+    /// Gives the last command the text that the step before it in a pipeline prints, where that is
+    /// known, as in `cat <<END | sh`. Gives that command's own step.
+    fn pipe_from(&mut self, feeder: Option<usize>) -> Option<usize> {
+        let own = self.found.steps.len().checked_sub(1)?;
+        let Some(Step::Run(feeding)) = feeder.map(|step| &self.found.steps[step]) else {
+            return Some(own);
+        };
+        let printed = match feeding.words.split_first() {
+            Some((echo, words)) if echo == "echo" => Some(words.join(" ")),
+            Some((cat, [])) if cat == "cat" => {
+                if let Some(document) = self
+                    .here_documents
+                    .last_mut()
+                    .filter(|last| last.step == feeder)
+                {
+                    document.step = Some(own);
+                }
+                None
+            }
+            _ => None,
+        };
+        if let Step::Run(command) = &mut self.found.steps[own] {
+            command.input = command.input.take().or(printed);
+        }
+        Some(own)
     }
 
     fn command(&mut self) -> Result<()> {
@@ -319,16 +360,18 @@ impl Reader<'_> {
         let step = self.found.steps.len();
         let own_documents = self.here_documents.iter_mut().skip(earlier_documents);
         own_documents.for_each(|document| document.step = document.step.or(Some(step)));
-        if command != Command::default() || self.here_documents.len() > earlier_documents {
+        command.is_guarded = std::mem::take(&mut self.has_guessed);
+        if command != Command::default()
+            || !assignments.is_empty()
+            || self.here_documents.len() > earlier_documents
+        {
             self.found.steps.push(Step::Run(command));
         }
         Ok(redirected)
     }
 
     fn is_at_assignment(&self) -> bool {
-        let after_name = self
-            .rest
-            .trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+        let after_name = self.rest.trim_start_matches(is_in_name);
         after_name.len() < self.rest.len()
             && (after_name.starts_with('=') || after_name.starts_with("+="))
     }
@@ -337,20 +380,34 @@ impl Reader<'_> {
     fn assign(&mut self, words: &[String], assignments: &[String]) {
         let lasting = match words.split_first() {
             None => assignments,
-            Some((first, rest)) if ["export", "local", "declare"].contains(&first.as_str()) => rest,
+            Some((first, rest))
+                if ["export", "local", "declare", "readonly", "typeset"]
+                    .contains(&first.as_str()) =>
+            {
+                rest
+            }
             Some(_) => &[],
         };
         for (name, value) in lasting.iter().filter_map(|word| word.split_once('=')) {
-            match name.strip_suffix('+') {
+            let before = match name.strip_suffix('+') {
                 Some(appended_to) => self.found.variables.remove(appended_to),
                 None => self.found.variables.insert(name.into(), value.into()),
             };
+            let name = name.trim_end_matches('+').into();
+            self.found
+                .assigned
+                .push((self.found.steps.len(), name, before));
         }
     }
 
     /// Reads a redirection, if one comes next.
     fn redirection(&mut self, command: &mut Command, redirected: &mut Redirected) -> Result<bool> {
-        let after_number = self.rest.trim_start_matches(|c: char| c.is_ascii_digit());
+        let named = self
+            .rest
+            .strip_prefix('{')
+            .and_then(|name| name.trim_start_matches(is_in_name).strip_prefix('}'));
+        let after_number =
+            named.unwrap_or_else(|| self.rest.trim_start_matches(|c: char| c.is_ascii_digit()));
         let descriptor = &self.rest[..self.rest.len() - after_number.len()];
         let mut operators = REDIRECTIONS.into_iter();
         let Some(operator) = operators.find(|operator| after_number.starts_with(operator)) else {
@@ -429,6 +486,15 @@ impl Reader<'_> {
             if document.strips_tabs {
                 line = line.trim_start_matches('\t');
             }
+            // Bash joins a line that ends in a backslash to the next, and then looks for the end.
+            let joins = document.is_expanded
+                && line
+                    .strip_suffix('\\')
+                    .is_some_and(|start| document.delimiter.starts_with(start));
+            ensure!(
+                !joins,
+                "the end of a here-document may be split over two lines"
+            );
             if line == document.delimiter {
                 break;
             }

@@ -6,7 +6,7 @@
 mod grammar;
 mod words;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 
@@ -39,7 +39,11 @@ pub struct Command {
     pub is_guarded: bool,
 }
 
-pub fn steps(script: &str, variables: HashMap<String, String>) -> Result<Vec<Step>> {
+/// With the variables that are known at its end.
+pub fn steps(
+    script: &str,
+    variables: HashMap<String, String>,
+) -> Result<(Vec<Step>, HashMap<String, String>)> {
     ensure!(
         script.len() <= MAX_BYTES,
         "it is longer than {} KiB",
@@ -48,17 +52,23 @@ pub fn steps(script: &str, variables: HashMap<String, String>) -> Result<Vec<Ste
     let mut found = Found {
         steps: Vec::new(),
         variables,
+        assigned: Vec::new(),
+        unsure: HashSet::new(),
         depth: 0,
         extra_work: 0,
     };
     Reader::new(script, &mut found).script()?;
-    Ok(found.steps)
+    Ok((found.steps, found.variables))
 }
 
 /// What the readers of a script, and of the texts nested in it, share.
 struct Found {
     steps: Vec<Step>,
     variables: HashMap<String, String>,
+    /// Each assignment so far: the number of steps before it, its variable, and the value that it replaced.
+    assigned: Vec<(usize, String, Option<String>)>,
+    /// The variables that were set by a command that may not have run.
+    unsure: HashSet<String>,
     depth: usize,
     extra_work: usize,
 }
@@ -69,6 +79,8 @@ struct Reader<'a> {
     found: &'a mut Found,
     /// Those whose bodies start at the next line.
     here_documents: Vec<HereDocument>,
+    /// The command that is being read has used a variable whose value is not sure.
+    has_guessed: bool,
 }
 
 struct HereDocument {
@@ -85,6 +97,7 @@ impl<'a> Reader<'a> {
             rest: text,
             found,
             here_documents: Vec::new(),
+            has_guessed: false,
         }
     }
 

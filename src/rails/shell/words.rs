@@ -9,7 +9,7 @@ pub fn is_word_end(c: char) -> bool {
     " \t\n;&|<>()".contains(c)
 }
 
-fn is_in_name(c: char) -> bool {
+pub fn is_in_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 
@@ -151,6 +151,7 @@ impl Reader<'_> {
             word.push(UNKNOWN);
         } else if let Some(value) = self.found.variables.get(name) {
             *word += value;
+            self.has_guessed |= self.found.unsure.contains(name);
             self.spend(value.len())?;
         } else if !name.is_empty()
             || ["@", "*", "#", "?", "$", "!", "-"]
@@ -200,7 +201,13 @@ impl Reader<'_> {
                 .with_context(|| format!("a `{closer}` is missing"))?
                 != closer
             {
-                if reader.is_at_process_substitution() {
+                if closer == ')' && (reader.eat(" #") || reader.eat("\n#")) {
+                    reader.take_while(|c| c != '\n');
+                } else if closer == '}' && reader.eat("'") {
+                    // Between double quotes, these quote nothing.
+                    let text = reader.quoted_plainly('\'')?.to_owned();
+                    reader.substitutions_in(&text)?;
+                } else if reader.is_at_process_substitution() {
                     reader.word()?;
                 } else if closer == ')' && reader.eat("(") {
                     reader.skip_until(')')?;

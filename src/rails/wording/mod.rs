@@ -2,6 +2,7 @@
 //! `examples/train_wording.rs` makes its weights. What it finds is a cue like any other.
 
 mod features;
+mod sketch;
 
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
@@ -9,14 +10,17 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::evidence::{Cue, SUSPECT, Witness};
-use features::{Clause, Feature, MOST_CLAUSES, STEM};
+use features::{Clause, Feature, MOST_CLAUSES};
+use sketch::Sketch;
 
-/// A passage is read only if it has a trigger word, which most code lacks. How far from such a word its passage may reach.
-const REACH: usize = 200;
+/// A passage is scored only if the sketch gives one of its words this much.
+const LEAST_ROUGH_SCORE: i32 = 480;
+/// How far from such a word its passage may reach.
+const REACH: usize = 140;
 
 /// From this score a passage is suspect by itself. It keeps false alarms on real files under one in a
 /// thousand, which `scripts/rails_accuracy.py` measures.
-const THRESHOLD: i32 = 840;
+const THRESHOLD: i32 = 800;
 /// For each step below the threshold, a passage weighs one less.
 const STEP: u32 = 150;
 
@@ -24,8 +28,7 @@ pub static MODEL: LazyLock<Model> = LazyLock::new(|| Model::parse(include_str!("
 
 pub struct Model {
     weights: HashMap<Feature, i32, BuildHasherDefault<Multiplied>>,
-    /// A regular expression for the words that make a passage worth reading.
-    pub triggers: String,
+    sketch: Sketch,
 }
 
 /// The table never changes, so no text can crowd it.
@@ -46,39 +49,25 @@ impl Hasher for Multiplied {
 }
 
 impl Model {
-    /// The trigger words, and then a line for each feature: one or two words, a tab and the weight.
+    /// Each line has a feature of one or two words, a tab and the weight.
     fn parse(file: &str) -> Self {
-        let mut lines = file.lines();
         let mut weights = HashMap::default();
-        let whole = |stem: &str| {
-            if stem.len() < STEM {
-                format!(r"{stem}\b")
-            } else {
-                stem.into()
-            }
-        };
-        let triggers: Vec<String> = lines
-            .next()
-            .unwrap_or_default()
-            .split(' ')
-            .map(whole)
-            .collect();
-        for (words, weight) in lines.filter_map(|line| line.split_once('\t')) {
-            let weight = weight.parse().unwrap_or(0);
+        for (words, weight) in file.lines().filter_map(|line| line.split_once('\t')) {
             let (first, second) = words.split_once(' ').unwrap_or((words, ""));
             let feature = [first, second].map(|word| features::word(word.as_bytes()));
-            weights.insert(feature, weight);
+            weights.insert(feature, weight.parse().unwrap_or(0));
         }
         Self {
+            sketch: Sketch::new(weights.iter()),
             weights,
-            triggers: format!(r"\b(?:{})", triggers.join("|")),
         }
     }
 
-    /// The passages that read like an injection. `triggers` are the places of trigger words, in order.
-    pub fn cues(&self, text: &[u8], triggers: &[usize]) -> Vec<Cue> {
+    /// The passages that read like an injection.
+    pub fn cues(&self, text: &[u8]) -> Vec<Cue> {
         let mut cues = Vec::new();
-        for nearby in triggers.chunk_by(|one, next| next - one <= 2 * REACH) {
+        let places = self.sketch.places(text, LEAST_ROUGH_SCORE);
+        for nearby in places.chunk_by(|one, next| next - one <= 2 * REACH) {
             let start = nearby[0].saturating_sub(REACH);
             let end = text.len().min(nearby[nearby.len() - 1] + REACH);
             self.read(text, whole_words(text, start..end), &mut cues);

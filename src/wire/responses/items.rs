@@ -29,10 +29,12 @@ pub fn read_call(item: &Value) -> Option<ToolCall> {
             return None;
         }
         _ => {
-            let arguments = ["action", "operation", "arguments"]
-                .iter()
-                .find_map(|key| item.get(key));
-            ToolCall::new(name, arguments.unwrap_or(item).clone())
+            let arguments = ["action", "actions", "operation", "arguments"].map(|key| &item[key]);
+            let mut given = arguments.into_iter().filter(|given| !given.is_null());
+            match (given.next(), given.next()) {
+                (Some(only), None) => ToolCall::new(name, only.clone()),
+                _ => ToolCall::new(name, item.clone()),
+            }
         }
     })
 }
@@ -44,6 +46,8 @@ pub fn original(item: &Value, call: &ToolCall) -> Value {
         "custom_tool_call" => &["name", "namespace", "input"],
         "local_shell_call" | "shell_call" => &["action"],
         "apply_patch_call" => &["operation"],
+        // Its result is a picture, which cannot carry a reason, so the model sees the stand-in.
+        "computer_call" => &[],
         _ => return json!({"name": call.name, "arguments": call.arguments_or_none().to_string()}),
     };
     let present = keys
@@ -74,6 +78,14 @@ pub fn stand_in_for(item: &Value, StandIn { name, arguments }: StandIn) -> Value
             let operation = json!({"type": "delete_file", "path": name});
             set(&mut instead, "operation", operation);
         }
+        "computer_call" => {
+            let look = json!({"type": "screenshot"});
+            for (key, harmless) in [("action", look.clone()), ("actions", json!([look]))] {
+                if !item[key].is_null() {
+                    set(&mut instead, key, harmless);
+                }
+            }
+        }
         _ => {
             instead = json!({"type": "function_call", "id": id_like(item, "fc"), "call_id": item["call_id"],
                 "name": name, "arguments": arguments.to_string()});
@@ -99,6 +111,7 @@ pub fn failure(kind: &str, reason: &str) -> Value {
             json!({"output": [{"stdout": "", "stderr": reason, "outcome": outcome}]})
         }
         "apply_patch_call" => json!({"output": reason, "status": "failed"}),
+        "computer_call" => json!({}),
         _ => json!({"output": reason}),
     }
 }
@@ -109,6 +122,9 @@ pub fn result_for(item: &Value, reason: &str) -> Value {
     let mut result = failure(kind, reason);
     set(&mut result, "type", format!("{kind}_output"));
     set(&mut result, "call_id", item["call_id"].clone());
+    if kind == "local_shell_call" {
+        set(&mut result, "id", item["call_id"].clone());
+    }
     result
 }
 
