@@ -31,6 +31,7 @@ pub mod sync;
 pub mod sys;
 pub mod text;
 pub mod throwaway;
+pub mod upkeep;
 pub mod wait;
 pub mod wire;
 pub mod workspace;

@@ -93,7 +93,7 @@ impl Desk {
             Call::Execute { id, no_wait } => return self.execute(&id, no_wait).await,
             Call::VerifyReceipt { receipt } => {
                 let key = Key::load(&self.state)?.public();
-                match receipt::verify(receipt.as_bytes(), &key) {
+                match receipt::verify_own(&self.state, receipt.as_bytes(), &key) {
                     Ok(genuine) => {
                         json!({ "valid": true, "id": genuine.id, "outcome": genuine.outcome, "key": key.to_string() })
                     }

@@ -11,7 +11,8 @@ use super::Desk;
 use super::receipt::Place;
 use crate::digest::Digest;
 use crate::policy::Decision;
-use crate::state::{files, key_for};
+use crate::state::damage::Checkup;
+use crate::state::{RunId, files, key_for};
 
 const FORMAT_VERSION: u32 = 1;
 const LONGEST: usize = 200;
@@ -113,5 +114,32 @@ impl Claim {
                 receipt,
             },
         )
+    }
+}
+
+/// A damaged record gives way to one that matches no action, since its effect may have happened.
+pub fn check_keys(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join("actions/keys")) {
+        for path in checkup.paths_in(&folder) {
+            if path.extension().is_none_or(|ending| ending != "json") {
+                continue;
+            }
+            let repair = || {
+                let spent = Use {
+                    action: Digest([0; 32]),
+                    inputs: Digest([0; 32]),
+                    receipt: Place {
+                        run: RunId::new("unknown".parse()?),
+                        offset: 0,
+                        id: "a damaged record".into(),
+                    },
+                };
+                state.copy_aside(&path)?;
+                files::store(&path, FORMAT_VERSION, &spent)
+            };
+            let read = files::load::<Use>(&path, FORMAT_VERSION);
+            checkup.examine(&path, read, "that idempotency key is refused", repair);
+        }
     }
 }

@@ -28,6 +28,7 @@ use crate::sandbox::network::Network;
 use crate::state::{RunId, State, files};
 use crate::sync::lock;
 use crate::text;
+pub use keys::check_keys;
 use proposal::Proposal;
 
 /// The name under which the gateway serves the endpoint, to this sandbox alone.

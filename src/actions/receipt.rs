@@ -6,12 +6,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Desk;
-use crate::audit::{Lines, Log, PublicKey, Record};
+use crate::audit::{self, Lines, Log, PublicKey, Record};
 use crate::digest::Digest;
 use crate::gate::{Layer, Question, shortened};
 use crate::policy::Decision;
 use crate::policy::actions::Params;
-use crate::state::{RunId, State, files};
+use crate::state::{RunId, State};
 
 pub const RECEIPT: &str = "receipt";
 /// Written before an action acts. It holds the receipt that stands if no other follows.
@@ -216,17 +216,66 @@ pub fn next(lines: &mut Lines, kind: &str) -> Result<Option<Stored>> {
     Ok(None)
 }
 
+/// The next receipt that can be read. Lines that cannot are counted in `unreadable`.
+pub fn next_readable(lines: &mut Lines, unreadable: &mut usize) -> Result<Option<Stored>> {
+    loop {
+        match next(lines, RECEIPT) {
+            Err(error) if !error.is::<std::io::Error>() => *unreadable += 1,
+            other => return other,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Signature {
+    Valid,
+    /// It may be genuine or not.
+    KeyLost,
+    Wrong,
+}
+
+impl Stored {
+    /// `own` is the user's present key.
+    pub fn signature(&self, state: &State, own: &PublicKey) -> Signature {
+        if own.signed(self.line.as_bytes()) {
+            Signature::Valid
+        } else if audit::may_have_lost_key(state, &self.record.run) {
+            Signature::KeyLost
+        } else {
+            Signature::Wrong
+        }
+    }
+}
+
 /// The runs that can have receipts, oldest first.
 pub fn runs(state: &State) -> Result<Vec<RunId>> {
-    let kept = files::names_in(&state.root.join("kept"))?;
-    let mut runs: Vec<RunId> = kept.iter().filter_map(|run| run.parse().ok()).collect();
+    let mut runs = state.kept_runs()?;
     runs.retain(|run| state.log_path(run).exists());
-    runs.sort_unstable();
     Ok(runs)
 }
 
 /// Checks an exported receipt. That needs nothing but the public key.
 pub fn verify(exported: &[u8], key: &PublicKey) -> Result<Receipt> {
+    let (text, record) = parse_exported(exported)?;
+    ensure!(
+        key.signed(text.as_bytes()),
+        "its signature is wrong: it was changed or reformatted, or signed with another key than {key}"
+    );
+    record.body_as()
+}
+
+/// Like [`verify`] with the user's `own` key, which may have been another when the receipt was signed.
+pub fn verify_own(state: &State, exported: &[u8], own: &PublicKey) -> Result<Receipt> {
+    let (text, record) = parse_exported(exported)?;
+    ensure!(
+        own.signed(text.as_bytes()) || !audit::may_have_lost_key(state, &record.run),
+        "it cannot be checked: {}; if you have its public key, give it with --key",
+        audit::KEY_LOST
+    );
+    verify(exported, own)
+}
+
+fn parse_exported(exported: &[u8]) -> Result<(&str, Record)> {
     let text = str::from_utf8(exported)
         .context("it is not UTF-8 text")?
         .trim_start_matches('\u{feff}')
@@ -234,12 +283,7 @@ pub fn verify(exported: &[u8], key: &PublicKey) -> Result<Receipt> {
     let record = Record::parse(text.as_bytes())
         .ok()
         .filter(|record| record.kind == RECEIPT);
-    let record = record.context("it is not a receipt")?;
-    ensure!(
-        key.signed(text.as_bytes()),
-        "its signature is wrong: it was changed or reformatted, or signed with another key than {key}"
-    );
-    record.body_as()
+    Ok((text, record.context("it is not a receipt")?))
 }
 
 /// After a crash: an action that began and has no receipt gets the one that says so.

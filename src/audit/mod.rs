@@ -2,12 +2,14 @@
 //! so a signature on one record vouches for all that came earlier. See `docs/audit.md`.
 
 mod anchor;
+mod checkup;
 mod key;
 mod read;
 mod verify;
 mod write;
 
-pub use key::{Key, PublicKey};
+pub use checkup::check;
+pub use key::{KEY_LOST, Key, PublicKey, may_have_lost_key};
 pub use read::{Lines, Record, first_record, last_record, records};
 pub use verify::{Condition, Verified, verify};
 pub use write::Log;

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use super::FORMAT_VERSION;
 use crate::state::RunId;
+use crate::state::damage::OtherVersion;
 use crate::text;
 
 pub(super) const LONGEST_RECORD: usize = 1 << 20;
@@ -28,13 +29,19 @@ pub struct Record {
 
 impl Record {
     pub fn parse(line: &[u8]) -> Result<Self> {
-        let record: Self = serde_json::from_slice(line).context("the log has a damaged record")?;
-        ensure!(
-            record.v == FORMAT_VERSION,
-            "the log has format version {}, which this nemogate cannot read",
-            record.v
-        );
-        Ok(record)
+        #[derive(Deserialize)]
+        struct Version {
+            v: u32,
+        }
+        let record = serde_json::from_slice::<Self>(line);
+        let version = match &record {
+            Ok(record) => record.v,
+            Err(_) => serde_json::from_slice(line).map_or(FORMAT_VERSION, |Version { v }| v),
+        };
+        if version != FORMAT_VERSION {
+            return Err(OtherVersion(version)).context("cannot read the log");
+        }
+        record.context("the log has a damaged record")
     }
 
     pub fn text(&self, field: &str) -> Option<&str> {

@@ -83,6 +83,8 @@ pub enum Condition {
     Ended,
     Running,
     Crashed,
+    /// Its records follow from each other, but nothing can tell any more who wrote them.
+    KeyLost,
 }
 
 #[derive(Debug, Serialize)]
@@ -112,9 +114,13 @@ pub fn verify(state: &State, run: &RunId, public: &PublicKey) -> Result<Verified
             "line {line} does not follow from the line before it: a record was edited, removed, inserted or moved"
         );
     }
-    let condition = if followed.has_ended() {
+    let is_signed = followed.has_ended() && public.signed(&followed.last_line);
+    let is_vouched_for = reached_anchor || is_signed;
+    let condition = if !is_vouched_for && super::may_have_lost_key(state, run) {
+        Condition::KeyLost
+    } else if followed.has_ended() {
         ensure!(
-            public.signed(&followed.last_line),
+            is_signed,
             "its signature is wrong: it was rewritten, or signed with another key"
         );
         ensure!(

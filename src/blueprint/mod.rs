@@ -21,7 +21,7 @@ use crate::digest::Digest;
 use crate::state::{Name, State};
 use crate::text;
 use manifest::Manifest;
-pub use store::{Listed, install, list, new, seal};
+pub use store::{Listed, check, install, list, new, seal};
 
 const MANIFEST: &str = "MANIFEST";
 const BUILT_IN: &str = "default";

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::{BUILT_IN, Identity, MANIFEST, Manifest, Verified, built_in, folder, resolve_built_in};
 use crate::digest::Digest;
+use crate::state::damage::{Checkup, Damaged};
 use crate::state::{State, files};
 use crate::text;
 
@@ -114,4 +115,38 @@ pub fn install(state: &State, blueprint: &Verified) -> Result<()> {
     files::remove_tree(&installed)?;
     fs::rename(scratch, installed)?;
     files::store(&record, RECORD_VERSION, &blueprint.identity)
+}
+
+pub fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for path in checkup.paths_in(&state.root.join("blueprints")) {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let Ok(digest) = Digest::from_hex(&name) else {
+            continue;
+        };
+        let read = if is_whole(&path, digest) {
+            Ok(())
+        } else {
+            Err(Damaged(path.clone()).into())
+        };
+        let cost = "that blueprint must be installed again";
+        checkup.examine(&path, read, cost, || state.set_aside(&path));
+    }
+}
+
+fn is_whole(installed: &Path, digest: Digest) -> bool {
+    let Ok((manifest, files)) = folder::read(installed) else {
+        return false;
+    };
+    let lists_these_files = |manifest: Manifest| {
+        let found = files
+            .iter()
+            .map(|(path, bytes)| (path.clone(), Digest::of(bytes)));
+        found.eq(manifest.files)
+    };
+    // A manifest that has its digest and cannot be parsed is another version's.
+    Digest::of(&manifest) == digest
+        && Manifest::parse(&manifest)
+            .ok()
+            .is_none_or(lists_these_files)
 }

@@ -63,6 +63,7 @@ impl Changes {
             }
             return Ok(0);
         }
+        warn_of_damage(&pending);
         let selection = select(&pending, name, &self.paths)?;
         match self.verb {
             None if self.json => list_json(&pending)?,
@@ -122,11 +123,22 @@ fn select(pending: &Pending, name: &str, paths: &[PathBuf]) -> Result<Selection>
     Ok(Selection(selected))
 }
 
+fn warn_of_damage(pending: &Pending) {
+    if let Err(error) = pending.check() {
+        text::say(format_args!("some changes are not listed: {error:#}"));
+    }
+}
+
 fn list_runs(state: &State, as_json: bool) -> Result<()> {
+    for error in crate::workspace::review::unreadable(state)? {
+        text::say(format_args!("a review is not listed: {error:#}"));
+    }
     let mut counts = Vec::new();
     for run in Pending::runs(state)? {
         // One whose workspace has gone is still listed, so that it can be discarded.
-        let listing = Pending::of_runs(state, |other| *other == run)?.listing();
+        let pending = Pending::of_runs(state, |other| *other == run)?;
+        warn_of_damage(&pending);
+        let listing = pending.listing();
         counts.push((run, listing.map_or(0, |listing| listing.len())));
     }
     if as_json {

@@ -1,25 +1,96 @@
 //! `doctor`.
 
+use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::output::print;
+use crate::gate::taint;
+use crate::progress::size;
+use crate::state::damage::Finding;
 use crate::state::{State, files};
 use crate::supervisor::apparmor;
 use crate::supervisor::diagnosis::missing_rights;
-use crate::sys;
+use crate::upkeep::{self, usage};
+use crate::{sys, text};
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Install an AppArmor profile for this program, where one is needed (Ubuntu 24.04); needs root
+    /// Set damaged files aside, deleting nothing. Where one is needed (Ubuntu 24.04), install an AppArmor
+    /// profile for this program, which takes root
     #[arg(long)]
     fix: bool,
+    /// Prune old logs, checkpoints and scratch files now, as every 50th run does
+    #[arg(long)]
+    prune: bool,
 }
 
 impl Doctor {
     pub fn run(self, state: &State) -> Result<()> {
+        let stored = self.check_state(state);
+        self.check_machine(state).and(stored)
+    }
+
+    fn check_state(&self, state: &State) -> Result<()> {
+        let owner = files::if_present(state.root.metadata())?.map(|found| found.uid());
+        if owner.is_some_and(|owner| owner != nix::unistd::geteuid().as_raw()) {
+            // As under `sudo`: whatever was written there would be closed to its owner.
+            return print("state      not checked: it is another user's");
+        }
+        let findings = upkeep::check(state, self.fix)?;
+        let mut damaged = 0;
+        let mut failed = 0;
+        for finding in &findings {
+            let line = match finding {
+                Finding::Damaged { path, cost } => {
+                    damaged += 1;
+                    let fate = if self.fix { "set aside" } else { "DAMAGED" };
+                    format!("{fate}: {}: {cost}", text::path(path))
+                }
+                Finding::AlreadyAside(path) => {
+                    damaged += 1;
+                    format!("a damaged file was set aside as {}", text::path(path))
+                }
+                Finding::OtherVersion(path) => format!(
+                    "left alone: {} is in another version's format",
+                    text::path(path)
+                ),
+                Finding::Failed(path, error) => {
+                    failed += 1;
+                    format!("FAILED: {}: {error:#}", text::path(path))
+                }
+            };
+            print(format_args!("state      {}", text::line(&line)))?;
+        }
+        if findings.is_empty() {
+            print("state      ok")?;
+        } else if self.fix && damaged > 0 {
+            let folder = text::path(&state.aside_folder());
+            print(format_args!("           what was set aside is in {folder}"))?;
+        }
+        if taint::are_marks_lost(state).unwrap_or(false) {
+            print(format_args!(
+                "taint      {}; `nemogate taint clear` trusts one again, and --all every one",
+                taint::LOST
+            ))?;
+        }
+        let pruned = if self.prune {
+            upkeep::prune(state)
+        } else {
+            Ok(())
+        };
+        show_usage(state)?;
+        ensure!(failed == 0, "some of the state cannot be read or repaired");
+        ensure!(
+            self.fix || damaged == 0,
+            "the state has damaged files; `nemogate doctor --fix` sets them aside, and deletes nothing"
+        );
+        pruned.context("cannot prune everything")
+    }
+
+    fn check_machine(&self, state: &State) -> Result<()> {
         if self.fix {
             print(apparmor::fix()?)?;
         }
@@ -56,6 +127,22 @@ impl Doctor {
         }
         Ok(())
     }
+}
+
+fn show_usage(state: &State) -> Result<()> {
+    let all = usage::of(state)?;
+    let total = size(all.iter().map(|part| part.bytes).sum());
+    print(format_args!(
+        "space      {total} in {}",
+        text::path(&state.root)
+    ))?;
+    for usage::Usage { name, bytes, about } in all {
+        print(format_args!(
+            "           {:>10}  {name:<10}  {about}",
+            size(bytes)
+        ))?;
+    }
+    Ok(())
 }
 
 /// A real run, with a workspace and records of its own. Gives what it said if it failed.

@@ -65,6 +65,7 @@ nemogate profile trust ./sandbox.toml
 nemogate profile schema > profile.schema.json
 nemogate rails check < cases.jsonl
 nemogate doctor
+nemogate doctor --fix
 nemogate completions bash > ~/.local/share/bash-completion/completions/nemogate
 nemogate completions zsh > ~/.zfunc/_nemogate
 nemogate completions fish > ~/.config/fish/completions/nemogate.fish

@@ -165,6 +165,7 @@ fn verify(state: &State, name: Option<&str>) -> Result<()> {
         runs.retain(|run| run.name.as_str() == name || run.to_string() == name);
     }
     let (public, mut changed) = (Key::load(state)?.public(), 0);
+    let mut unknown = 0;
     for run in &runs {
         match audit::verify(state, run, &public) {
             Ok(verified) => {
@@ -172,6 +173,11 @@ fn verify(state: &State, name: Option<&str>) -> Result<()> {
                     Condition::Ended => "signed",
                     Condition::Running => "still running",
                     Condition::Crashed => "its run crashed",
+                    Condition::KeyLost => {
+                        unknown += 1;
+                        print(format_args!("unknown {run}: {}", audit::KEY_LOST))?;
+                        continue;
+                    }
                 };
                 print(format_args!(
                     "ok      {run}: {} records, {condition}",
@@ -190,6 +196,12 @@ fn verify(state: &State, name: Option<&str>) -> Result<()> {
         changed == 0,
         "{changed} of {} logs have been tampered with or damaged",
         runs.len()
+    );
+    ensure!(
+        unknown == 0,
+        "{unknown} of {} logs cannot be checked: {}",
+        runs.len(),
+        audit::KEY_LOST
     );
     if runs.is_empty() {
         print("there is no log yet")

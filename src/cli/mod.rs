@@ -64,7 +64,7 @@ enum Command {
     Exec(sandboxes::Exec),
     /// End a sandbox
     Stop(sandboxes::Stop),
-    /// Delete an ended sandbox's home
+    /// Delete an ended sandbox's home and snapshots
     Rm(sandboxes::Remove),
     /// Change what a running sandbox may reach
     #[command(subcommand)]
@@ -85,6 +85,8 @@ enum Command {
     Agent(agent::Agent),
     #[command(name = crate::actions::runner::VERB, hide = true)]
     ActionSandbox,
+    #[command(name = crate::upkeep::VERB, hide = true)]
+    PruneState { root: std::path::PathBuf },
     /// Show or verify a run's record of decisions
     Log(log::Log),
     /// Show or clear the marks that untrusted data leaves on workspaces and homes
@@ -110,7 +112,7 @@ enum Command {
     /// Run the rails for another harness
     #[command(subcommand)]
     Rails(rails::Rails),
-    /// Try the whole set-up, and name the cure for whatever stops it
+    /// Check the stored state, try the whole set-up, and name the cure for whatever is wrong
     Doctor(doctor::Doctor),
     /// Print a completion script for your shell
     Completions(reference::Completions),
@@ -185,6 +187,13 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         // One has no state folder, and the other works for a run that is alive.
         Command::Agent(agent) => return agent.run(),
         Command::ActionSandbox => return crate::supervisor::actions::supervise_one(),
+        Command::PruneState { root } => {
+            let state = State {
+                root,
+                ..State::locate()?
+            };
+            return crate::upkeep::prune_unless_busy(&state).map(|()| 0);
+        }
         // These fork init before they open the state, which may load the signing key.
         Command::Run(run) => return run.run(prepared),
         Command::Apply(apply) => return apply.run(),
@@ -222,7 +231,11 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         Command::Deny(deny) => deny.run(&state),
         Command::Console(console) => console.run(&state),
         Command::Receipt(receipt) => receipt.run(&state),
-        Command::Agent(_) | Command::ActionSandbox | Command::Run(_) | Command::Apply(_) => {
+        Command::Agent(_)
+        | Command::ActionSandbox
+        | Command::PruneState { .. }
+        | Command::Run(_)
+        | Command::Apply(_) => {
             unreachable!("they were run above")
         }
         Command::Log(log) => log.run(&state),

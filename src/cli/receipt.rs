@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 
 use super::output::{print, print_json, print_signed, print_table};
-use crate::actions::receipt::{self, RECEIPT, Stored};
+use crate::actions::receipt::{self, Signature, Stored};
 use crate::audit::{Key, Lines, PublicKey};
 use crate::state::{State, files};
 use crate::text;
@@ -53,9 +53,15 @@ impl Receipt {
                 )
             }
             Self::Verify { file, key } => {
+                let exported = read_exported(file.as_deref())?;
+                let is_own = key.is_none();
                 let key = key.map_or_else(|| Key::load(state).map(|own| own.public()), Ok)?;
-                let genuine = receipt::verify(&read_exported(file.as_deref())?, &key)
-                    .context("the receipt is not valid")?;
+                let genuine = if is_own {
+                    receipt::verify_own(state, &exported, &key)
+                } else {
+                    receipt::verify(&exported, &key)
+                };
+                let genuine = genuine.context("the receipt is not valid")?;
                 print(format_args!(
                     "ok: {} {}, signed by {key}",
                     text::line(&genuine.subject()),
@@ -80,11 +86,20 @@ pub fn read_exported(file: Option<&Path>) -> Result<Vec<u8>> {
 fn stored(state: &State, is_wanted: impl Fn(&Stored) -> bool) -> Result<Vec<Stored>> {
     let mut found = Vec::new();
     for run in receipt::runs(state)? {
-        let mut lines = Lines::open(&state.log_path(&run))?;
-        while let Some(stored) =
-            receipt::next(&mut lines, RECEIPT).with_context(|| format!("in the log of {run}"))?
-        {
-            found.extend(Some(stored).filter(&is_wanted));
+        let mut unreadable = 0;
+        let mut read = || {
+            let mut lines = Lines::open(&state.log_path(&run))?;
+            while let Some(stored) = receipt::next_readable(&mut lines, &mut unreadable)? {
+                if is_wanted(&stored) {
+                    found.push(stored);
+                }
+            }
+            anyhow::Ok(())
+        };
+        if read().is_err() || unreadable > 0 {
+            text::say(format_args!(
+                "some receipts in the log of {run} cannot be read; `nemogate doctor` says why"
+            ));
         }
     }
     Ok(found)
@@ -97,7 +112,10 @@ fn list(state: &State, name: Option<&str>, json: bool) -> Result<()> {
     };
     let found = stored(state, is_named)?;
     let key = Key::load(state)?.public();
-    let is_signed = |stored: &Stored| key.signed(stored.line.as_bytes());
+    let count = |signature: Signature| {
+        let has_it = |stored: &&Stored| stored.signature(state, &key) == signature;
+        found.iter().filter(has_it).count()
+    };
     if json {
         print_json(
             &found
@@ -112,10 +130,10 @@ fn list(state: &State, name: Option<&str>, json: bool) -> Result<()> {
             |stored @ Stored {
                  record, receipt, ..
              }| {
-                let outcome = if is_signed(stored) {
-                    receipt.outcome.to_string()
-                } else {
-                    "FORGED".into()
+                let outcome = match stored.signature(state, &key) {
+                    Signature::Valid => receipt.outcome.to_string(),
+                    Signature::KeyLost => format!("{} (unchecked)", receipt.outcome),
+                    Signature::Wrong => "FORGED".into(),
                 };
                 [
                     receipt.id.clone(),
@@ -131,7 +149,14 @@ fn list(state: &State, name: Option<&str>, json: bool) -> Result<()> {
                 .chain(rows),
         )?;
     }
-    let forged = found.iter().filter(|stored| !is_signed(stored)).count();
+    let unchecked = count(Signature::KeyLost);
+    if unchecked > 0 {
+        text::say(format_args!(
+            "{unchecked} of these receipts cannot be checked: {}",
+            crate::audit::KEY_LOST
+        ));
+    }
+    let forged = count(Signature::Wrong);
     ensure!(
         forged == 0,
         "{forged} of these receipts have a wrong signature; `nemogate log verify` says more"

@@ -59,15 +59,23 @@ pub struct Remove {
     /// Stop it first, if it is running
     #[arg(long, short)]
     force: bool,
+    /// Leave its snapshots, from which `snapshot restore` can bring the home back
+    #[arg(long)]
+    keep_snapshots: bool,
 }
 
 impl Remove {
     pub fn run(self, state: &State) -> Result<()> {
+        let snapshots = if self.keep_snapshots {
+            removal::Snapshots::Keep
+        } else {
+            removal::Snapshots::Delete
+        };
         for name in &self.names {
             if self.force && state.is_live(name)? {
                 stop(state, name)?;
             }
-            removal::remove(state, name)?;
+            removal::remove(state, name, snapshots)?;
         }
         Ok(())
     }

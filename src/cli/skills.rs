@@ -101,9 +101,10 @@ struct Chosen {
 impl Skills {
     pub fn run(self, state: &State) -> Result<()> {
         let named = self.store.map(|name| Store::named(state, name.as_str()));
-        let stores = named
-            .clone()
-            .map_or_else(|| Store::all(state), |store| Ok(vec![store]))?;
+        let stores = named.clone().map_or_else(
+            || Store::all_readable(state),
+            |store| store.repair().map(|()| vec![store]),
+        )?;
         let here = current_repository(state);
         let rule = |mut chosen: Chosen, ruling, force| {
             chosen.skill.repository = here.clone();

@@ -2,17 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 
 use super::output::{self, print, print_json, print_table};
 use crate::gate::taint::{self, Mark};
-use crate::state::State;
+use crate::plan::home_owners;
+use crate::state::{RepositoryId, State};
 use crate::supervisor::status::Status;
 use crate::text;
+use crate::workspace::memory;
 use crate::workspace::memory::left::{Clearing, Left};
+
+const MOST_MISSING_SHOWN: usize = 10;
 
 #[derive(Subcommand)]
 pub enum Taint {
@@ -51,7 +55,7 @@ enum Answer {
 impl Taint {
     pub fn run(self, state: &State) -> Result<()> {
         match self {
-            Self::Show { json: true } => print_json(&taint::marks(state)?),
+            Self::Show { json: true } => print_json(&marks_and_loss(state)?),
             Self::Show { json: false } => show(state),
             Self::Clear(clear) => clear.run(state),
         }
@@ -64,12 +68,10 @@ impl Clear {
         let folder = folder
             .canonicalize()
             .with_context(|| format!("cannot find {}", text::path(&folder)))?;
-        let marks = if self.all {
-            taint::marks(state)?
-        } else {
-            taint::marks_for(state, &folder)?
-        };
-        if marks.is_empty() {
+        memory::repair_ledgers(state)?;
+        let marks = self.marks(state, &folder)?;
+        let ends_loss = self.all && taint::are_marks_lost(state)?;
+        if marks.is_empty() && !ends_loss {
             return print(format_args!(
                 "nothing to clear for {}; `nemogate taint show` lists every mark",
                 text::path(&folder)
@@ -93,10 +95,43 @@ impl Clear {
             }
         }
         clearing.clear()?;
+        if ends_loss {
+            taint::accept_loss(state)?;
+            print("cleared every folder whose mark was lost")?;
+        }
         let folders: BTreeSet<_> = marks.iter().map(|mark| &mark.folder).collect();
         folders
             .iter()
             .try_for_each(|folder| print(format_args!("cleared {folder}")))
+    }
+
+    /// Those to clear, with stand-ins for any that were lost.
+    fn marks(&self, state: &State, folder: &Path) -> Result<Vec<Mark>> {
+        let mut marks = if self.all {
+            taint::marks(state)?
+        } else {
+            taint::marks_for(state, folder)?
+        };
+        if !taint::are_marks_lost(state)? {
+            return Ok(marks);
+        }
+        if self.all {
+            for root in memory::recorded_folders(state) {
+                marks.push(Mark {
+                    is_recorded: true,
+                    ..Mark::presumed(&root, &root)?
+                });
+            }
+            return Ok(marks);
+        }
+        let mut folders = home_owners::homes_of(state, &RepositoryId::of(folder))?;
+        folders.push(folder.into());
+        for own in folders {
+            if taint::may_have_lost_its_mark(state, &own)? {
+                marks.push(Mark::presumed(&own, folder)?);
+            }
+        }
+        Ok(marks)
     }
 
     fn answer(
@@ -198,10 +233,26 @@ fn discard(clearing: &Clearing, all: &[Left]) -> Result<()> {
     Ok(())
 }
 
+/// Lost marks are shown as one on `/`.
+fn marks_and_loss(state: &State) -> Result<Vec<Mark>> {
+    let mut marks = taint::marks(state)?;
+    if taint::are_marks_lost(state)? {
+        marks.push(Mark::presumed(Path::new("/"), Path::new("/"))?);
+    }
+    Ok(marks)
+}
+
 fn show(state: &State) -> Result<()> {
-    let marks = taint::marks(state)?;
+    let mut marks = marks_and_loss(state)?;
     if marks.is_empty() {
         return print("clean: no workspace or home is marked");
+    }
+    let missing = marks.iter().filter(|mark| !mark.folder.exists()).count();
+    if missing > MOST_MISSING_SHOWN {
+        marks.retain(|mark| mark.folder.exists());
+        text::say(format_args!(
+            "{missing} marks on folders that were deleted, moved or unmounted are left out; --json lists them"
+        ));
     }
     let rows = marks.iter().map(|mark| {
         [

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::Panel;
-use crate::actions::receipt::{self, RECEIPT};
+use crate::actions::receipt::{self, Signature};
 use crate::audit::{Key, Lines};
 use crate::gate::shortened;
 use crate::state::{RunId, State};
@@ -34,9 +34,11 @@ impl Tail {
             Lines::open_at(&path, self.offset)?,
             Key::load(state)?.public(),
         );
-        while let Some(stored) = receipt::next(&mut lines, RECEIPT)? {
+        while let Some(stored) = receipt::next_readable(&mut lines, &mut 0)? {
             let mut shown = json!(stored.record);
-            shown["signed"] = key.signed(stored.line.as_bytes()).into();
+            let signature = stored.signature(state, &key);
+            shown["signed"] = (signature == Signature::Valid).into();
+            shown["key_lost"] = (signature == Signature::KeyLost).into();
             shown["subject"] = stored.receipt.subject().into();
             shown["output"] = shortened(stored.receipt.output).into();
             self.receipts.push_back((shown, stored.line));

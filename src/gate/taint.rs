@@ -1,32 +1,36 @@
 //! One label a run, which only rises, and its marks on the folders that a tainted run could write.
 
-use std::fs::File;
+mod stored;
+
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{FolderIdentity, RunId, State, files, folder_identity as identity};
+use crate::state::{FolderIdentity, RunId, State, folder_identity as identity};
 use crate::sync::lock;
 use crate::text::OsText;
+use stored::Marks;
+pub use stored::{check, prune};
 
-const FORMAT_VERSION: u32 = 1;
-/// Above this many marks, those of folders that are gone are dropped.
-const TIDY_ABOVE: usize = 128;
+/// Stands for the runs whose marks are lost. Any file may be newer than it.
+const UNKNOWN_RUN: &str = "19700101T000000.000000Z-unknown";
+pub const LOST: &str = "the taint marks were damaged, so any folder may have had one";
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cause {
     pub run: RunId,
     pub reason: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mark {
     pub folder: OsText,
     /// The workspace of the run that left it, which ties a private home to its project.
     pub workspace: OsText,
-    identity: Option<FolderIdentity>,
+    pub identity: Option<FolderIdentity>,
     /// What tainted runs wrote there is on record, with the versions from before.
     #[serde(default)]
     pub is_recorded: bool,
@@ -35,6 +39,27 @@ pub struct Mark {
 }
 
 impl Mark {
+    /// Stands for one that the folder may have had before the marks were damaged.
+    pub fn presumed(folder: &Path, workspace: &Path) -> Result<Self> {
+        Ok(Self {
+            folder: folder.into(),
+            workspace: workspace.into(),
+            identity: identity(folder),
+            is_recorded: false,
+            cause: Cause {
+                run: UNKNOWN_RUN.parse()?,
+                reason: LOST.into(),
+            },
+        })
+    }
+
+    fn says_as_much_as(&self, other: &Self) -> bool {
+        self.identity == other.identity
+            && self.folder == other.folder
+            && self.workspace == other.workspace
+            && (other.is_recorded || !self.is_recorded)
+    }
+
     pub fn touches(&self, folder: &Path) -> bool {
         touches(folder)(self)
     }
@@ -57,16 +82,14 @@ impl Mark {
 
     /// Why a run that meets it is tainted.
     pub fn as_reason(&self) -> String {
+        if self.cause.reason == LOST {
+            return LOST.into();
+        }
         format!(
             "the tainted run {} could write {}",
             self.cause.run.name, self.folder
         )
     }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Marks {
-    marks: Vec<Mark>,
 }
 
 fn overlap(a: &Path, b: &Path) -> bool {
@@ -79,32 +102,48 @@ fn touches(folder: &Path) -> impl Fn(&Mark) -> bool {
     move |mark| overlap(&mark.folder, folder) || (identity.is_some() && mark.identity == identity)
 }
 
+/// Oldest first.
 pub fn marks(state: &State) -> Result<Vec<Mark>> {
-    Ok(
-        files::load::<Marks>(&state.root.join("taint.json"), FORMAT_VERSION)?
-            .unwrap_or_default()
-            .marks,
-    )
+    Ok(stored::all(state)?.marks)
+}
+
+/// Whether marks have been lost, and some folder has not been cleared since.
+pub fn are_marks_lost(state: &State) -> Result<bool> {
+    Ok(stored::all(state)?.lost.is_some())
+}
+
+/// Whether this folder may have had one of the marks that were lost.
+pub fn may_have_lost_its_mark(state: &State, folder: &Path) -> Result<bool> {
+    let lost = stored::all(state)?.lost;
+    Ok(lost.is_some_and(|loss| loss.covers(state, folder)))
 }
 
 /// The mark that would taint a run which reads this folder.
 pub fn mark_on(state: &State, folder: &Path) -> Result<Option<Mark>> {
-    Ok(marks(state)?.into_iter().find(touches(folder)))
+    mark_on_any(state, &[folder])
 }
 
-/// Stores the marks if `change` says that it changed them.
-fn update(state: &State, change: impl FnOnce(&mut Vec<Mark>) -> bool) -> Result<()> {
-    let folder = File::open(state.folder("")?)?;
-    folder.lock()?;
-    let mut marks = marks(state)?;
-    if change(&mut marks) {
-        files::store(
-            &state.root.join("taint.json"),
-            FORMAT_VERSION,
-            &Marks { marks },
-        )
-    } else {
-        Ok(())
+fn mark_on_any(state: &State, folders: &[&Path]) -> Result<Option<Mark>> {
+    let find_in = |Marks { marks, lost }: &Marks| {
+        for folder in folders {
+            if !marks.is_empty() {
+                let touches = touches(folder);
+                if let Some(mark) = marks.iter().find(|mark| touches(mark)) {
+                    return Ok(Some(mark.clone()));
+                }
+            }
+            if lost.as_ref().is_some_and(|loss| loss.covers(state, folder)) {
+                return Mark::presumed(folder, folder).map(Some);
+            }
+        }
+        Ok(None)
+    };
+    let Some(recent) = stored::recent(state)? else {
+        return Ok(None);
+    };
+    match find_in(&recent)? {
+        None if stored::older_may_touch(state, folders) => find_in(&stored::older(state)?),
+        found => Ok(found),
     }
 }
 
@@ -126,11 +165,16 @@ pub fn mark(
 
 /// For when a record of what a run wrote in a marked folder could not be made.
 pub fn mark_as_unrecorded(state: &State, folder: &Path) -> Result<()> {
-    update(state, |marks| {
-        for mark in marks.iter_mut().filter(|mark| mark.touches(folder)) {
-            mark.is_recorded = false;
+    mark_as_unrecorded_where(state, touches(folder))
+}
+
+pub fn mark_as_unrecorded_where(state: &State, is_meant: impl Fn(&Mark) -> bool) -> Result<()> {
+    stored::update(state, |recent, older| {
+        for mark in recent.marks.iter_mut().chain(older) {
+            if is_meant(mark) {
+                mark.is_recorded = false;
+            }
         }
-        true
     })
 }
 
@@ -154,16 +198,26 @@ pub fn marks_for(state: &State, folder: &Path) -> Result<Vec<Mark>> {
 }
 
 pub fn clear(state: &State, cleared: &[Mark]) -> Result<()> {
-    update(state, |marks| {
-        marks.retain(|mark| !cleared.iter().any(|other| other.folder == mark.folder));
-        true
+    let folders: BTreeSet<&OsText> = cleared.iter().map(|mark| &mark.folder).collect();
+    stored::update(state, |recent, older| {
+        recent.marks.retain(|mark| !folders.contains(&mark.folder));
+        older.retain(|mark| !folders.contains(&mark.folder));
+        if let Some(loss) = &mut recent.lost {
+            loss.cleared.extend(folders.into_iter().cloned());
+        }
     })
+}
+
+/// Trusts every folder that has no mark, although marks have been lost.
+pub fn accept_loss(state: &State) -> Result<()> {
+    stored::update(state, |recent, _| recent.lost = None)
 }
 
 /// Removes the marks on a home that has been deleted.
 pub fn forget(state: &State, home: &Path) -> Result<()> {
-    update(state, |marks| {
-        marks.extract_if(.., |mark| *mark.folder == *home).count() > 0
+    stored::update(state, |recent, older| {
+        recent.marks.retain(|mark| *mark.folder != *home);
+        older.retain(|mark| *mark.folder != *home);
     })
 }
 
@@ -209,54 +263,22 @@ impl Taint {
 
     /// Another run's mark on one of our folders, while our own label is still down.
     pub(super) fn inherited(&self) -> Result<Option<Mark>> {
-        let marks = if lock(&self.cause).is_some() {
-            Vec::new()
-        } else {
-            marks(&self.state)?
-        };
-        if marks.is_empty() {
+        if lock(&self.cause).is_some() {
             return Ok(None);
         }
-        Ok(self.folders.iter().find_map(|Lasting { folder, .. }| {
-            let touches = touches(folder);
-            marks.iter().find(|mark| touches(mark)).cloned()
-        }))
+        let folders: Vec<&Path> = self.folders.iter().map(|own| &*own.folder).collect();
+        mark_on_any(&self.state, &folders)
     }
 
     pub(super) fn mark_folders(&self, cause: &Cause) -> Result<()> {
-        update(&self.state, |marks| {
-            let before = marks.len();
-            for lasting in self.folders.iter().filter(|lasting| lasting.is_writable) {
-                let mark = Mark {
-                    folder: (&lasting.folder).into(),
-                    workspace: (&self.workspace).into(),
-                    identity: identity(&lasting.folder),
-                    is_recorded: lasting.is_recorded,
-                    cause: cause.clone(),
-                };
-                let says_as_much = |old: &Mark| {
-                    old.folder == mark.folder
-                        && old.workspace == mark.workspace
-                        && old.identity == mark.identity
-                        && (mark.is_recorded || !old.is_recorded)
-                };
-                if !marks.iter().any(says_as_much) {
-                    marks.push(mark);
-                }
-            }
-            let added = marks.len() > before;
-            if added && before > TIDY_ABOVE {
-                let (old, mut fresh) = (
-                    marks.drain(..before).collect::<Vec<_>>(),
-                    std::mem::take(marks),
-                );
-                marks.extend(
-                    old.into_iter()
-                        .filter(|mark| mark.folder.try_exists().unwrap_or(true)),
-                );
-                marks.append(&mut fresh);
-            }
-            added
-        })
+        let writable = self.folders.iter().filter(|lasting| lasting.is_writable);
+        let marks = writable.map(|lasting| Mark {
+            folder: (&lasting.folder).into(),
+            workspace: (&self.workspace).into(),
+            identity: identity(&lasting.folder),
+            is_recorded: lasting.is_recorded,
+            cause: cause.clone(),
+        });
+        stored::add(&self.state, marks.collect())
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::audit;
 use crate::resolve::resolve;
+use crate::state::damage::{Checkup, is_damaged};
 use crate::state::{Name, RepositoryId, State, files};
 use crate::text::OsText;
 
@@ -61,12 +62,12 @@ pub fn check(state: &State, name: &Name, repository: &RepositoryId) -> Result<()
 
 /// The repositories of the home with this name, whose real path is `home`.
 pub fn of(state: &State, name: &Name, home: &Path) -> Result<Vec<RepositoryId>> {
-    stored(state, home)?.map_or_else(|| logged(state, name), Ok)
+    stored(state, name, home)?.map_or_else(|| logged(state, name), Ok)
 }
 
 /// Gives the home to this repository too.
 pub fn add(state: &State, name: &Name, home: &Path, repository: &RepositoryId) -> Result<()> {
-    let mut repositories = match stored(state, home)? {
+    let mut repositories = match stored(state, name, home)? {
         Some(owners) if owners.contains(repository) => return Ok(()),
         Some(owners) => owners,
         None => logged(state, name)?,
@@ -81,9 +82,59 @@ fn file(state: &State, home: &Path) -> PathBuf {
     state.notes_on_home(home).join("repositories.json")
 }
 
-fn stored(state: &State, home: &Path) -> Result<Option<Vec<RepositoryId>>> {
-    let owners = files::load::<Owners>(&file(state, home), FORMAT_VERSION)?;
-    Ok(owners.map(|owners| owners.repositories))
+fn load(state: &State, home: &Path) -> Result<Option<Owners>> {
+    files::load(&file(state, home), FORMAT_VERSION)
+}
+
+/// A damaged list is made again from the logs. If they say nothing, the home is nobody's to take unasked.
+fn stored(state: &State, name: &Name, home: &Path) -> Result<Option<Vec<RepositoryId>>> {
+    let read = load(state, home);
+    if !is_damaged(&read) {
+        return Ok(read?.map(|owners| owners.repositories));
+    }
+    let mut repositories = logged(state, name)?;
+    if repositories.is_empty() {
+        repositories.push(RepositoryId::unknown());
+    }
+    let owners = Owners { repositories };
+    state.copy_aside(&file(state, home))?;
+    files::store(&file(state, home), FORMAT_VERSION, &owners)?;
+    Ok(Some(owners.repositories))
+}
+
+/// Every persistent home, with its real path.
+fn homes(state: &State) -> Result<Vec<(Name, PathBuf)>> {
+    let mut homes = Vec::new();
+    for name in files::names_in(&state.root.join("homes"))? {
+        if let Ok(name) = name.parse() {
+            let home = resolve(&state.home_of(&name))?.real;
+            homes.push((name, home));
+        }
+    }
+    Ok(homes)
+}
+
+/// The real paths of the homes that this repository has been given.
+pub fn homes_of(state: &State, repository: &RepositoryId) -> Result<Vec<PathBuf>> {
+    let mut own = Vec::new();
+    for (name, home) in homes(state)? {
+        if repository
+            .find_in(of(state, &name, &home)?.iter())
+            .is_some()
+        {
+            own.push(home);
+        }
+    }
+    Ok(own)
+}
+
+pub fn check_lists(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for (name, home) in homes(state).unwrap_or_default() {
+        let repair = || stored(state, &name, &home).map(drop);
+        let cost = "the home may need --share-home once";
+        checkup.examine(&file(state, &home), load(state, &home), cost, repair);
+    }
 }
 
 /// For a home with no list: the repositories in which the logs show that it was used.

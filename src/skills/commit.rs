@@ -42,6 +42,7 @@ pub(super) struct Commit<'a> {
 impl<'a> Commit<'a> {
     pub fn begin(store: &'a Store) -> Result<Self> {
         let _turn = store.lock()?;
+        store.repair_journal()?;
         let (ledger, began_at) = (store.ledger()?, store.journal().length()?);
         Ok(Self {
             store,
@@ -113,7 +114,7 @@ impl<'a> Commit<'a> {
             _ => {}
         }
         proposal.decision = decide(author, &proposal, skill, objections);
-        let version = skill.versions.len() + 1;
+        let version = skill.last_number() + 1;
         self.add(name, version, Event::Proposed(proposal.clone().into()));
         Ok(Some(Decided {
             name: name.into(),

@@ -187,7 +187,15 @@ impl Skill {
     }
 
     pub fn version(&self, number: usize) -> Option<&Version> {
-        self.versions.get(number.checked_sub(1)?)
+        // Numbers rise, with gaps where lines of the journal were lost.
+        let found = self
+            .versions
+            .binary_search_by_key(&number, |version| version.number);
+        self.versions.get(found.ok()?)
+    }
+
+    pub fn last_number(&self) -> usize {
+        self.versions.last().map_or(0, |version| version.number)
     }
 
     fn put_in_force(&mut self, index: usize, at: u64) {
@@ -265,9 +273,9 @@ impl Ledger {
         }: Entry,
         at: u64,
     ) {
-        let skill = self.skills.entry(name).or_default();
         match event {
             Event::Proposed(proposal) => {
+                let skill = self.skills.entry(name).or_default();
                 let verdict = proposal.decision.verdict;
                 let status = if verdict == Verdict::Ask {
                     Status::Held
@@ -293,7 +301,9 @@ impl Ledger {
             }
             Event::Ruled(ruling) => {
                 let is_meant = |version: &Version| version.number == number;
-                if let Some(index) = skill.versions.iter().rposition(is_meant) {
+                if let Some(skill) = self.skills.get_mut(&name)
+                    && let Some(index) = skill.versions.iter().rposition(is_meant)
+                {
                     skill.apply(ruling, index, at);
                 }
             }

@@ -120,7 +120,7 @@ impl Store {
         let (ledger, mut rows) = (self.ledger()?, Vec::new());
         for (name, skill) in &ledger.skills {
             let is_news = |version: &Version| {
-                version.number == skill.versions.len()
+                version.number == skill.last_number()
                     && (version.ruling.is_none() || skill.active(&version.scope).is_none())
             };
             for version in &skill.versions {
@@ -177,8 +177,8 @@ impl Store {
                 .or(skill.versions.iter().rfind(|v| v.status == Status::Active))
                 .or(skill.versions.last()),
         };
-        let version = version
-            .with_context(|| format!("{name} has versions 1 to {}", skill.versions.len()))?;
+        let version =
+            version.with_context(|| format!("{name} has versions 1 to {}", skill.last_number()))?;
         let mut activations = self.activations()?;
         let by_its_author = activations
             .iter()

@@ -18,6 +18,7 @@ pub(super) const FORMAT_VERSION: u32 = 1;
 pub struct Store {
     pub name: String,
     pub(super) root: PathBuf,
+    pub(super) state: State,
 }
 
 impl Store {
@@ -25,6 +26,7 @@ impl Store {
         Self {
             name: name.into(),
             root: state.skill_store(name),
+            state: state.clone(),
         }
     }
 
@@ -33,6 +35,17 @@ impl Store {
         let mut names = files::names_in(&state.skill_store(""))?;
         names.sort_unstable();
         Ok(names.iter().map(|name| Self::named(state, name)).collect())
+    }
+
+    /// Every store that can be read, after any repair. The others are named on standard error.
+    pub fn all_readable(state: &State) -> Result<Vec<Self>> {
+        let mut stores = Self::all(state)?;
+        stores.retain(|store| {
+            let read = store.repair().and_then(|()| store.ledger());
+            read.inspect_err(|error| crate::text::say(format_args!("{error:#}")))
+                .is_ok()
+        });
+        Ok(stores)
     }
 
     /// Writers, and runs that are starting, take turns.

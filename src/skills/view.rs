@@ -11,9 +11,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Ledger, Scope, Skill};
+use super::content::Content;
+use super::ledger::{Ledger, Scope, Skill, Version};
 use super::store::{FORMAT_VERSION, Store};
 use crate::staging::{Limits, Tree};
+use crate::state::damage::{Checkup, unless_damaged};
 use crate::state::{RepositoryId, files};
 
 /// `view.json`. It is written last, so after a crash it lags the journal and the work is done again.
@@ -61,6 +63,7 @@ impl Store {
         if current.shows != self.journal().length()?
             || !self.view_folder(current.number_for(repository)).exists()
         {
+            self.repair_journal()?;
             current = self.refresh_views(&self.ledger()?)?;
         }
         let folder = self.view_folder(current.number_for(repository));
@@ -83,8 +86,45 @@ impl Store {
         Ok(may_have_shared || self.view_numbers()?.len() > current.numbers().count())
     }
 
+    /// The views are made from the journal, so a damaged record of them only has them made again.
     fn current(&self) -> Result<Current> {
-        Ok(files::load(&self.root.join("view.json"), FORMAT_VERSION)?.unwrap_or_default())
+        Ok(unless_damaged(files::load(&self.view_record(), FORMAT_VERSION))?.unwrap_or_default())
+    }
+
+    fn view_record(&self) -> PathBuf {
+        self.root.join("view.json")
+    }
+
+    pub(super) fn check_views(&self, checkup: &mut Checkup) {
+        let path = self.view_record();
+        let read = files::load::<Current>(&path, FORMAT_VERSION);
+        checkup.examine(&path, read, "nothing is lost", || {
+            let _turn = self.lock()?;
+            self.state.set_aside(&path)
+        });
+    }
+
+    /// The length that the journal had when the views were made.
+    pub(super) fn shown_length(&self) -> Result<u64> {
+        Ok(self.current()?.shows)
+    }
+
+    /// Whether a run in the version's scope would be given it by the views as they are.
+    pub(super) fn is_in_view(&self, name: &str, version: &Version) -> bool {
+        let Some((current, digest)) = self.current().ok().zip(version.proposal.change.digest())
+        else {
+            return false;
+        };
+        let view = self.view_folder(current.number_for(version.scope.repository()));
+        let shown = Tree::open(&view.join(name))
+            .and_then(|tree| Content::read(&tree, Path::new(""))?.digest());
+        shown.is_ok_and(|shown| shown == digest)
+    }
+
+    /// Makes the views with no regard to the earlier ones. The caller has the lock.
+    pub(super) fn rebuild_views(&self) -> Result<()> {
+        files::remove_tree(&self.view_record())?;
+        self.refresh_views(&self.ledger()?).map(drop)
     }
 
     fn view_folder(&self, number: u64) -> PathBuf {
@@ -127,7 +167,7 @@ impl Store {
             }
             current.repositories.push((repository.clone(), number));
         }
-        files::store(&self.root.join("view.json"), FORMAT_VERSION, &current)?;
+        files::store(&self.view_record(), FORMAT_VERSION, &current)?;
         for number in self.view_numbers()? {
             let folder = self.view_folder(number);
             if !current.numbers().any(|present| present == number) && !is_in_use(&folder) {

@@ -14,6 +14,7 @@ use crate::digest::Digest;
 use crate::gate::taint::Cause;
 use crate::progress::{Progress, size};
 use crate::staging::{Hashing, Kind, Limits, Tree};
+use crate::state::damage::{Damaged, OtherVersion};
 use crate::state::{Name, files};
 use crate::text;
 use crate::workspace::memory::left::Exported;
@@ -155,11 +156,37 @@ fn read_header(first: Option<io::Result<Entry<impl Read>>>) -> Result<Header> {
         64 << 10,
     )?;
     let Version { v } = serde_json::from_slice(&text).ok().context(DAMAGED)?;
-    ensure!(
-        v == FORMAT_VERSION,
-        "it has format version {v}, and this nemogate reads version {FORMAT_VERSION}"
-    );
+    if v != FORMAT_VERSION {
+        return Err(OtherVersion(v).into());
+    }
     serde_json::from_slice(&text).ok().context(DAMAGED)
+}
+
+/// `source` has been read up to its trailer.
+fn has_right_trailer(source: &mut Hashing<impl Read>) -> Result<bool> {
+    let mut trailer = Builder::new(Vec::new());
+    append_text(&mut trailer, "SHA256", source.digest().hex().as_bytes())?;
+    Ok(files::read_limited(source, TRAILER_LENGTH)? == trailer.into_inner()?)
+}
+
+/// Reads all of it, and fails with [`Damaged`] if it is not what was written.
+pub fn check(archive: &Path) -> Result<()> {
+    if let Err(error) = header(archive)
+        && error.is::<OtherVersion>()
+    {
+        return Err(error);
+    }
+    let file = open(archive)?;
+    let length = file.metadata()?.len();
+    let progress = Progress::new("checking a snapshot", length);
+    let mut source = Hashing::new(BufReader::with_capacity(256 << 10, progress.of(file)));
+    let mut body = (&mut source).take(length.saturating_sub(TRAILER_LENGTH));
+    io::copy(&mut body, &mut io::sink())?;
+    if has_right_trailer(&mut source)? {
+        Ok(())
+    } else {
+        Err(Damaged(archive.into()).into())
+    }
 }
 
 /// Fills an empty folder. The bytes are hashed as they are used, so the folder is good only if this succeeds.
@@ -175,12 +202,7 @@ pub fn unpack(archive: &Path, expected: Option<Digest>, home: &Tree) -> Result<H
     entries.try_for_each(|entry| unpack_one(entry.ok().context(DAMAGED)?, home))?;
     io::copy(&mut body, &mut io::sink())?;
 
-    let mut trailer = Builder::new(Vec::new());
-    append_text(&mut trailer, "SHA256", source.digest().hex().as_bytes())?;
-    ensure!(
-        files::read_limited(&mut source, TRAILER_LENGTH)? == trailer.into_inner()?,
-        DAMAGED
-    );
+    ensure!(has_right_trailer(&mut source)?, DAMAGED);
     let found = source.digest();
     ensure!(
         expected.is_none_or(|expected| expected == found),

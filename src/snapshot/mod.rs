@@ -17,6 +17,7 @@ use crate::plan::home_owners;
 pub use crate::progress::size;
 use crate::resolve::resolve;
 use crate::staging::{Tree, commit_folder};
+use crate::state::damage::Checkup;
 use crate::state::{Live, Name, State, files};
 use crate::text;
 use crate::workspace::memory::{self, left};
@@ -35,7 +36,7 @@ pub struct Snapshot {
 
 /// A sandbox's snapshots, oldest first.
 pub fn list(state: &State, name: &Name) -> Result<Vec<Snapshot>> {
-    let (folder, mut snapshots) = (folder_of(state, name), Vec::new());
+    let (folder, mut snapshots) = (state.snapshots_of(name), Vec::new());
     for file in files::names_in(&folder)? {
         if let Some(id) = file.strip_suffix(".tar") {
             let (path, metadata) = (folder.join(&file), folder.join(&file).metadata()?);
@@ -76,8 +77,16 @@ pub fn find(state: &State, name: &Name, id: Option<&str>) -> Result<Snapshot> {
     }
 }
 
-fn folder_of(state: &State, name: &Name) -> PathBuf {
-    state.root.join("snapshots").join(name.as_str())
+pub fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join("snapshots")) {
+        for path in checkup.paths_in(&folder) {
+            let cost = "that snapshot cannot be restored";
+            checkup.examine(&path, archive::check(&path), cost, || {
+                state.set_aside(&path)
+            });
+        }
+    }
 }
 
 /// Copies a snapshot to a new file, which appears whole or not at all, and gives its digest.
@@ -146,6 +155,9 @@ impl<'a> Home<'a> {
         let home = resolve(&self.path())?.real;
         let mut marks = taint::marks(self.state)?;
         marks.retain(|mark| mark.touches(&home) || mark.touches(&self.path()));
+        if taint::may_have_lost_its_mark(self.state, &home)? {
+            marks.push(taint::Mark::presumed(&home, &home)?);
+        }
         let mut header = Header::new(self.name, marks.first().map(|mark| mark.cause.clone()));
         if !marks.is_empty() && marks.iter().all(|mark| *mark.folder == *home) {
             // Without it, all that the restored home holds counts as left by a tainted run.
@@ -155,7 +167,7 @@ impl<'a> Home<'a> {
     }
 
     fn store(&self, id: &str) -> Result<Snapshot> {
-        let folder = folder_of(self.state, self.name);
+        let folder = self.state.snapshots_of(self.name);
         let (draft, path) = (
             self.draft.join("snapshot.tar"),
             folder.join(format!("{id}.tar")),

@@ -4,11 +4,13 @@ use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::damage::{Damaged, OtherVersion};
 use crate::text;
 
 pub fn make_private_folder(path: &Path) -> Result<()> {
@@ -120,23 +122,30 @@ pub fn store(path: &Path, version: u32, value: &impl Serialize) -> Result<()> {
     )
 }
 
-/// Loads what [`store`] wrote, or `None` if there is no such file.
+/// Loads what [`store`] wrote, or `None` if there is no such file. It can fail with [`Damaged`] or
+/// [`OtherVersion`].
 pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
-    let read = || {
-        let Some(bytes) = if_present(fs::read(path))? else {
-            return Ok(None);
-        };
-        let Versioned {
-            v,
-            value: serde::de::IgnoredAny,
-        } = serde_json::from_slice(&bytes)?;
-        ensure!(
-            v == version,
-            "it has format version {v}, and this nemogate reads version {version}"
-        );
-        Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes)?.value))
+    #[derive(Deserialize)]
+    struct Version {
+        v: u32,
+    }
+    let context = || format!("cannot read {}", text::path(path));
+    let Some(bytes) = if_present(fs::read(path)).with_context(context)? else {
+        return Ok(None);
     };
-    read().with_context(|| format!("cannot read {}", text::path(path)))
+    let damaged = |_| Damaged(path.into());
+    let Version { v } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if v != version {
+        return Err(OtherVersion(v)).with_context(context);
+    }
+    let stored: Versioned<T> = serde_json::from_slice(&bytes).map_err(damaged)?;
+    Ok(Some(stored.value))
+}
+
+/// How long ago it was last modified. `None` if it is not there.
+pub fn unchanged_for(path: &Path) -> Option<Duration> {
+    let modified = path.symlink_metadata().ok()?.modified().ok()?;
+    Some(modified.elapsed().unwrap_or_default())
 }
 
 /// The names in a folder; none if it does not exist.

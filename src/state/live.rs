@@ -59,9 +59,7 @@ impl State {
 
     /// What the run that has this name, or crashed with it, last wrote in its marker.
     pub fn marker(&self, name: &Name) -> Result<Option<String>> {
-        Ok(files::if_present(fs::read_to_string(
-            self.marker_path(name),
-        ))?)
+        Ok(files::if_present(read_marker(&self.marker_path(name)))?)
     }
 
     /// Whether a run is alive, or has crashed and not been cleaned up after. In doubt, it is.
@@ -117,6 +115,11 @@ impl State {
     }
 }
 
+/// A damaged marker reads as text that names no run.
+fn read_marker(path: &Path) -> std::io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
+}
+
 /// A plain `connect` would wait for ever once a suspended supervisor's queue is full.
 fn connect_without_waiting(path: &Path) -> std::io::Result<UnixStream> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
@@ -129,7 +132,7 @@ fn connect_without_waiting(path: &Path) -> std::io::Result<UnixStream> {
 
 impl Live {
     pub fn read_marker(&self) -> Result<String> {
-        Ok(fs::read_to_string(&self.path)?)
+        Ok(read_marker(&self.path)?)
     }
 
     /// Overwrites the start of the marker in one call, so the text must never get shorter.

@@ -1,5 +1,6 @@
 //! Where things are stored, and how they are written, locked and pruned.
 
+pub mod damage;
 pub mod files;
 mod journal;
 mod live;

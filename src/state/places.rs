@@ -57,6 +57,31 @@ impl State {
         self.log_path(run).with_extension("removed")
     }
 
+    /// Exists once `doctor --fix` has set a copy of the run's damaged log aside.
+    pub fn damage_mark(&self, run: &RunId) -> PathBuf {
+        self.log_path(run).with_extension("damaged")
+    }
+
+    pub fn snapshots_of(&self, name: &Name) -> PathBuf {
+        self.root.join("snapshots").join(name.as_str())
+    }
+
+    /// No sandbox can have this name, so `rm` never uses it.
+    pub fn pruners_trash(&self) -> PathBuf {
+        self.root.join("trash/.pruned")
+    }
+
+    /// Takes something away at once, so that no lock need be held while it is deleted.
+    pub fn move_to_trash(&self, path: &Path) -> Result<()> {
+        let trash = self.pruners_trash();
+        let place = trash.join(hex::encode(files::random::<8>()?));
+        if files::make_private_folder(&trash).is_err() || std::fs::rename(path, place).is_err() {
+            // On a full disk there may be no room for its new name.
+            files::remove_tree(path)?;
+        }
+        Ok(())
+    }
+
     /// The user's default profile for one repository.
     pub fn repository_profile(&self, project: &Path) -> PathBuf {
         self.config

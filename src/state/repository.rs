@@ -42,6 +42,14 @@ impl RepositoryId {
         }
     }
 
+    /// Stands for one of which the record is lost. It is no folder's.
+    pub fn unknown() -> Self {
+        Self {
+            path: Path::new("an unknown repository").into(),
+            identity: None,
+        }
+    }
+
     /// The one that is this folder under any name, or else an earlier checkout at the same path.
     pub fn find_in<'a>(&self, known: impl Iterator<Item = &'a Self> + Clone) -> Option<&'a Self> {
         let is_same_folder =

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Name, State, files};
 
-/// How many logs are kept, besides those of live runs and those marked with [`State::keep_run`].
-const KEPT_RUNS: usize = 1000;
+/// Its length is the number of runs since the last pruning.
+const COUNTER: &str = "run-count";
 const PRUNED_EVERY: u64 = 50;
 
 /// `20270102T140426.123456Z-calm-otter`: sorts by the time at which the run started.
@@ -23,12 +23,17 @@ pub struct RunId {
     pub name: Name,
 }
 
+/// The time, as it starts a run's id.
+pub(super) fn now() -> String {
+    humantime::format_rfc3339_micros(SystemTime::now())
+        .to_string()
+        .replace(['-', ':'], "")
+}
+
 impl RunId {
     pub fn new(name: Name) -> Self {
         Self {
-            started: humantime::format_rfc3339_micros(SystemTime::now())
-                .to_string()
-                .replace(['-', ':'], ""),
+            started: now(),
             name,
         }
     }
@@ -110,85 +115,41 @@ impl State {
         })
     }
 
-    /// Exempts a log from pruning, because something that lasts refers to it.
+    /// Exempts a log from pruning, for as long as a receipt, a skill or a held change refers to it.
     pub fn keep_run(&self, run: &RunId) -> Result<()> {
-        files::create_once(&self.root.join(format!("kept/{run}")), b"")
+        files::create_once(&self.pin_of(run), b"")
     }
 
-    /// Counts a run, and prunes for every [`PRUNED_EVERY`]th: listing the logs takes a twentieth of a launch.
-    /// Tells whether it has, so that the caller can prune the rest.
+    pub fn pin_of(&self, run: &RunId) -> PathBuf {
+        self.root.join(format!("kept/{run}"))
+    }
+
+    /// Oldest first.
+    pub fn kept_runs(&self) -> Result<Vec<RunId>> {
+        let names = files::names_in(&self.root.join("kept"))?;
+        let mut runs: Vec<RunId> = names.iter().filter_map(|run| run.parse().ok()).collect();
+        runs.sort_unstable();
+        Ok(runs)
+    }
+
+    /// Counts a run, and tells whether pruning is due, as it is for every [`PRUNED_EVERY`]th.
     pub fn count_run(&self) -> Result<bool> {
         // Appending is atomic, so the length of this file is a counter that needs no lock.
         let mut counter = files::private()
             .append(true)
             .create(true)
-            .open(self.root.join("run-count"))?;
+            .open(self.root.join(COUNTER))?;
         counter.write_all(b".")?;
-        let is_due = counter.stream_position()?.is_multiple_of(PRUNED_EVERY);
+        let is_due = counter.stream_position()? >= PRUNED_EVERY;
         if is_due {
-            self.prune_runs()?;
+            counter.set_len(0)?;
         }
         Ok(is_due)
     }
 
-    /// Deletes the oldest logs beyond [`KEPT_RUNS`].
-    fn prune_runs(&self) -> Result<()> {
-        let mut logs = files::names_in(&self.root.join("runs"))?;
-        if logs.len() <= KEPT_RUNS {
-            return Ok(());
-        }
-        let mut kept = files::names_in(&self.root.join("kept"))?;
-        kept.sort_unstable();
-        logs.retain(|log| {
-            log.strip_suffix(".jsonl")
-                .is_some_and(|id| kept.binary_search_by_key(&id, String::as_str).is_err())
-        });
-        let surplus = logs.len().saturating_sub(KEPT_RUNS);
-        if surplus == 0 {
-            return Ok(());
-        }
-        let (oldest, ..) = logs.select_nth_unstable(surplus);
-        for run in oldest
-            .iter()
-            .filter_map(|log| log.strip_suffix(".jsonl")?.parse::<RunId>().ok())
-        {
-            if !self.is_unfinished(&run) {
-                files::remove_tree(&self.leftovers_of(&run))?;
-                for file in [
-                    self.output_of(&run),
-                    self.removal_mark(&run),
-                    self.log_path(&run),
-                ] {
-                    files::if_present(std::fs::remove_file(file))?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pruning_drops_the_oldest_but_not_kept_or_live_runs() {
-        let home = tempfile::tempdir().unwrap();
-        let state = State::under(home.path());
-        state.folder("runs").unwrap();
-        let runs: Vec<RunId> = (0..KEPT_RUNS + 4)
-            .map(|n| format!("{n:08}T0Z-run{n}").parse().unwrap())
-            .collect();
-        runs.iter()
-            .for_each(|run| std::fs::write(state.log_path(run), "").unwrap());
-        state.keep_run(&runs[0]).unwrap();
-        let live = state.claim(&runs[1].name).unwrap().unwrap();
-        live.write_marker(&runs[1].to_string()).unwrap();
-
-        (1..PRUNED_EVERY).for_each(|_| assert!(!state.count_run().unwrap()));
-        assert_eq!(state.runs().unwrap(), runs);
-        state.count_run().unwrap();
-
-        assert_eq!(state.runs().unwrap(), [&runs[..2], &runs[4..]].concat());
+    /// Has the next run that is counted start the pruning. If this fails, a later one does.
+    pub fn make_pruning_due(&self) {
+        let counter = files::private().create(true).open(self.root.join(COUNTER));
+        let _ = counter.and_then(|counter| counter.set_len(PRUNED_EVERY));
     }
 }

@@ -14,7 +14,7 @@ pub fn fix() -> Result<String> {
     let facts = Facts::observe();
     if !facts.apparmor_restricts_user_namespaces {
         return Ok(
-            "fix        nothing to do: AppArmor does not restrict user namespaces here".into(),
+            "apparmor   nothing to do: AppArmor does not restrict user namespaces here".into(),
         );
     }
     let program = std::env::current_exe()?;

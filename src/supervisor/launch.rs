@@ -237,8 +237,12 @@ fn supervise(
     spool::flush_while_read();
     let command = Command::start(run, detach::streams(detached.as_ref()))?;
     // The supervisor has nothing else to do while the command starts.
-    if run.state.count_run()? {
-        workspace::prune_stores(&run.state)?;
+    if run.state.count_run()?
+        && let Err(error) = crate::upkeep::prune_in_background(&run.state)
+    {
+        text::say(format_args!(
+            "cannot prune old logs and checkpoints: {error:#}"
+        ));
     }
     Watch::new(run, limits, services, control, command, detached).until_the_end()
 }

@@ -6,7 +6,13 @@ use super::status::Status;
 use crate::state::{Name, RunId, State, files};
 use crate::workspace::release::Pending;
 
-pub fn remove(state: &State, name: &Name) -> Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Snapshots {
+    Keep,
+    Delete,
+}
+
+pub fn remove(state: &State, name: &Name, snapshots: Snapshots) -> Result<()> {
     let live = state
         .claim(name)?
         .with_context(|| format!("{name} is running; `nemogate stop {name}` ends it"))?;
@@ -19,9 +25,9 @@ pub fn remove(state: &State, name: &Name) -> Result<()> {
             files::if_present(std::fs::remove_file(output))?;
         }
         files::remove_tree(&state.home_of(name)).and(files::remove_tree(&state.caches_of(name)))?;
-        return super::recovery::finish(state, live).and_then(|()| remove(state, name));
+        return super::recovery::finish(state, live).and_then(|()| remove(state, name, snapshots));
     }
-    let removed = remove_claimed(state, name);
+    let removed = remove_claimed(state, name, snapshots);
     live.release().and(removed)
 }
 
@@ -33,7 +39,7 @@ fn removable_runs(state: &State, name: &Name) -> Result<Vec<RunId>> {
         .collect();
     let home = state.home_of(name);
     ensure!(
-        !runs.is_empty() || home.exists(),
+        !runs.is_empty() || home.exists() || state.snapshots_of(name).exists(),
         "no sandbox is named {name}; `nemogate status` lists them"
     );
     let is_holding = !Pending::named(state, name.as_str())?.is_empty();
@@ -44,7 +50,7 @@ fn removable_runs(state: &State, name: &Name) -> Result<Vec<RunId>> {
     refuse_shared_home(state, name).map(|()| runs)
 }
 
-fn remove_claimed(state: &State, name: &Name) -> Result<()> {
+fn remove_claimed(state: &State, name: &Name, snapshots: Snapshots) -> Result<()> {
     let (runs, home) = (removable_runs(state, name)?, state.home_of(name));
     let real_home = crate::resolve::resolve(&home)?.real;
     // Renamed first, so that an interruption leaves the home whole or gone.
@@ -60,6 +66,15 @@ fn remove_claimed(state: &State, name: &Name) -> Result<()> {
     for run in &runs {
         std::fs::write(state.removal_mark(run), "")?;
         files::if_present(std::fs::remove_file(state.output_of(run)))?;
+        files::remove_tree(&state.leftovers_of(run))?;
+    }
+    if snapshots == Snapshots::Delete {
+        let count = crate::snapshot::list(state, name)?.len();
+        files::remove_tree(&state.snapshots_of(name))?;
+        if count > 0 {
+            let deleted = crate::text::counted(count, "snapshot");
+            crate::text::say(format_args!("deleted {name}, with {deleted}"));
+        }
     }
     files::remove_tree(&doomed).and(files::remove_tree(&state.caches_of(name)))
 }

@@ -14,6 +14,7 @@ use super::recovery::Crashed;
 use super::{Outcome, Run, Service, memory_rail};
 use crate::audit::Log;
 use crate::gate::Gate;
+use crate::state::damage::unless_damaged;
 use crate::sync::lock;
 use crate::workspace::review::Review;
 use crate::workspace::summary::{self, Findings};
@@ -146,7 +147,9 @@ pub fn finish_after_crash(crashed: &Crashed) -> Result<()> {
             &workspace::finish_after_crash(crashed.state, run, &launch, examiner().as_ref())?,
         )?;
     }
-    match Review::named(crashed.state, &run.name)?.filter(|review| review.run() == run) {
+    match unless_damaged(Review::named(crashed.state, &run.name))?
+        .filter(|review| review.run() == run)
+    {
         Some(review) => report_after_crash(crashed.log, &review.finish(examiner().as_ref(), true)?),
         None => Ok(()),
     }

@@ -1,5 +1,6 @@
 //! What a run wrote that waits for a person: `held/RUN/`, with a journal and the files themselves.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use super::blocks;
 use super::version::{Data, Version};
 use crate::digest::Digest;
 use crate::staging::{Node, Tree};
+use crate::state::damage::{Checkup, Damaged, is_damaged};
 use crate::state::{Journal, RunId, State, files};
 use crate::text::OsText;
 
@@ -141,16 +143,13 @@ impl Held {
     }
 
     /// The runs that have held changes, oldest first.
-    pub fn all(state: &State) -> Result<Vec<Self>> {
-        let folder = state.root.join("held");
-        let mut runs: Vec<RunId> = files::names_in(&folder)?
+    pub fn runs(state: &State) -> Result<Vec<RunId>> {
+        let mut runs: Vec<RunId> = files::names_in(&state.root.join("held"))?
             .iter()
             .filter_map(|name| name.parse().ok())
             .collect();
         runs.sort_unstable();
-        runs.into_iter()
-            .map(|run| Self::at(&folder.join(run.to_string()), run))
-            .collect()
+        Ok(runs)
     }
 
     pub fn of(state: &State, run: &RunId) -> Result<Option<Self>> {
@@ -221,6 +220,9 @@ impl Held {
             return Ok(());
         };
         let _turn = held.lock()?;
+        if is_damaged(&held.check(state)) && !held.repair(state)? {
+            return Ok(());
+        }
         let (withdrawn, remaining): (Vec<_>, Vec<_>) =
             held.changes()?.into_iter().partition(is_withdrawn);
         if remaining.is_empty() {
@@ -245,6 +247,47 @@ impl Held {
             .collect())
     }
 
+    /// Fails with [`Damaged`] if the journal has lost changes.
+    pub fn check(&self, state: &State) -> Result<()> {
+        let journal = self.journal();
+        journal.check::<Change>()?;
+        // Whoever holds a change stores its files before its line.
+        if state.is_unfinished(&self.run) || !journal.path.exists() {
+            return Ok(());
+        }
+        let changes = self.changes()?;
+        let is_cut = journal.ends_in_half_a_line()? && !self.unlisted_files(&changes)?.is_empty();
+        if changes.is_empty() || is_cut {
+            return Err(Damaged(journal.path).into());
+        }
+        Ok(())
+    }
+
+    fn unlisted_files(&self, changes: &[Change]) -> Result<Vec<PathBuf>> {
+        let listed: BTreeSet<&Path> = changes
+            .iter()
+            .flat_map(|change| change.after.iter().chain(&change.base))
+            .map(|place| &**place)
+            .collect();
+        let names = files::names_in(&self.tree.path().join("files"))?;
+        let places = names.iter().map(|name| Path::new("files").join(name));
+        Ok(places.filter(|place| !listed.contains(&**place)).collect())
+    }
+
+    /// Sets the journal aside with the files that it no longer lists, and keeps the rest.
+    /// Tells whether any change is left. The caller has the lock.
+    fn repair(&self, state: &State) -> Result<bool> {
+        let changes = self.changes()?;
+        if changes.is_empty() {
+            return state.set_aside(self.tree.path()).map(|()| false);
+        }
+        state.copy_aside(&self.journal().path)?;
+        for place in self.unlisted_files(&changes)? {
+            state.set_aside(&self.tree.path().join(place))?;
+        }
+        self.journal().replace(&changes).map(|()| true)
+    }
+
     fn remove(self) -> Result<()> {
         // An interrupted removal must not leave a journal without its files.
         let discarded = self.tree.path().with_file_name(".discarded");
@@ -261,5 +304,18 @@ impl Held {
             path: self.tree.path().join(JOURNAL),
             version: FORMAT_VERSION,
         }
+    }
+}
+
+pub(super) fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join("held")) {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        let held = name.parse().and_then(|run| Held::at(&folder, run));
+        let Ok(held) = held else { continue };
+        let _turn = held.lock();
+        let cost = "held changes are missing from its list; their files are set aside too";
+        let repair = || held.repair(state).map(drop);
+        checkup.examine(&held.journal().path, held.check(state), cost, repair);
     }
 }

@@ -47,3 +47,11 @@ pub use rules::Rulebook;
 pub use store::Store;
 pub use version::Version;
 pub use watch::{Watch, WatchFailed};
+
+pub fn check(checkup: &mut crate::state::damage::Checkup) {
+    held::check(checkup);
+    review::check(checkup);
+    transaction::check(checkup);
+    checkpoint::check(checkup);
+    memory::check(checkup);
+}

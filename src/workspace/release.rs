@@ -87,6 +87,10 @@ impl Pending {
     pub fn named(state: &State, name_or_id: &str) -> Result<Self> {
         let is_meant =
             |run: &RunId| run.name.as_str() == name_or_id || run.to_string() == name_or_id;
+        if let Ok(name) = name_or_id.parse() {
+            // A review that cannot be read must not pass for none.
+            Review::named(state, &name)?;
+        }
         Self::of_runs(state, is_meant)
     }
 
@@ -96,11 +100,7 @@ impl Pending {
             review: Review::all(state)?
                 .into_iter()
                 .find(|review| is_meant(review.run())),
-            runs: Held::all(state)?
-                .into_iter()
-                .map(|held| held.run)
-                .filter(is_meant)
-                .collect(),
+            runs: Held::runs(state)?.into_iter().filter(is_meant).collect(),
         })
     }
 
@@ -109,11 +109,13 @@ impl Pending {
         let reviews = Review::all(state)?
             .into_iter()
             .map(|review| review.run().clone());
-        Ok(Held::all(state)?
-            .into_iter()
-            .map(|held| held.run)
-            .chain(reviews)
-            .collect())
+        Ok(Held::runs(state)?.into_iter().chain(reviews).collect())
+    }
+
+    /// Fails if some of its held changes cannot be listed.
+    pub fn check(&self) -> Result<()> {
+        let held = self.open()?;
+        held.iter().try_for_each(|held| held.check(&self.state))
     }
 
     pub fn is_empty(&self) -> bool {

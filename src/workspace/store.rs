@@ -1,5 +1,6 @@
 //! Where all that is kept about one area lies: `checkouts/KEY/`.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Context, Result};
 
 use crate::plan::OWN_FOLDER;
-use crate::state::{State, files, key_for};
+use crate::state::{FolderIdentity, State, files, folder_identity, key_for};
 use crate::text;
 
 #[derive(Clone)]
@@ -87,5 +88,39 @@ impl Store {
     /// What git inside reads to learn about the private layer.
     pub fn git_config_inside(&self) -> PathBuf {
         self.view_inside().join(super::layer::GIT_CONFIG)
+    }
+}
+
+/// Looks for many folders under their old names and beside them, and lists each parent only once.
+#[derive(Default)]
+pub struct Finder(HashMap<PathBuf, Siblings>);
+
+#[derive(Default)]
+struct Siblings {
+    keys: HashSet<String>,
+    identities: HashSet<FolderIdentity>,
+}
+
+impl Finder {
+    pub fn finds_key(&mut self, root: &Path, key: &str) -> bool {
+        Store::key_of(root).is_ok_and(|found| found == key) || self.beside(root).keys.contains(key)
+    }
+
+    pub fn finds_identity(&mut self, root: &Path, identity: FolderIdentity) -> bool {
+        self.beside(root).identities.contains(&identity)
+    }
+
+    fn beside(&mut self, root: &Path) -> &Siblings {
+        let parent = super::area::parent(root);
+        self.0.entry(parent.into()).or_insert_with(|| {
+            let mut siblings = Siblings::default();
+            for entry in std::fs::read_dir(parent).into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    siblings.keys.extend(Store::key_of(&entry.path()));
+                    siblings.identities.extend(folder_identity(&entry.path()));
+                }
+            }
+            siblings
+        })
     }
 }

@@ -13,8 +13,13 @@ mod named;
 mod plans;
 mod profiles;
 mod stalls;
+mod state_damage;
+mod state_pruning;
 mod status;
 mod terminal;
+#[allow(dead_code, reason = "the tests of skills use the rest")]
+#[path = "../skills/world.rs"]
+mod world;
 
 fn is_root() -> bool {
     nix::unistd::geteuid().is_root()

@@ -10,7 +10,7 @@ async function save({ id, sig }) {
 
 function row(receipt) {
   const { outcome, subject, time, run, signed, policy, grant, verified } = receipt;
-  const seal = signed ? el("span.seal", "✓ signature valid") : chip("bad", "WRONG SIGNATURE");
+  const seal = signed ? el("span.seal", "✓ signature valid") : chip("bad", receipt.key_lost ? "UNCHECKED: KEY LOST" : "WRONG SIGNATURE");
   const summary = [
     el("div.meta", chip(TONES[outcome], outcome), el("span.why", run.slice(run.indexOf("-") + 1)), seal, clock(time)),
     el("div.subject", subject.replace(/^action /, "")),

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Blob, Checkpoint};
+use crate::state::damage::{Damaged, OtherVersion};
 use crate::state::{RunId, files};
 use crate::workspace::Store;
 use crate::workspace::area::{Area, Checkout};
@@ -136,6 +137,25 @@ pub fn read(store: &Store) -> Result<Vec<Span>> {
         }
     }
     Ok(spans)
+}
+
+/// Fails with [`Damaged`] if [`read`] passes over more than the half lines that crashes leave.
+pub fn check(store: &Store) -> Result<()> {
+    let bytes = files::if_present(fs::read(path(store)))?.unwrap_or_default();
+    let mut is_damaged = false;
+    for line in bytes.split(|byte| *byte == b'\n') {
+        match serde_json::from_slice::<serde_json::Value>(line) {
+            Ok(value) => match value["v"].as_u64().and_then(|v| u32::try_from(v).ok()) {
+                Some(v) if v != FORMAT_VERSION => return Err(OtherVersion(v).into()),
+                _ => is_damaged |= Line::deserialize(value).is_err(),
+            },
+            Err(error) => is_damaged |= !error.is_eof(),
+        }
+    }
+    if is_damaged {
+        return Err(Damaged(path(store)).into());
+    }
+    Ok(())
 }
 
 pub fn replace(store: &Store, spans: &[Span]) -> Result<()> {

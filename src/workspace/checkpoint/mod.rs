@@ -1,5 +1,6 @@
 //! Stored snapshots of an area, out of every sandbox's reach.
 
+mod checkup;
 mod coverage;
 pub mod history;
 mod pack;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use checkup::check;
 pub use coverage::{LARGEST_CHECKPOINT, LARGEST_FILE};
 pub use pack::{Appender, Blob, Pack};
 

@@ -38,18 +38,20 @@ pub struct Pack {
 }
 
 impl Pack {
+    pub fn path(store: &Store) -> std::path::PathBuf {
+        store.folder.join(NAME)
+    }
+
     /// The store's folder must exist.
     pub fn open(store: &Store) -> Result<Self> {
-        let file = files::private().create(true).open(store.folder.join(NAME));
+        let file = files::private().create(true).open(Self::path(store));
         Ok(Self {
             file: file.context("cannot open the checkpoints")?,
         })
     }
 
     pub fn open_to_read(store: &Store) -> Option<Self> {
-        File::open(store.folder.join(NAME))
-            .ok()
-            .map(|file| Self { file })
+        File::open(Self::path(store)).ok().map(|file| Self { file })
     }
 
     /// Gives `sink` each block of a stored file with its offset, and then gives its size.

@@ -1,8 +1,7 @@
 //! Dropping old checkpoints, by number, age and size.
 
 use std::collections::HashSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +11,9 @@ use super::history::{self, Span};
 use super::{Blob, Pack, latest_blob};
 use crate::state::{State, files};
 use crate::text::OsText;
+use crate::upkeep::usage::bytes_in;
 use crate::workspace::snapshot::{Entry, Folder};
+use crate::workspace::store::Finder;
 use crate::workspace::{Store, layer, review};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -24,6 +25,18 @@ const MOST_IDLE_EVENTS: usize = 20;
 const MOST_BYTES: u64 = 2 << 30;
 /// For all areas together. Beyond it, those that were used longest ago go.
 const MOST_BYTES_IN_ALL: u64 = 20 << 30;
+/// The stores of folders that cannot be found, with something to undo. The folder may only have been moved.
+const MISSING_WITH_CHANGES: Allowance = Allowance {
+    count: 50,
+    bytes: 2 << 30,
+    idle: KEPT_FOR,
+};
+/// With nothing to undo, a store only saves the next launch there some copying.
+const MISSING_UNCHANGED: Allowance = Allowance {
+    count: 10,
+    bytes: 256 << 20,
+    idle: DAY,
+};
 /// A history this long has more lines than are ever kept.
 pub const LONG_HISTORY: u64 = 256 << 10;
 
@@ -123,50 +136,78 @@ fn free_all_but(pack: &Pack, snapshots: impl Iterator<Item = Blob>) -> Result<()
     Ok(())
 }
 
+/// What is left for one kind of store.
+struct Allowance {
+    count: usize,
+    bytes: u64,
+    idle: Duration,
+}
+
+impl Allowance {
+    /// Takes a store's share, if it fits.
+    fn admits(&mut self, idle: Duration, bytes: u64) -> bool {
+        let fits = self.count > 0 && bytes <= self.bytes && idle <= self.idle;
+        if fits {
+            self.count -= 1;
+            self.bytes -= bytes;
+        }
+        fits
+    }
+}
+
 /// Removes the stores of areas that are gone or long unused, unless something in one still waits.
 pub fn prune_stores(state: &State) -> Result<()> {
     let mut stores = Vec::new();
     for key in files::names_in(&Store::parent(state))? {
         let store = Store::new(state, &key);
-        let used = history::path(&store)
-            .metadata()
-            .or_else(|_| store.folder.metadata());
-        let Ok(used) = used.and_then(|found| found.modified()) else {
-            continue;
-        };
-        stores.push((used.elapsed().unwrap_or_default(), store));
+        stores.extend(idle_time(&store).map(|idle| (idle, store)));
     }
     stores.sort_by_key(|(idle, _)| *idle);
-    let mut bytes = 0;
+    let mut finder = Finder::default();
+    let mut with_changes = MISSING_WITH_CHANGES;
+    let mut unchanged = MISSING_UNCHANGED;
+    let mut total = 0;
     for (idle, store) in stores {
-        let parts = fs::read_dir(&store.folder).into_iter().flatten().flatten();
-        bytes += parts
-            .filter_map(|part| part.metadata().ok())
-            .map(|found| found.blocks() * 512)
-            .sum::<u64>();
-        if idle < DAY / 24 {
+        let Ok(spans) = history::read(&store) else {
             continue;
-        }
-        if idle > KEPT_FOR
-            || bytes > MOST_BYTES_IN_ALL
-            || (idle > DAY && has_lost_its_folder(&store))
-        {
-            let _turn = store.lock()?;
-            if !layer::is_in_use(&store) && review::checkpoints_in(state, &store.key)?.is_empty() {
-                files::remove_tree(&store.folder)?;
-            }
+        };
+        let bytes = bytes_in(&store.folder);
+        let root = spans.last().map(|span| &span.before.area.root);
+        let is_kept = if root.is_none_or(|root| finder.finds_key(root, &store.key)) {
+            idle < DAY / 24 || (idle <= KEPT_FOR && total + bytes <= MOST_BYTES_IN_ALL)
+        } else if spans.iter().any(Span::may_have_changes) {
+            with_changes.admits(idle, bytes)
+        } else {
+            unchanged.admits(idle, bytes)
+        };
+        if is_kept || !remove_unless_needed(state, &store, idle)? {
+            total += bytes;
         }
     }
-    Ok(())
+    files::remove_tree(&state.pruners_trash())
 }
 
-/// A folder that is gone may only have been moved, so what could still be undone there is kept.
-fn has_lost_its_folder(store: &Store) -> bool {
-    let mut spans = history::read(store).unwrap_or_default();
-    if spans.iter().any(Span::may_have_changes) {
-        return false;
+fn idle_time(store: &Store) -> Option<Duration> {
+    files::unchanged_for(&history::path(store)).or_else(|| files::unchanged_for(&store.folder))
+}
+
+/// Tells whether it has. `idle` is how long it had been unused when it was chosen.
+fn remove_unless_needed(state: &State, store: &Store, idle: Duration) -> Result<bool> {
+    let turn = File::open(&store.folder)?;
+    if turn.try_lock().is_err() {
+        return Ok(false);
     }
-    let last = spans.pop();
-    let key = last.and_then(|span| Store::key_of(&span.lines().last()?.area.root).ok());
-    key.as_ref() != Some(&store.key)
+    let is_live = |span: &Span| span.after.is_none() && state.is_unfinished(&span.before.event.id);
+    let is_needed = idle_time(store).is_some_and(|now| now < idle)
+        || history::read(store)?.iter().any(is_live)
+        || layer::is_in_use(state, store)
+        || !review::checkpoints_in(state, &store.key).is_ok_and(|based| based.is_empty());
+    if is_needed {
+        return Ok(false);
+    }
+    // The folder itself is removed and not moved, which is how a run that waits for its lock can tell.
+    for name in files::names_in(&store.folder)? {
+        state.move_to_trash(&store.folder.join(name))?;
+    }
+    Ok(fs::remove_dir(&store.folder).is_ok())
 }

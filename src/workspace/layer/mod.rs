@@ -39,6 +39,7 @@ use super::{Rulebook, Store};
 use crate::staging::Tree;
 use crate::state::RunId;
 use crate::text::OsText;
+pub(super) use state::check;
 use state::{Guest, LayerState, Site, SkipBit};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,10 +121,19 @@ fn base(path: &Path) -> PathBuf {
     Path::new("base").join(path)
 }
 
-/// Whether a run is using the layer, or it holds something.
-pub fn is_in_use(store: &Store) -> bool {
-    let is_holding = |state: LayerState| state.holds_anything_in(Path::new(""));
-    has_guests(store) || LayerState::load(store).is_ok_and(is_holding)
+/// Whether a run is using the layer, or it holds something that still waits for the operator.
+pub fn is_in_use(state: &crate::state::State, store: &Store) -> bool {
+    let is_waiting = |record: &state::Record| {
+        let published = record.published.as_ref();
+        record.held.is_some()
+            && published.is_none_or(|it| super::held::Held::folder(state, &it.run).exists())
+    };
+    let is_idle = || {
+        let guests = state::guests(store)?;
+        let has_live_guest = guests.keys().any(|run| state.is_unfinished(run));
+        anyhow::Ok(!has_live_guest && !LayerState::load(store)?.files.values().any(is_waiting))
+    };
+    !is_idle().unwrap_or(false)
 }
 
 pub fn has_guests(store: &Store) -> bool {

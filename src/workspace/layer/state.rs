@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::git::ObjectId;
 use crate::staging::{Kind, Tree};
+use crate::state::damage::{Checkup, Damaged};
 use crate::state::{RunId, files};
 use crate::text::OsText;
 use crate::workspace::blocks::{self, Hash};
@@ -228,6 +229,20 @@ impl LayerState {
     pub fn holds_anything_in(&self, site: &Path) -> bool {
         snapshot::under(&self.files, site).any(|(_, record)| record.held.is_some())
     }
+}
+
+/// The caller has the store's lock.
+pub fn check(checkup: &mut Checkup, store: &Store) {
+    let state = checkup.state;
+    let path = store.folder.join(NAME);
+    let read = || match files::if_present(fs::read(&path))? {
+        Some(bytes) if postcard::from_bytes::<LayerState>(&bytes).is_err() => {
+            Err(Damaged(path.clone()).into())
+        }
+        _ => Ok(()),
+    };
+    let cost = "what sandboxes changed in protected files there is held anew";
+    checkup.examine(&path, read(), cost, || state.set_aside(&path));
 }
 
 /// A run whose sandbox can write the area, or could until a crash that nobody has dealt with.

@@ -16,6 +16,7 @@ use super::servers::{self, Servers};
 use super::{Examiner, Holder, Written, ledger, links, on_disk, unchecked};
 use crate::policy::home::{Purpose, purpose_of};
 use crate::staging::{Kind, Node, Tree, changed_at};
+use crate::state::damage::{Checkup, is_damaged, unless_damaged};
 use crate::state::{RunId, State, files, key_for};
 use crate::text::OsText;
 use crate::workspace::held::Held;
@@ -23,6 +24,7 @@ use crate::workspace::summary::Findings;
 use crate::workspace::version::{Data, FileVersion, Version};
 
 const FORMAT_VERSION: u32 = 1;
+const STANDING: &str = "instructions.json";
 const USERS: &str = "home-users";
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -67,6 +69,16 @@ impl User {
     }
 }
 
+pub(super) fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join("workspaces")) {
+        let path = folder.join(STANDING);
+        let read = files::load::<Standing>(&path, FORMAT_VERSION);
+        let cost = "the home's next run notes its instructions again";
+        checkup.examine(&path, read, cost, || state.set_aside(&path));
+    }
+}
+
 /// One run's use of a home.
 pub struct Home {
     pub state: State,
@@ -76,9 +88,7 @@ pub struct Home {
 
 impl Home {
     fn standing_file(&self) -> PathBuf {
-        self.state
-            .notes_on_home(&self.root)
-            .join("instructions.json")
+        self.state.notes_on_home(&self.root).join(STANDING)
     }
 
     fn originals(&self) -> Originals {
@@ -91,17 +101,23 @@ impl Home {
             .join(format!("{USERS}/{}@{}", key_for(&self.root), self.run))
     }
 
+    /// With no record, every file counts as new. The caller has the lock on [`USERS`].
     fn standing(&self) -> Result<Standing> {
-        Ok(files::load(&self.standing_file(), FORMAT_VERSION)?.unwrap_or_default())
+        let read = files::load(&self.standing_file(), FORMAT_VERSION);
+        if is_damaged(&read) {
+            self.state.set_aside(&self.standing_file())?;
+        }
+        Ok(unless_damaged(read)?.unwrap_or_default())
     }
 
     /// What a crashed run gave [`Home::enter`]. With `None`, it never started its command.
     pub fn stored_user(&self) -> Result<Option<User>> {
-        let bytes = files::if_present(fs::read(self.user_file()))?.unwrap_or_default();
-        if bytes.is_empty() {
+        let Some(bytes) = files::if_present(fs::read(self.user_file()))? else {
             return Ok(None);
-        }
-        let user: User = serde_json::from_slice(&bytes)?;
+        };
+        // A damaged record still says that the run was there.
+        let user =
+            serde_json::from_slice(&bytes).unwrap_or_else(|_| User::new(0, Vec::new(), Vec::new()));
         ensure!(
             user.v == FORMAT_VERSION,
             "another version of nemogate ran it"
@@ -115,12 +131,20 @@ impl Home {
         let turn = File::open(&users)?;
         turn.lock()?;
         // What another run has written and not yet answered for must not pass for the way things stood.
-        let is_unfinished = |run: RunId| self.state.is_unfinished(&run);
-        if !files::names_in(&users)?
-            .iter()
-            .filter_map(|name| name.strip_prefix(&prefix)?.parse().ok())
-            .any(is_unfinished)
-        {
+        let mut is_alone = true;
+        for name in files::names_in(&users)? {
+            let Some(Ok(run)) = name.strip_prefix(&prefix).map(str::parse::<RunId>) else {
+                continue;
+            };
+            if self.state.is_unfinished(&run) {
+                is_alone = false;
+            } else if users.join(&name).exists() {
+                // It crashed and its marker or key was lost, so nobody has recorded what it wrote.
+                crate::gate::taint::mark_as_unrecorded(&self.state, &self.root)?;
+                files::remove_tree(&users.join(name))?;
+            }
+        }
+        if is_alone {
             self.note(user)?;
         }
         Ok(fs::write(self.user_file(), serde_json::to_vec(user)?)?)

@@ -3,16 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::lines::{LineEdits, split, text_of};
 use crate::digest::Digest;
+use crate::gate::taint::{self, Mark};
 use crate::policy::home::{Purpose, purpose_of};
+use crate::state::damage::{Checkup, is_damaged};
 use crate::state::{RunId, State, files, key_for};
 use crate::text::OsText;
 use crate::workspace::merge::{Merged, three_way};
+use crate::workspace::store::Finder;
 use crate::workspace::version::{Data, FileVersion, Version, are_same};
 
 const FORMAT_VERSION: u32 = 1;
@@ -21,6 +25,9 @@ const RECORD: &str = "ledger.json";
 pub const LARGEST_BEFORE: u64 = 64 << 20;
 /// What a run wrote is kept only to tell it from the operator's later edits.
 const LARGEST_AFTER: u64 = 1 << 20;
+/// So many ledgers of folders that cannot be found are kept, for so long.
+const MOST_MISSING: usize = 20;
+const MISSING_KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// One run's change to one file.
 pub struct Written<'a> {
@@ -86,9 +93,9 @@ pub fn record(state: &State, run: &RunId, root: &Path, mut changes: Vec<Written>
     if changes.is_empty() {
         return Ok(());
     }
-    let turn = File::open(state.folder(FOLDER)?)?;
-    turn.lock()?;
+    let _turn = lock(state)?;
     let folder = folder_of(state, root);
+    set_aside_if_damaged(state, &folder)?;
     files::make_private_folder(&folder)?;
     let mut ledger = Ledger::load(&folder)?.unwrap_or(Ledger {
         root: root.into(),
@@ -124,11 +131,104 @@ pub fn forget(state: &State, root: &Path) -> Result<()> {
     files::remove_tree(&folder_of(state, root))
 }
 
+fn lock(state: &State) -> Result<File> {
+    let turn = File::open(state.folder(FOLDER)?)?;
+    turn.lock()?;
+    Ok(turn)
+}
+
+fn folders(state: &State) -> Result<Vec<PathBuf>> {
+    let parent = state.root.join(FOLDER);
+    let names = files::names_in(&parent)?;
+    Ok(names.iter().map(|name| parent.join(name)).collect())
+}
+
+/// The marks that relied on it no longer claim a record. The caller has the lock.
+fn set_aside_if_damaged(state: &State, folder: &Path) -> Result<()> {
+    if !is_damaged(&Ledger::load(folder)) {
+        return Ok(());
+    }
+    let is_its_own = |mark: &Mark| folder_of(state, &mark.folder) == folder;
+    // With no mark of its own, it may be of a repository below any marked folder.
+    let has_own = taint::marks(state)?.iter().any(is_its_own);
+    taint::mark_as_unrecorded_where(state, |mark| !has_own || is_its_own(mark))?;
+    state.set_aside(folder)
+}
+
+/// Sets the damaged ones aside.
+pub fn repair_ledgers(state: &State) -> Result<()> {
+    for folder in folders(state)? {
+        let _turn = lock(state)?;
+        set_aside_if_damaged(state, &folder)?;
+    }
+    Ok(())
+}
+
+pub(super) fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join(FOLDER)) {
+        let repair = || {
+            let _turn = lock(state)?;
+            set_aside_if_damaged(state, &folder)
+        };
+        let cost = "the taint stays, but `taint clear` has no earlier versions to put back";
+        checkup.examine(&folder.join(RECORD), Ledger::load(&folder), cost, repair);
+    }
+}
+
+/// The folders in which tainted runs are known to have written.
+pub fn recorded_folders(state: &State) -> Vec<PathBuf> {
+    let root_of = |folder: &PathBuf| Some(Ledger::load(folder).ok()??.root.to_path_buf());
+    let folders = folders(state).unwrap_or_default();
+    folders.iter().filter_map(root_of).collect()
+}
+
+/// Drops the ledgers of folders that are gone. Should one return, its mark says that there is no record.
+pub fn prune_ledgers(state: &State) -> Result<()> {
+    let marks = taint::marks(state)?;
+    let mut finder = Finder::default();
+    let mut renamed = Vec::new();
+    for mark in marks.iter().filter(|mark| !mark.folder.exists()) {
+        if mark
+            .identity
+            .is_some_and(|identity| finder.finds_identity(&mark.folder, identity))
+        {
+            renamed.push(&mark.folder);
+        }
+    }
+    let mut missing = Vec::new();
+    for root in recorded_folders(state) {
+        if root.try_exists().is_ok_and(|exists| !exists)
+            && !renamed.iter().any(|folder| root.starts_with(folder))
+            && let Some(idle) = files::unchanged_for(&folder_of(state, &root))
+        {
+            missing.push((idle, root));
+        }
+    }
+    missing.sort_unstable();
+    let mut dropped = Vec::new();
+    for (rank, (idle, root)) in missing.iter().enumerate() {
+        if rank >= MOST_MISSING || *idle > MISSING_KEPT_FOR {
+            dropped.push(root);
+        }
+    }
+    if dropped.is_empty() {
+        return Ok(());
+    }
+    let at_or_above: BTreeSet<&Path> = dropped.iter().flat_map(|root| root.ancestors()).collect();
+    taint::mark_as_unrecorded_where(state, |mark| at_or_above.contains(&*mark.folder))?;
+    for root in dropped {
+        let _turn = lock(state)?;
+        state.move_to_trash(&folder_of(state, root))?;
+    }
+    Ok(())
+}
+
 impl Ledger {
     pub fn all(state: &State) -> Result<Vec<Self>> {
-        let parent = state.root.join(FOLDER);
-        let names = files::names_in(&parent)?;
-        let loaded = names.iter().map(|name| Self::load(&parent.join(name)));
+        let loaded = folders(state)?
+            .into_iter()
+            .map(|folder| Self::load(&folder));
         loaded.filter_map(Result::transpose).collect()
     }
 

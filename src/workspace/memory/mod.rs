@@ -18,8 +18,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-pub use ledger::forget;
 pub(super) use ledger::{Written, record};
+pub use ledger::{forget, prune_ledgers, recorded_folders, repair_ledgers};
 pub use poison::Examiner;
 
 use super::held::{Change, Held};
@@ -27,6 +27,11 @@ use super::version::Version;
 use crate::digest::Digest;
 use crate::staging::{Kind, Node, Tree};
 use crate::state::{RunId, State, files};
+
+pub(super) fn check(checkup: &mut crate::state::damage::Checkup) {
+    ledger::check(checkup);
+    home::check(checkup);
+}
 
 /// The file or link at a path.
 fn on_disk<'a>(tree: &'a Tree, path: &Path) -> Result<Option<Version<'a>>> {

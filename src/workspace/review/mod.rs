@@ -30,6 +30,7 @@ use super::summary::Findings;
 use crate::plan::reach::Covered;
 use crate::sandbox::step::{self, Action, Step};
 use crate::staging::Tree;
+use crate::state::damage::{Checkup, unless_damaged};
 use crate::state::{Name, RunId, State, files};
 use crate::text::{self, OsText};
 
@@ -76,12 +77,46 @@ fn folder_of(state: &State, name: &Name) -> PathBuf {
 
 /// The checkpoints in one area's store that reviews are based on.
 pub fn checkpoints_in(state: &State, key: &str) -> Result<Vec<Blob>> {
-    let reviews = Review::all(state)?;
+    let mut reviews = Vec::new();
+    for name in names(state)? {
+        reviews.extend(unless_damaged(Review::named(state, &name))?);
+    }
     let branches = reviews.iter().flat_map(|review| &review.record.branches);
     Ok(branches
         .filter(|branch| branch.area.key == key)
         .flat_map(|branch| [branch.base, branch.start])
         .collect())
+}
+
+fn names(state: &State) -> Result<Vec<Name>> {
+    let names = files::names_in(&state.root.join("reviews"))?;
+    Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+}
+
+/// Why each review that [`Review::all`] leaves out cannot be read.
+pub fn unreadable(state: &State) -> Result<Vec<anyhow::Error>> {
+    let read = |name: &Name| Review::named(state, name).err();
+    Ok(names(state)?.iter().filter_map(read).collect())
+}
+
+/// Without one, the folder is what an interrupted start or removal has left.
+pub fn has_record(folder: &Path) -> bool {
+    folder.join(RECORD).try_exists().unwrap_or(true)
+}
+
+pub(super) fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join("reviews")) {
+        let record = folder.join(RECORD);
+        let repair = || {
+            let name = folder.file_name().unwrap_or_default().to_string_lossy();
+            let _claim = state.claim_for_a_moment(&name.parse()?)?;
+            state.set_aside(&folder)
+        };
+        let read = files::load::<Record>(&record, FORMAT_VERSION);
+        let cost = "the review cannot be applied; its copy of the workspace is set aside whole";
+        checkup.examine(&record, read, cost, repair);
+    }
 }
 
 impl Review {
@@ -95,12 +130,10 @@ impl Review {
         }))
     }
 
+    /// Those that can be read.
     pub fn all(state: &State) -> Result<Vec<Self>> {
-        let names = files::names_in(&state.root.join("reviews"))?;
-        let names = names.iter().filter_map(|name| name.parse().ok());
-        names
-            .filter_map(|name| Self::named(state, &name).transpose())
-            .collect()
+        let read = |name: &Name| Self::named(state, name).ok().flatten();
+        Ok(names(state)?.iter().filter_map(read).collect())
     }
 
     pub fn run(&self) -> &RunId {

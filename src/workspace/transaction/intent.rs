@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Edits, Part, RefUpdates};
 use crate::parallel;
 use crate::staging::{Kind, Tree};
+use crate::state::damage::Checkup;
 use crate::state::{RunId, State, files};
 use crate::text::{self, OsText};
 use crate::workspace::area::parent;
@@ -401,8 +402,15 @@ pub fn finish_interrupted(state: &State) -> Result<()> {
         if !folder.join(FILE).exists() || lock.try_lock().is_err() {
             continue;
         }
-        let Some(record) = files::load::<Record>(&folder.join(FILE), FORMAT_VERSION)? else {
-            continue;
+        let record = match files::load::<Record>(&folder.join(FILE), FORMAT_VERSION) {
+            Ok(Some(record)) => record,
+            Ok(None) => continue,
+            Err(error) => {
+                text::say(format_args!(
+                    "{name} was interrupted, and cannot be finished: {error:#}"
+                ));
+                continue;
+            }
         };
         let mut intent = Intent {
             folder,
@@ -428,4 +436,19 @@ pub fn finish_interrupted(state: &State) -> Result<()> {
         text::say(format_args!("finished {name}, which was interrupted"));
     }
     Ok(())
+}
+
+/// Whether this folder in `transactions/` has no record, and so has touched nothing.
+pub fn never_began(folder: &Path) -> bool {
+    folder.join(FILE).try_exists().is_ok_and(|exists| !exists)
+}
+
+pub(in crate::workspace) fn check(checkup: &mut Checkup) {
+    let state = checkup.state;
+    for folder in checkup.paths_in(&state.root.join("transactions")) {
+        let record = folder.join(FILE);
+        let read = files::load::<Record>(&record, FORMAT_VERSION);
+        let cost = "an interrupted `undo` or `changes apply` stays half done; run it again";
+        checkup.examine(&record, read, cost, || state.set_aside(&folder));
+    }
 }

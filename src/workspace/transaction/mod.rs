@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-pub use intent::finish_interrupted;
+pub(super) use intent::check;
+pub use intent::{finish_interrupted, never_began};
 pub use refs::RefUpdates;
 
 use super::area::{Area, Checkout, parent};
