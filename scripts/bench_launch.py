@@ -85,7 +85,7 @@ def make_repository(folder: Path) -> None:
 def launch(folder: Path) -> bool:
     inspected = folder.parent / "inspected.toml"
     inspected.write_text(INSPECTED_HOST)
-    # With a full set of logs, every run also prunes one.
+    # With a full set of logs, every 50th run also starts their pruning.
     for _ in range(1000):
         output([*RUN, *TRUE], folder)
     output([*RUN, "--name", "bench", "--detach", "--", "sleep", "600"], folder)

@@ -242,10 +242,12 @@ fn a_damaged_record_of_a_key_never_lets_the_effect_happen_again() {
     let publisher = Publisher::new("decision = 'allow'");
     let _sandbox = publisher.start();
     publisher.execute(&publisher.propose("allow", &KEYED), "succeeded", "");
-    publisher.host_sh("truncate -s 0 ~/.local/state/nemogate/actions/keys/*/*.json");
+    publisher
+        .host
+        .host_sh("truncate -s 0 ~/.local/state/nemogate/actions/keys/*/*.json");
     publisher.agent_in(NAME, &[&["propose"], &KEYED[..]].concat());
-    publisher.nemogate(&["doctor"]).refused("damaged");
-    publisher.nemogate(&["doctor", "--fix"]).ok();
+    publisher.host.nemogate(&["doctor"]).refused("damaged");
+    publisher.host.nemogate(&["doctor", "--fix"]).ok();
     let id = publisher.propose("deny", &KEYED);
     publisher.execute(&id, "refused", "a damaged record");
     assert_eq!(publisher.effects(), ["a"]);
@@ -261,26 +263,34 @@ fn receipts_outlast_pruning_a_damaged_neighbour_and_the_signing_key() {
         publisher.execute(&ids[ids.len() - 1], "succeeded", "");
         sandbox.finish();
     }
-    publisher.host_sh("touch -d '1 year ago' ~/.local/state/nemogate/runs/*");
+    publisher
+        .host
+        .host_sh("touch -d '1 year ago' ~/.local/state/nemogate/runs/*");
     for _ in 0..4 {
-        publisher.sh(&[], "true").ok();
+        publisher.host.sh(&[], "true").ok();
     }
-    publisher.nemogate(&["doctor", "--prune"]).ok();
-    let list = || publisher.nemogate(&["receipt", "list"]).ok();
+    publisher.host.nemogate(&["doctor", "--prune"]).ok();
+    let list = || publisher.host.nemogate(&["receipt", "list"]).ok();
     assert!(ids.iter().all(|id| list().contains(id)));
 
-    publisher.host_sh(
+    publisher.host.host_sh(
         r#"cd ~/.local/state/nemogate/runs; sed -i '/"kind":"receipt"/s/^/junk/' $(ls | head -n 1)"#,
     );
     assert!(!list().contains(&ids[0]) && list().contains(&ids[1]));
 
-    let key = publisher.nemogate(&["log", "key"]).ok();
-    let exported = publisher.nemogate(&["receipt", "export", &ids[1]]).ok();
-    let file = crate::common::text(&write(publisher.outside.join("receipt"), exported));
-    write(publisher.state().join("signing.key"), "");
+    let key = publisher.host.nemogate(&["log", "key"]).ok();
+    let exported = publisher
+        .host
+        .nemogate(&["receipt", "export", &ids[1]])
+        .ok();
+    let file = crate::common::text(&write(publisher.host.outside.join("receipt"), exported));
+    write(publisher.host.state().join("signing.key"), "");
     assert!(list().contains("succeeded (unchecked)"));
-    let verify =
-        |flags: &[&str]| publisher.nemogate(&[&["receipt", "verify", &file], flags].concat());
+    let verify = |flags: &[&str]| {
+        publisher
+            .host
+            .nemogate(&[&["receipt", "verify", &file], flags].concat())
+    };
     verify(&[]).refused("cannot be checked");
     verify(&["--key", &key]).ok();
 }
