@@ -29,6 +29,7 @@ pub fn prune(state: &State) -> Result<()> {
             nameless.push(folder);
         }
     }
+    nameless.extend(notes_without_a_home(state)?);
     for path in nameless {
         if files::unchanged_for(&path).is_some_and(|idle| idle > ABANDONED_AFTER) {
             files::remove_tree(&path)?;
@@ -37,6 +38,16 @@ pub fn prune(state: &State) -> Result<()> {
     files::remove_tree(&state.pruners_trash())?;
     prune_by_run(state)?;
     prune_by_name(state)
+}
+
+/// Version 0.1.0 kept such notes for every workspace too.
+fn notes_without_a_home(state: &State) -> Result<Vec<PathBuf>> {
+    let mut notes = paths_in(&state.root.join("workspaces"))?;
+    for home in paths_in(&state.root.join("homes"))? {
+        let own = state.notes_on_home(&crate::resolve::resolve(&home)?.real);
+        notes.retain(|path| *path != own);
+    }
+    Ok(notes)
 }
 
 fn prune_by_run(state: &State) -> Result<()> {

@@ -128,6 +128,34 @@ fn doctor_finds_each_damaged_record_and_sets_it_aside() {
 }
 
 #[test]
+fn doctor_finds_emptied_and_truncated_files() {
+    for size in ["0", "-20"] {
+        let world = used_world();
+        let patterns = [
+            "taint.json",
+            "signing.key",
+            "runs/*-copy.jsonl",
+            "held/*/changes.jsonl",
+            "checkouts/*/history.jsonl",
+            "checkouts/*/pack-1",
+            "skills/*/journal.jsonl",
+            "snapshots/*/*.tar",
+        ];
+        let files = patterns.map(|pattern| text(&find(&world, pattern)[0]));
+        world.host_sh(&format!("truncate -s {size} {}", files.join(" ")));
+        let found = world.nemogate(&["doctor"]).stdout;
+        for file in files {
+            assert!(
+                found.contains(&format!("DAMAGED: {file}")),
+                "{file}: {found}"
+            );
+        }
+        fix(&world);
+        world.agent("true");
+    }
+}
+
+#[test]
 fn a_file_of_a_newer_version_is_left_alone() {
     let world = used_world();
     let mut newer = vec![(

@@ -85,6 +85,7 @@ fn age_takes_settled_runs_and_never_what_waits() {
     prune(&world);
 
     assert!(!world.state().join(applied).exists());
+    assert_eq!(count(&world, "workspaces"), count(&world, "homes"));
     assert!(waiting.lines().all(|log| world.state().join(log).exists()));
     live.finish().ok();
     world.nemogate(&["undo", "live"]).ok();
@@ -147,6 +148,7 @@ fn abandoned_scratch_files_go_and_fresh_ones_stay() {
     let abandoned = [
         "scratch/refs-1/HEAD",
         ".new-1",
+        "workspaces/gone-0123/rulings.json",
         "drafts/dev/home/a",
         "trash/dev/a",
         "reviews/dev/0/a",

@@ -20,8 +20,12 @@ pub fn check(checkup: &mut Checkup) {
         let Ok(_turn) = store.lock() else { continue };
         let path = history::path(&store);
         let repair = || {
+            let spans = history::read(&store)?;
+            if spans.is_empty() {
+                return state.set_aside(&path);
+            }
             state.copy_aside(&path)?;
-            history::replace(&store, &history::read(&store)?)
+            history::replace(&store, &spans)
         };
         let cost = "some runs there cannot be undone";
         checkup.examine(&path, history::check(&store), cost, repair);

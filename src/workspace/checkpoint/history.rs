@@ -139,17 +139,19 @@ pub fn read(store: &Store) -> Result<Vec<Span>> {
     Ok(spans)
 }
 
-/// Fails with [`Damaged`] if [`read`] passes over more than the half lines that crashes leave.
+/// Fails with [`Damaged`] if it is cut off, or has a line that cannot be read. The caller has the store's lock.
 pub fn check(store: &Store) -> Result<()> {
-    let bytes = files::if_present(fs::read(path(store)))?.unwrap_or_default();
-    let mut is_damaged = false;
+    let Some(bytes) = files::if_present(fs::read(path(store)))? else {
+        return Ok(());
+    };
+    let mut is_damaged = bytes.is_empty();
     for line in bytes.split(|byte| *byte == b'\n') {
         match serde_json::from_slice::<serde_json::Value>(line) {
             Ok(value) => match value["v"].as_u64().and_then(|v| u32::try_from(v).ok()) {
                 Some(v) if v != FORMAT_VERSION => return Err(OtherVersion(v).into()),
                 _ => is_damaged |= Line::deserialize(value).is_err(),
             },
-            Err(error) => is_damaged |= !error.is_eof(),
+            Err(_) => is_damaged |= !line.is_empty(),
         }
     }
     if is_damaged {
