@@ -1,34 +1,63 @@
 //! Where each of many patterns occurs in a text, from one reading of it.
 //!
-//! An automaton waits for memory at every byte, so this reads four parts of the text in step. That
-//! is the bulk of the rails' cost on clean text.
+//! A lazy automaton follows a match from one place. A table, which grows as texts are read, follows the
+//! matches from all places at once. The lazy automaton could do that too, but it would go through
+//! the beginnings of all patterns again for each new step, which makes new text very slow.
+//!
+//! A step in the table waits for memory, so several parts of the text are read side by side.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
 use anyhow::Result;
 use regex_automata::hybrid::LazyStateID;
 use regex_automata::hybrid::dfa::{Cache, DFA};
-use regex_automata::util::syntax;
-use regex_automata::{Input, MatchKind};
+use regex_automata::util::{start, syntax};
+use regex_automata::{Anchored, Input, MatchKind};
 
 use crate::sync::lock;
 
-const LANES: usize = 4;
+const LANES: usize = 6;
 const SHORTEST_LANE: usize = 64;
 const CACHE_BYTES: usize = 32 << 20;
 
-pub struct Sieve {
+/// The index of a row in the table.
+type State = u16;
+/// A step that is new or gives a match, which only the lazy automaton can take.
+const NOT_IN_TABLE: State = State::MAX;
+
+/// The lazy automaton's states for the matches that are under way, in order.
+type Threads = Vec<LazyStateID>;
+
+pub struct Sieve(Mutex<Automaton>);
+
+struct Automaton {
     dfa: DFA,
-    cache: Mutex<Cache>,
+    cache: Cache,
+    /// How often the cache had been cleared when the table was begun.
+    clears: usize,
+    table: Vec<Row>,
+    states: HashMap<Threads, State>,
+    found: Vec<(usize, usize)>,
+}
+
+/// Its size is no power of two, so the rows' entries for one byte do not compete for a cache set.
+struct Row {
+    next: [State; 256],
+    threads: Threads,
 }
 
 impl Sieve {
     /// The patterns are over bytes, and ignore ASCII case.
     pub fn new(patterns: &[&str]) -> Result<Self> {
+        Self::with_capacity(patterns, CACHE_BYTES)
+    }
+
+    fn with_capacity(patterns: &[&str], cache_bytes: usize) -> Result<Self> {
         let config = DFA::config()
             .match_kind(MatchKind::All)
-            .cache_capacity(CACHE_BYTES);
+            .cache_capacity(cache_bytes);
         let syntax = syntax::Config::new()
             .unicode(false)
             .utf8(false)
@@ -37,133 +66,102 @@ impl Sieve {
             .configure(config)
             .syntax(syntax)
             .build_many(patterns)?;
-        Ok(Self {
-            cache: dfa.create_cache().into(),
+        Ok(Self(Mutex::new(Automaton {
+            cache: dfa.create_cache(),
             dfa,
-        })
+            clears: 0,
+            table: Vec::new(),
+            states: HashMap::new(),
+            found: Vec::new(),
+        })))
     }
 
     /// The end of each match with the index of its pattern, in order.
     pub fn matches(&self, text: &[u8]) -> Vec<(usize, usize)> {
-        let mut cache = lock(&self.cache);
-        let mut reading = Reading {
-            dfa: &self.dfa,
-            clears: cache.clear_count(),
-            cache: &mut cache,
-            found: Vec::new(),
-        };
-        if reading.read_in_lanes(text).is_none() {
-            reading.found.clear();
-            reading.read_slowly(text);
+        let mut automaton = lock(&self.0);
+        if automaton.read_in_lanes(text).is_none() {
+            automaton.found.clear();
+            automaton.read_slowly(text);
+            automaton.clear_table();
         }
-        reading.found.sort_unstable();
-        reading.found.dedup();
-        reading.found
+        let mut found = std::mem::take(&mut automaton.found);
+        found.sort_unstable();
+        found.dedup();
+        found
     }
 }
 
-struct Reading<'a> {
-    dfa: &'a DFA,
-    cache: &'a mut Cache,
-    /// How often the cache had been cleared when the lanes began.
-    clears: usize,
-    found: Vec<(usize, usize)>,
-}
-
-impl Reading<'_> {
-    /// `None` if the automaton outgrew its memory, which voids the states that the lanes hold.
+impl Automaton {
+    /// `None` if the automaton outgrew its memory, which voids the table and the lanes' states.
     fn read_in_lanes(&mut self, text: &[u8]) -> Option<()> {
-        let length = Some(text.len() / LANES)
-            .filter(|length| *length >= SHORTEST_LANE)
-            .unwrap_or(0);
         let mut state = self.start(text, 0)?;
-        if length > 0 {
-            let parts: [&[u8]; LANES] =
-                std::array::from_fn(|lane| &text[lane * length..][..length]);
-            let starts = [
-                state,
-                self.start(text, length)?,
-                self.start(text, 2 * length)?,
-                self.start(text, 3 * length)?,
-            ];
-            let mut states = starts;
-            let mut at = 0;
-            loop {
-                (states, at) = self.glide(states, parts, at);
-                if at == length {
-                    break;
-                }
-                for (lane, state) in states.iter_mut().enumerate() {
-                    *state = self.step(*state, text, lane * length + at)?;
-                }
-                at += 1;
+        let mut length = 0;
+        if text.len() >= LANES * SHORTEST_LANE {
+            length = text.len() / LANES;
+            let mut starts = [state; LANES];
+            for (lane, start) in starts.iter_mut().enumerate().skip(1) {
+                *start = self.start(text, lane * length)?;
             }
-            state = states[0];
+            let ends = self.read_parts(starts, text, length)?;
+            state = ends[0];
             for lane in 1..LANES {
                 let part = lane * length..(lane + 1) * length;
-                state = self.join(state, starts[lane], states[lane], text, part)?;
+                state = self.join(state, starts[lane], ends[lane], text, part)?;
             }
         }
         for at in LANES * length..text.len() {
             state = self.step(state, text, at)?;
         }
-        self.finish(state, text.len())
-    }
-
-    /// With one lane, whose state survives when the automaton's memory is cleared.
-    fn read_slowly(&mut self, text: &[u8]) -> Option<()> {
-        let input = Input::new(text);
-        let mut state = self.dfa.start_state_forward(self.cache, &input).ok()?;
-        for (at, &byte) in text.iter().enumerate() {
-            state = self.dfa.next_state(self.cache, state, byte).ok()?;
-            self.note(state, at);
+        for thread in self.table[usize::from(state)].threads.clone() {
+            self.finish(thread, text.len())?;
+            self.check_table()?;
         }
-        self.finish(state, text.len())
-    }
-
-    fn finish(&mut self, state: LazyStateID, end: usize) -> Option<()> {
-        let last = self.dfa.next_eoi_state(self.cache, state).ok()?;
-        self.note(last, end);
         Some(())
     }
 
-    /// Goes on for as long as every step is known already and none is a match. Gives where it stopped.
-    fn glide(
-        &self,
-        mut states: [LazyStateID; LANES],
-        parts: [&[u8]; LANES],
-        mut at: usize,
-    ) -> ([LazyStateID; LANES], usize) {
-        if states.iter().any(LazyStateID::is_tagged) {
-            return (states, at);
-        }
-        let [first, second, third, fourth] = parts.map(|part| &part[at..]);
-        let step = |state, &byte| self.dfa.next_state_untagged(self.cache, state, byte);
-        for (((w, x), y), z) in first.iter().zip(second).zip(third).zip(fourth) {
-            let [a, b, c, d] = [
-                step(states[0], w),
-                step(states[1], x),
-                step(states[2], y),
-                step(states[3], z),
-            ];
-            if a.max(b).max(c.max(d)).is_tagged() {
-                break;
+    /// Takes each lane through its part of the text.
+    fn read_parts(
+        &mut self,
+        mut states: [State; LANES],
+        text: &[u8],
+        length: usize,
+    ) -> Option<[State; LANES]> {
+        let mut at = glide(&self.table, &mut states, text, 0..length);
+        while at < length {
+            for (lane, state) in states.iter_mut().enumerate() {
+                *state = self.step(*state, text, lane * length + at)?;
             }
-            (states, at) = ([a, b, c, d], at + 1);
+            at = glide(&self.table, &mut states, text, at + 1..length);
         }
-        (states, at)
+        Some(states)
+    }
+
+    /// With the lazy automaton alone, whose one state survives when its memory is cleared.
+    fn read_slowly(&mut self, text: &[u8]) -> Option<()> {
+        let input = Input::new(text);
+        let mut id = self.dfa.start_state_forward(&mut self.cache, &input).ok()?;
+        for (at, &byte) in text.iter().enumerate() {
+            id = self.lazy_step(id, byte, at)?;
+        }
+        self.finish(id, text.len())
+    }
+
+    fn finish(&mut self, id: LazyStateID, end: usize) -> Option<()> {
+        let last = self.dfa.next_eoi_state(&mut self.cache, id).ok()?;
+        self.note(last, end);
+        Some(())
     }
 
     /// A match may run on from the part before. This follows it until the lane that began at
     /// `fresh` is in the same state, from where that lane's reading holds.
     fn join(
         &mut self,
-        mut carried: LazyStateID,
-        mut fresh: LazyStateID,
-        end: LazyStateID,
+        mut carried: State,
+        mut fresh: State,
+        end: State,
         text: &[u8],
         part: Range<usize>,
-    ) -> Option<LazyStateID> {
+    ) -> Option<State> {
         for at in part {
             if carried == fresh {
                 return Some(end);
@@ -174,27 +172,103 @@ impl Reading<'_> {
         Some(carried)
     }
 
-    fn start(&mut self, text: &[u8], at: usize) -> Option<LazyStateID> {
-        let input = Input::new(text).range(at..);
-        let state = self.dfa.start_state_forward(self.cache, &input).ok()?;
-        (self.cache.clear_count() == self.clears).then_some(state)
+    fn start(&mut self, text: &[u8], at: usize) -> Option<State> {
+        self.state_of(Threads::new(), text[..at].last().copied())
     }
 
-    fn step(&mut self, state: LazyStateID, text: &[u8], at: usize) -> Option<LazyStateID> {
-        let next = self.dfa.next_state(self.cache, state, text[at]).ok()?;
+    #[inline(always)]
+    fn step(&mut self, state: State, text: &[u8], at: usize) -> Option<State> {
+        match self.table[usize::from(state)].next[usize::from(text[at])] {
+            NOT_IN_TABLE => self.learn_step(state, text[at], at),
+            next => Some(next),
+        }
+    }
+
+    #[cold]
+    fn learn_step(&mut self, state: State, byte: u8, at: usize) -> Option<State> {
+        let mut threads = self.table[usize::from(state)].threads.clone();
+        for thread in &mut threads {
+            *thread = self.lazy_step(*thread, byte, at)?;
+            self.check_table()?;
+        }
+        let is_match = threads.iter().any(LazyStateID::is_match);
+        let next = self.state_of(threads, Some(byte))?;
+        if !is_match {
+            self.table[usize::from(state)].next[usize::from(byte)] = next;
+        }
+        Some(next)
+    }
+
+    /// A new step is dear, and in lower case one serves for both cases.
+    fn lazy_step(&mut self, id: LazyStateID, byte: u8, at: usize) -> Option<LazyStateID> {
+        let byte = byte.to_ascii_lowercase();
+        let next = self.dfa.next_state(&mut self.cache, id, byte).ok()?;
         self.note(next, at);
-        (self.cache.clear_count() == self.clears).then_some(next)
+        Some(next)
+    }
+
+    /// The state of these threads and a new one, which starts after the byte `last`.
+    fn state_of(&mut self, mut threads: Threads, last: Option<u8>) -> Option<State> {
+        let start = start::Config::new()
+            .anchored(Anchored::Yes)
+            .look_behind(last);
+        threads.push(self.dfa.start_state(&mut self.cache, &start).ok()?);
+        self.check_table()?;
+        threads.retain(|thread| !thread.is_dead());
+        threads.sort_unstable();
+        threads.dedup();
+        let state = self.states.entry(threads).or_insert_with_key(|threads| {
+            self.table.push(Row {
+                next: [NOT_IN_TABLE; 256],
+                threads: threads.clone(),
+            });
+            (self.table.len() - 1) as State
+        });
+        Some(*state)
+    }
+
+    /// `None` if the table is full, or the lazy automaton has dropped the states that it names.
+    fn check_table(&self) -> Option<()> {
+        let is_valid = self.cache.clear_count() == self.clears;
+        (is_valid && self.table.len() < NOT_IN_TABLE.into()).then_some(())
+    }
+
+    fn clear_table(&mut self) {
+        self.table.clear();
+        self.states.clear();
+        self.clears = self.cache.clear_count();
     }
 
     /// The automaton reports a match one byte late, so `end` is the place of the byte just read.
-    fn note(&mut self, state: LazyStateID, end: usize) {
-        if state.is_match() {
-            for at in 0..self.dfa.match_len(self.cache, state) {
-                let pattern = self.dfa.match_pattern(self.cache, state, at);
+    fn note(&mut self, id: LazyStateID, end: usize) {
+        if id.is_match() {
+            for at in 0..self.dfa.match_len(&self.cache, id) {
+                let pattern = self.dfa.match_pattern(&self.cache, id, at);
                 self.found.push((end, pattern.as_usize()));
             }
         }
     }
+}
+
+/// Takes the lanes through the rest of their parts, for as long as every step is in the table. Gives where it stopped.
+#[inline(never)]
+fn glide(table: &[Row], states: &mut [State; LANES], text: &[u8], rest: Range<usize>) -> usize {
+    let parts: [&[u8]; LANES] = std::array::from_fn(|lane| &text[lane * rest.end..][..rest.end]);
+    let mut current = states.map(usize::from);
+    let mut at = rest.start;
+    'parts: while at < rest.end {
+        let mut next = [0; LANES];
+        for lane in 0..LANES {
+            next[lane] = table[current[lane]].next[usize::from(parts[lane][at])].into();
+            if next[lane] >= table.len() {
+                break 'parts;
+            }
+        }
+        current = next;
+        at += 1;
+    }
+    *states = current.map(|state| state as State);
+    at
 }
 
 #[cfg(test)]
@@ -232,5 +306,19 @@ mod tests {
                 str::from_utf8(&text)
             );
         }
+    }
+
+    #[test]
+    fn no_match_is_lost_when_the_automaton_outgrows_its_memory() {
+        let patterns = ["a[ab]{9}c"];
+        let roomy = Sieve::new(&patterns).unwrap();
+        let cramped = Sieve::with_capacity(&patterns, 8 << 10).unwrap();
+        let mut random = fastrand::Rng::with_seed(9);
+        for _ in 0..300 {
+            let length = random.usize(..600);
+            let text: Vec<u8> = (0..length).map(|_| b"aaabbbc"[random.usize(..7)]).collect();
+            assert_eq!(cramped.matches(&text), roomy.matches(&text));
+        }
+        assert!(lock(&cramped.0).clears > 0);
     }
 }
