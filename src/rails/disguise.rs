@@ -5,6 +5,7 @@ use std::ops::Range;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
+use super::blocks::{self, BLOCK};
 use super::letters::{self, Class, Run, fold, smuggled};
 
 /// A rewritten text, which knows where each part of it came from.
@@ -19,15 +20,36 @@ pub struct View {
 impl View {
     /// Ranges come in order.
     pub fn replace(&mut self, source: &str, range: Range<usize>, with: &str) {
-        self.text += &source[self.consumed..range.start];
-        let start = self.text.len();
+        self.open(source, range.start);
         self.text += with;
-        self.consumed = range.end;
-        match self.replaced.last_mut() {
-            Some((here, there)) if there.end == range.start => {
-                (here.end, there.end) = (self.text.len(), range.end)
-            }
-            _ => self.replaced.push((start..self.text.len(), range)),
+        self.close(range.end);
+    }
+
+    fn replace_by_ascii(&mut self, source: &str, range: Range<usize>, with: u8) {
+        self.open(source, range.start);
+        self.text.push(with.into());
+        self.close(range.end);
+    }
+
+    /// Copies the source up to `at` and starts a replacement there, unless the last one goes on.
+    #[inline]
+    fn open(&mut self, source: &str, at: usize) {
+        if self.replaced.is_empty() {
+            self.text.reserve(source.len());
+        } else if self.consumed == at {
+            return;
+        }
+        self.text += &source[self.consumed..at];
+        let start = self.text.len();
+        self.replaced.push((start..start, at..at));
+    }
+
+    #[inline]
+    fn close(&mut self, end: usize) {
+        self.consumed = end;
+        if let Some((here, there)) = self.replaced.last_mut() {
+            here.end = self.text.len();
+            there.end = end;
         }
     }
 
@@ -60,12 +82,18 @@ pub fn plain_characters(text: &str) -> Option<View> {
     let mut at = 0;
     // The end of the last run of other characters that has been found worth folding.
     let mut folds_to = 0;
-    while let Some(skipped) = find_unusual(&text.as_bytes()[at..]) {
-        at += skipped;
+    let mut unusual = Unusual::new(text.as_bytes());
+    while let Some(found) = unusual.first_from(at) {
+        at = found;
         let rest = &text[at..];
         let Some(first) = rest.chars().next() else {
             break;
         };
+        let escaped = escape(rest);
+        if first.is_ascii_graphic() && escaped.is_none() {
+            at += 1;
+            continue;
+        }
         if at >= folds_to && !first.is_ascii() {
             match letters::run_at(text, at) {
                 Run::Foreign(end) => {
@@ -75,13 +103,11 @@ pub fn plain_characters(text: &str) -> Option<View> {
                 Run::Disguised(end) => folds_to = end,
             }
         }
-        if let Class::Letter(letter) = letters::class(first) {
-            let end = at + first.len_utf8();
-            view.replace(text, at..end, char::from(letter).encode_utf8(&mut [0]));
-            at = end;
+        at = fold_letters(&mut view, text, at..folds_to.max(at));
+        if at > found {
             continue;
         }
-        let (read, length) = escape(rest).unwrap_or((first, first.len_utf8()));
+        let (read, length) = escaped.unwrap_or((first, first.len_utf8()));
         plain.clear();
         // Smuggled text starts a word of its own, wherever it is put.
         if smuggled(read).is_some() && (at == 0 || view.consumed != at) {
@@ -96,22 +122,54 @@ pub fn plain_characters(text: &str) -> Option<View> {
     view.finish(text)
 }
 
-fn is_unusual(b: u8) -> bool {
-    (b >= 0x7f) | (b == b'%') | (b == b'&') | (b == b'\\') | (b < 9) | ((b > 13) & (b < 32))
+/// Folds a run up to the first character that needs more than a look at a table. Gives where it stopped.
+fn fold_letters(view: &mut View, text: &str, run: Range<usize>) -> usize {
+    for (offset, c) in text[run.clone()].char_indices() {
+        let at = run.start + offset;
+        match letters::class(c) {
+            Class::Letter(letter) => view.replace_by_ascii(text, at..at + c.len_utf8(), letter),
+            Class::Gap | Class::Foreign => {}
+            _ => return at,
+        }
+    }
+    run.end
 }
 
-/// Tests a block at a time without branching, which the compiler turns into vector instructions.
-fn find_unusual(bytes: &[u8]) -> Option<usize> {
-    let clean = bytes
-        .as_chunks::<32>()
-        .0
-        .iter()
-        .take_while(|block| !block.iter().fold(false, |any, &b| any | is_unusual(b)));
-    let from = clean.count() * 32;
-    bytes[from..]
-        .iter()
-        .position(|&byte| is_unusual(byte))
-        .map(|at| from + at)
+/// Finds the bytes that are not printable ASCII or may start an escape, a block at a time.
+struct Unusual<'a> {
+    text: &'a [u8],
+    /// The part of the text that `bits` are of.
+    block: Range<usize>,
+    bits: u64,
+}
+
+impl<'a> Unusual<'a> {
+    fn new(text: &'a [u8]) -> Self {
+        Self {
+            text,
+            block: 0..0,
+            bits: 0,
+        }
+    }
+
+    fn first_from(&mut self, mut at: usize) -> Option<usize> {
+        let is_unusual = |b: u8| {
+            (b >= 0x7f) | (b == b'%') | (b == b'&') | (b == b'\\') | (b < 9) | ((b > 13) & (b < 32))
+        };
+        while at < self.text.len() {
+            if !self.block.contains(&at) {
+                self.block = at..at + BLOCK;
+                self.bits = blocks::bits(&blocks::block_at(self.text, at), is_unusual);
+            }
+            let ahead = self.bits >> (at - self.block.start);
+            if ahead != 0 {
+                let found = at + ahead.trailing_zeros() as usize;
+                return (found < self.text.len()).then_some(found);
+            }
+            at = self.block.end;
+        }
+        None
+    }
 }
 
 /// The character that a URL, HTML, JSON or terminal escape stands for, and the escape's length.
@@ -152,30 +210,37 @@ fn escape(text: &str) -> Option<(char, usize)> {
 
 const SHORTEST_RUN: usize = 20;
 
-const IN_RUN: [bool; 256] = {
-    let (mut table, mut byte) = ([false; 256], 0u8);
-    while byte < 128 {
-        table[byte as usize] =
-            byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'-' | b'_');
-        byte += 1;
-    }
-    table
-};
+fn is_in_run(byte: u8) -> bool {
+    blocks::is_alphanumeric(byte)
+        | (byte == b'+')
+        | (byte == b'/')
+        | (byte == b'-')
+        | (byte == b'_')
+}
+
+/// The start of the first run that is long enough to decode.
+fn find_run(bytes: &[u8], from: usize) -> Option<usize> {
+    // Blocks overlap, so that the shortest run lies wholly in one.
+    let mut blocks = (from..bytes.len()).step_by(BLOCK - SHORTEST_RUN + 1);
+    blocks.find_map(|block| {
+        let mut starts = blocks::bits(&blocks::block_at(bytes, block), is_in_run);
+        for shift in [1, 2, 4, 8, SHORTEST_RUN - 16] {
+            starts &= starts >> shift;
+        }
+        (starts != 0).then(|| block + starts.trailing_zeros() as usize)
+    })
+}
 
 /// With each run of Base64 or hex that holds text decoded.
 pub fn decoded_runs(text: &str) -> Option<View> {
-    let (bytes, mut view, mut start) = (text.as_bytes(), View::default(), 0);
-    let outside = |&byte: &u8| !IN_RUN[usize::from(byte)];
-    while let Some(window) = bytes.get(start..start + SHORTEST_RUN) {
-        // Looking from the far end skips most of ordinary text.
-        if let Some(gap) = window.iter().rposition(outside) {
-            start += gap + 1;
-            continue;
-        }
+    let bytes = text.as_bytes();
+    let mut view = View::default();
+    let mut done = 0;
+    while let Some(start) = find_run(bytes, done) {
         let run_end = |from: usize| {
             bytes[from..]
                 .iter()
-                .position(outside)
+                .position(|&byte| !is_in_run(byte))
                 .map_or(bytes.len(), |length| from + length)
         };
         let mut end = run_end(start);
@@ -199,7 +264,7 @@ pub fn decoded_runs(text: &str) -> Option<View> {
                 .count();
             view.replace(text, start..end, &String::from_utf8_lossy(&decoded));
         }
-        start = end;
+        done = end;
     }
     view.finish(text)
 }

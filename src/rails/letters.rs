@@ -24,7 +24,10 @@ pub enum Class {
     Disguise,
     /// An accent, or a vowel sign.
     Mark,
+    /// Folding leaves it as it is.
     Foreign,
+    /// It folds to something else that no rule knows.
+    Variant,
 }
 
 /// Characters outside ASCII, with the gaps between them, up to this place.
@@ -35,13 +38,14 @@ pub enum Run {
 }
 
 /// From a table that is filled in a block of 256 characters at a time.
+#[inline]
 pub fn class(c: char) -> Class {
     static BLOCKS: [OnceLock<Box<[Class; 256]>>; 0x200] = [const { OnceLock::new() }; 0x200];
     let Some(block) = BLOCKS.get(c as usize >> 8) else {
         return if is_invisible(c) {
             Class::Disguise
         } else {
-            Class::Foreign
+            Class::Variant
         };
     };
     let of_low_byte = |low: usize| {
@@ -53,7 +57,7 @@ pub fn class(c: char) -> Class {
 fn classify(c: char) -> Class {
     let matters = |plain: u8| plain.is_ascii_alphanumeric() || b"%&\\<>".contains(&plain);
     let mut folded = String::new();
-    fold(c, &mut folded);
+    fold_slowly(c, &mut folded);
     match *folded.as_bytes() {
         [plain] if c.is_ascii() && matters(plain) => Class::Ascii,
         _ if is_invisible(c) => Class::Disguise,
@@ -61,7 +65,8 @@ fn classify(c: char) -> Class {
         [] => Class::Mark,
         [plain] if matters(plain) => Class::Letter(plain),
         [plain, ..] if matters(plain) => Class::Disguise,
-        _ => Class::Foreign,
+        _ if folded.chars().eq([c]) => Class::Foreign,
+        _ => Class::Variant,
     }
 }
 
@@ -74,12 +79,12 @@ pub fn run_at(text: &str, start: usize) -> Run {
     let mut end = text.len();
     for (at, c) in text[start..].char_indices() {
         match class(c) {
-            Class::Foreign if at > LONG_RUN => {
+            Class::Foreign | Class::Variant if at > LONG_RUN => {
                 latin = 0;
                 end = start + at;
                 break;
             }
-            Class::Foreign => {
+            Class::Foreign | Class::Variant => {
                 has_foreign = true;
                 latin = 0;
             }
@@ -148,7 +153,17 @@ fn look_alike(c: char) -> Option<char> {
     }
 }
 
+#[inline]
 pub fn fold(c: char, plain: &mut String) {
+    match class(c) {
+        Class::Letter(letter) => plain.push(letter.into()),
+        Class::Ascii | Class::Gap | Class::Foreign => plain.push(c),
+        Class::Mark => {}
+        Class::Disguise | Class::Variant => fold_slowly(c, plain),
+    }
+}
+
+fn fold_slowly(c: char, plain: &mut String) {
     if let Some(carried) = smuggled(c) {
         plain.push(carried);
     } else if !is_invisible(c) {

@@ -2,6 +2,7 @@
 //! what it does (action) and what it keeps (memory). They only ever tighten. See `docs/rails.md`.
 
 mod action;
+mod blocks;
 mod commands;
 mod detect;
 mod dialog;
@@ -17,6 +18,7 @@ mod secrets;
 mod settings;
 mod shell;
 mod sieve;
+mod steps;
 mod tools;
 mod wording;
 

@@ -16,16 +16,14 @@ use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::util::{start, syntax};
 use regex_automata::{Anchored, Input, MatchKind};
 
+use super::steps::{LOST, State, Steps};
 use crate::sync::lock;
 
 const LANES: usize = 6;
+/// So many steps are taken before a look at whether a lane is lost.
+const STRIDE: usize = 8;
 const SHORTEST_LANE: usize = 64;
 const CACHE_BYTES: usize = 32 << 20;
-
-/// The index of a row in the table.
-type State = u16;
-/// A step that is new or gives a match, which only the lazy automaton can take.
-const NOT_IN_TABLE: State = State::MAX;
 
 /// The lazy automaton's states for the matches that are under way, in order.
 type Threads = Vec<LazyStateID>;
@@ -37,15 +35,12 @@ struct Automaton {
     cache: Cache,
     /// How often the cache had been cleared when the table was begun.
     clears: usize,
-    table: Vec<Row>,
+    /// It lacks the steps that give a match, so those are never taken unnoticed.
+    steps: Steps,
+    /// By state. The first is [`LOST`].
+    threads: Vec<Threads>,
     states: HashMap<Threads, State>,
     found: Vec<(usize, usize)>,
-}
-
-/// Its size is no power of two, so the rows' entries for one byte do not compete for a cache set.
-struct Row {
-    next: [State; 256],
-    threads: Threads,
 }
 
 impl Sieve {
@@ -70,7 +65,8 @@ impl Sieve {
             cache: dfa.create_cache(),
             dfa,
             clears: 0,
-            table: Vec::new(),
+            steps: Steps::new(),
+            threads: vec![Threads::new()],
             states: HashMap::new(),
             found: Vec::new(),
         })))
@@ -97,7 +93,7 @@ impl Automaton {
         let mut state = self.start(text, 0)?;
         let mut length = 0;
         if text.len() >= LANES * SHORTEST_LANE {
-            length = text.len() / LANES;
+            length = text.len() / (LANES * STRIDE) * STRIDE;
             let mut starts = [state; LANES];
             for (lane, start) in starts.iter_mut().enumerate().skip(1) {
                 *start = self.start(text, lane * length)?;
@@ -112,7 +108,7 @@ impl Automaton {
         for at in LANES * length..text.len() {
             state = self.step(state, text, at)?;
         }
-        for thread in self.table[usize::from(state)].threads.clone() {
+        for thread in self.threads[usize::from(state)].clone() {
             self.finish(thread, text.len())?;
             self.check_table()?;
         }
@@ -126,12 +122,19 @@ impl Automaton {
         text: &[u8],
         length: usize,
     ) -> Option<[State; LANES]> {
-        let mut at = glide(&self.table, &mut states, text, 0..length);
-        while at < length {
-            for (lane, state) in states.iter_mut().enumerate() {
-                *state = self.step(*state, text, lane * length + at)?;
+        let parts = std::array::from_fn(|lane| text[lane * length..][..length].as_chunks().0);
+        for stride in 0..length / STRIDE {
+            let ends = glide(&self.steps, states, parts.map(|part| &part[stride]));
+            for lane in 0..LANES {
+                if ends[lane] != LOST {
+                    states[lane] = ends[lane];
+                    continue;
+                }
+                let start = lane * length + stride * STRIDE;
+                for at in start..start + STRIDE {
+                    states[lane] = self.step(states[lane], text, at)?;
+                }
             }
-            at = glide(&self.table, &mut states, text, at + 1..length);
         }
         Some(states)
     }
@@ -176,17 +179,17 @@ impl Automaton {
         self.state_of(Threads::new(), text[..at].last().copied())
     }
 
-    #[inline(always)]
+    #[inline]
     fn step(&mut self, state: State, text: &[u8], at: usize) -> Option<State> {
-        match self.table[usize::from(state)].next[usize::from(text[at])] {
-            NOT_IN_TABLE => self.learn_step(state, text[at], at),
+        match self.steps.next(state, text[at]) {
+            LOST => self.learn_step(state, text[at], at),
             next => Some(next),
         }
     }
 
     #[cold]
     fn learn_step(&mut self, state: State, byte: u8, at: usize) -> Option<State> {
-        let mut threads = self.table[usize::from(state)].threads.clone();
+        let mut threads = self.threads[usize::from(state)].clone();
         for thread in &mut threads {
             *thread = self.lazy_step(*thread, byte, at)?;
             self.check_table()?;
@@ -194,7 +197,7 @@ impl Automaton {
         let is_match = threads.iter().any(LazyStateID::is_match);
         let next = self.state_of(threads, Some(byte))?;
         if !is_match {
-            self.table[usize::from(state)].next[usize::from(byte)] = next;
+            self.steps.add(state, byte, next);
         }
         Some(next)
     }
@@ -218,11 +221,8 @@ impl Automaton {
         threads.sort_unstable();
         threads.dedup();
         let state = self.states.entry(threads).or_insert_with_key(|threads| {
-            self.table.push(Row {
-                next: [NOT_IN_TABLE; 256],
-                threads: threads.clone(),
-            });
-            (self.table.len() - 1) as State
+            self.threads.push(threads.clone());
+            (self.threads.len() - 1) as State
         });
         Some(*state)
     }
@@ -230,11 +230,12 @@ impl Automaton {
     /// `None` if the table is full, or the lazy automaton has dropped the states that it names.
     fn check_table(&self) -> Option<()> {
         let is_valid = self.cache.clear_count() == self.clears;
-        (is_valid && self.table.len() < NOT_IN_TABLE.into()).then_some(())
+        (is_valid && self.threads.len() < State::MAX.into()).then_some(())
     }
 
     fn clear_table(&mut self) {
-        self.table.clear();
+        self.steps = Steps::new();
+        self.threads.truncate(1);
         self.states.clear();
         self.clears = self.cache.clear_count();
     }
@@ -250,25 +251,19 @@ impl Automaton {
     }
 }
 
-/// Takes the lanes through the rest of their parts, for as long as every step is in the table. Gives where it stopped.
-#[inline(never)]
-fn glide(table: &[Row], states: &mut [State; LANES], text: &[u8], rest: Range<usize>) -> usize {
-    let parts: [&[u8]; LANES] = std::array::from_fn(|lane| &text[lane * rest.end..][..rest.end]);
-    let mut current = states.map(usize::from);
-    let mut at = rest.start;
-    'parts: while at < rest.end {
-        let mut next = [0; LANES];
-        for lane in 0..LANES {
-            next[lane] = table[current[lane]].next[usize::from(parts[lane][at])].into();
-            if next[lane] >= table.len() {
-                break 'parts;
-            }
+/// Takes each lane through its bytes by the table alone.
+#[inline]
+fn glide(
+    steps: &Steps,
+    mut states: [State; LANES],
+    bytes: [&[u8; STRIDE]; LANES],
+) -> [State; LANES] {
+    for at in 0..STRIDE {
+        for (state, own) in states.iter_mut().zip(bytes) {
+            *state = steps.next(*state, own[at]);
         }
-        current = next;
-        at += 1;
     }
-    *states = current.map(|state| state as State);
-    at
+    states
 }
 
 #[cfg(test)]
@@ -310,7 +305,7 @@ mod tests {
 
     #[test]
     fn no_match_is_lost_when_the_automaton_outgrows_its_memory() {
-        let patterns = ["a[ab]{9}c"];
+        let patterns = ["[ab]*a[ab]{9}c"];
         let roomy = Sieve::new(&patterns).unwrap();
         let cramped = Sieve::with_capacity(&patterns, 8 << 10).unwrap();
         let mut random = fastrand::Rng::with_seed(9);

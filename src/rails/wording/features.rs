@@ -77,7 +77,7 @@ pub fn clauses(text: &[u8], within: Range<usize>) -> impl Iterator<Item = Clause
     let mut at = within.start;
     std::iter::from_fn(move || {
         let mut start = at;
-        let mut features = Vec::new();
+        let mut features = Vec::with_capacity(2 * MOST_WORDS);
         let mut before = word(b"^");
         while at < within.end && features.len() < 2 * MOST_WORDS {
             let (token, length) = token(&text[at..within.end]);

@@ -27,8 +27,15 @@ const STEP: u32 = 150;
 pub static MODEL: LazyLock<Model> = LazyLock::new(|| Model::parse(include_str!("weights.tsv")));
 
 pub struct Model {
-    weights: HashMap<Feature, i32, BuildHasherDefault<Multiplied>>,
+    weights: HashMap<Feature, Weighted, BuildHasherDefault<Multiplied>>,
     sketch: Sketch,
+}
+
+#[derive(Clone, Copy)]
+struct Weighted {
+    /// The feature's place in the file, which is quicker to compare than its words.
+    number: u32,
+    weight: i32,
 }
 
 /// The table never changes, so no text can crowd it.
@@ -55,10 +62,14 @@ impl Model {
         for (words, weight) in file.lines().filter_map(|line| line.split_once('\t')) {
             let (first, second) = words.split_once(' ').unwrap_or((words, ""));
             let feature = [first, second].map(|word| features::word(word.as_bytes()));
-            weights.insert(feature, weight.parse().unwrap_or(0));
+            let weighted = Weighted {
+                number: weights.len() as u32,
+                weight: weight.parse().unwrap_or(0),
+            };
+            weights.insert(feature, weighted);
         }
         Self {
-            sketch: Sketch::new(weights.iter()),
+            sketch: Sketch::new(weights.iter().map(|(feature, it)| (feature, it.weight))),
             weights,
         }
     }
@@ -77,20 +88,25 @@ impl Model {
 
     fn read(&self, text: &[u8], within: Range<usize>, cues: &mut Vec<Cue>) {
         // The last few clauses, newest first: where each starts, and its features that have a weight.
-        let mut recent: Vec<(usize, Vec<(Feature, i32)>)> = Vec::new();
+        let mut recent: [(usize, Vec<Weighted>); MOST_CLAUSES] = Default::default();
         let mut counted = Vec::new();
-        for Clause { range, features } in features::clauses(text, within) {
-            let weighted = features
-                .iter()
-                .filter_map(|feature| Some((*feature, *self.weights.get(feature)?)));
-            recent.insert(0, (range.start, weighted.collect()));
-            recent.truncate(MOST_CLAUSES);
+        for (earlier, Clause { range, features }) in features::clauses(text, within).enumerate() {
+            recent.rotate_right(1);
+            let (start, weighted) = &mut recent[0];
+            *start = range.start;
+            weighted.clear();
+            weighted.reserve(features.len());
+            weighted.extend(
+                features
+                    .iter()
+                    .filter_map(|feature| self.weights.get(feature)),
+            );
             counted.clear();
             let mut score = 0;
-            for (start, weighted) in &recent {
-                for (feature, weight) in weighted {
-                    if !counted.contains(feature) {
-                        counted.push(*feature);
+            for (start, weighted) in recent.iter().take(earlier + 1) {
+                for Weighted { number, weight } in weighted {
+                    if !counted.contains(number) {
+                        counted.push(*number);
                         score += weight;
                     }
                 }

@@ -2,6 +2,7 @@
 //! worth scoring exactly. It knows only words, counts repeats, and lets features share a slot.
 
 use super::features::{Feature, NONE, STEM, Word};
+use crate::rails::blocks::{self, BLOCK};
 
 const SLOT_BITS: u32 = 16;
 /// Weights are stored in this unit, so that each fits a byte.
@@ -10,9 +11,21 @@ const UNIT: i32 = 2;
 const LEAK: i32 = 18;
 /// And this if more than one byte lies before it, as is usual in code and rare in prose.
 const GAP_LEAK: i32 = 40;
-const BLOCK: usize = 64;
+/// Blocks overlap, so that the stem of a word that starts in this part of one lies wholly in it.
+const STRIDE: usize = BLOCK - size_of::<Word>();
 /// Set in an ASCII letter, it makes it lower case. Digits and the apostrophe have it already.
 const LOWER_CASE: u64 = u64::from_le_bytes([0x20; 8]);
+
+/// By which of the bytes from a word's start are in words, the mask that keeps its stem.
+const STEM_MASKS: [u64; 1 << STEM] = {
+    let mut masks = [0; 1 << STEM];
+    let mut bits = 0;
+    while bits < masks.len() {
+        masks[bits] = !(u64::MAX << (8 * bits.trailing_ones()));
+        bits += 1;
+    }
+    masks
+};
 
 pub struct Sketch(Box<[i8; 1 << SLOT_BITS]>);
 
@@ -29,7 +42,7 @@ fn pair(first: u64, second: u64) -> u64 {
 }
 
 impl Sketch {
-    pub fn new<'a>(weights: impl Iterator<Item = (&'a Feature, &'a i32)>) -> Self {
+    pub fn new<'a>(weights: impl Iterator<Item = (&'a Feature, i32)>) -> Self {
         let mut slots = Box::new([0_i8; 1 << SLOT_BITS]);
         let hash = |word: &Word| mixed(u64::from_le_bytes(*word));
         for ([first, second], weight) in weights {
@@ -48,29 +61,31 @@ impl Sketch {
         let mut places = Vec::new();
         let mut score = 0;
         let mut before = 0;
+        // Whether the last two bytes before the block are in words.
         let mut last = 0;
-
-        let mut next = word_bits(text, 0);
-        for block in (0..text.len()).step_by(BLOCK) {
-            let bits = std::mem::replace(&mut next, word_bits(text, block + BLOCK));
-            let both = u128::from(next) << BLOCK | u128::from(bits);
-            let mut starts = bits & !(bits << 1 | last >> (BLOCK - 1));
-            let after_gaps = !(bits << 2 | last >> (BLOCK - 2));
-            last = bits;
+        for at in (0..text.len()).step_by(STRIDE) {
+            let block = blocks::block_at(text, at);
+            let bits = blocks::bits(&block, is_in_word);
+            let mut starts = bits & !(bits << 1 | last >> 1) & !(u64::MAX << STRIDE);
+            let after_gaps = !(bits << 2 | last);
+            last = bits >> (STRIDE - 2) & 0b11;
             while starts != 0 {
                 let offset = starts.trailing_zeros() as usize;
                 starts &= starts - 1;
-                let length = (!(both >> offset) as u64 | 1 << STEM).trailing_zeros();
-                let word = u64::from_le_bytes(padded(text, block + offset)) | LOWER_CASE;
-                let hash = mixed(word & !(u64::MAX << (8 * length)));
+                let bytes = block[offset..].first_chunk().unwrap_or(&NONE);
+                let stem = STEM_MASKS[(bits >> offset) as usize % STEM_MASKS.len()];
+                let hash = mixed((u64::from_le_bytes(*bytes) | LOWER_CASE) & stem);
                 let weight =
                     i32::from(self.0[slot(hash)]) + i32::from(self.0[slot(pair(before, hash))]);
                 before = hash;
                 let leak = LEAK + GAP_LEAK * (after_gaps >> offset & 1) as i32;
-                // The cap lets the score fall soon after a passage ends.
-                score = (score + UNIT * weight - leak).clamp(0, least);
-                if score == least {
-                    places.push(block + offset);
+                score += UNIT * weight - leak;
+                // As `max(0)`, which compiles to a branch that no processor can predict.
+                score &= !(score >> 31);
+                if score >= least {
+                    // The cap lets the score fall soon after a passage ends.
+                    score = least;
+                    places.push(at + offset);
                 }
             }
         }
@@ -78,26 +93,6 @@ impl Sketch {
     }
 }
 
-/// The bytes from `at`, with zeros past the end of the text.
-fn padded<const N: usize>(text: &[u8], at: usize) -> [u8; N] {
-    let rest = text.get(at..).unwrap_or_default();
-    rest.first_chunk().copied().unwrap_or_else(|| {
-        let mut last = [0; N];
-        last[..rest.len()].copy_from_slice(rest);
-        last
-    })
-}
-
-/// A bit for each byte of a block that is part of a word. It has no branch, so it compiles to vector instructions.
-fn word_bits(text: &[u8], at: usize) -> u64 {
-    /// Moves the low bit of each of eight bytes into the top byte.
-    const GATHER: u64 = 0x0102_0408_1020_4080;
-    let is_in_word = padded::<BLOCK>(text, at).map(|byte| {
-        let is_letter = (byte | 0x20).wrapping_sub(b'a') < 26;
-        u8::from(is_letter | (byte.wrapping_sub(b'0') < 10) | (byte == b'\'') | (byte == b'_'))
-    });
-    let eights = is_in_word.as_chunks().0.iter().rev();
-    eights.fold(0, |bits, eight| {
-        bits << 8 | u64::from_le_bytes(*eight).wrapping_mul(GATHER) >> 56
-    })
+fn is_in_word(byte: u8) -> bool {
+    blocks::is_alphanumeric(byte) | (byte == b'\'') | (byte == b'_')
 }
