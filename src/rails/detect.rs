@@ -113,11 +113,31 @@ impl Detector {
         self.scan_layer(text, 0)
     }
 
-    fn scan_layer(&self, text: &str, layer: usize) -> Vec<Hit<'_>> {
-        let mut hits = match &self.secrets {
+    /// As `scan`, for secrets alone. Spaced, turned and reversed text is not read.
+    pub fn secrets_in(&self, text: &str) -> Vec<Hit<'_>> {
+        self.secrets_in_layer(text, 0)
+    }
+
+    fn secrets_in_layer(&self, text: &str, layer: usize) -> Vec<Hit<'_>> {
+        let mut hits = self.plain_secrets(text);
+        if let Some(view) = next_layer(text, layer) {
+            hits.extend(in_source(
+                &view,
+                self.secrets_in_layer(&view.text, layer + 1),
+            ));
+        }
+        hits
+    }
+
+    fn plain_secrets(&self, text: &str) -> Vec<Hit<'_>> {
+        match &self.secrets {
             Some(secrets) => secrets.find(text),
             None => Vec::new(),
-        };
+        }
+    }
+
+    fn scan_layer(&self, text: &str, layer: usize) -> Vec<Hit<'_>> {
+        let mut hits = self.plain_secrets(text);
         for (pattern, decision, kind) in &self.patterns {
             let found = pattern.find_iter(text.as_bytes());
             hits.extend(found.filter(|found| !found.is_empty()).map(|found| Hit {
@@ -127,10 +147,7 @@ impl Detector {
             }));
         }
         self.scan_phrases(text, layer, &mut hits);
-        if layer < LAYERS - 1
-            && let Some(view) =
-                disguise::plain_characters(text).or_else(|| disguise::decoded_runs(text))
-        {
+        if let Some(view) = next_layer(text, layer) {
             hits.extend(self.scan_view(&view, layer + 1));
         }
         hits
@@ -234,16 +251,25 @@ impl Detector {
     }
 
     fn scan_view(&self, view: &View, layer: usize) -> Vec<Hit<'_>> {
-        let hits = self
-            .scan_layer(&view.text, layer)
-            .into_iter()
-            .filter(|hit| !hit.range.is_empty());
-        hits.map(|hit| Hit {
-            range: view.source_of(hit.range),
-            ..hit
-        })
-        .collect()
+        in_source(view, self.scan_layer(&view.text, layer))
     }
+}
+
+/// The text with one more disguise undone.
+fn next_layer(text: &str, layer: usize) -> Option<View> {
+    if layer >= LAYERS - 1 {
+        return None;
+    }
+    disguise::plain_characters(text).or_else(|| disguise::decoded_runs(text))
+}
+
+/// Hits in a view, moved to their places in its source.
+fn in_source<'a>(view: &View, mut hits: Vec<Hit<'a>>) -> Vec<Hit<'a>> {
+    hits.retain(|hit| !hit.range.is_empty());
+    for hit in &mut hits {
+        hit.range = view.source_of(hit.range.clone());
+    }
+    hits
 }
 
 /// The strictest decision among hits that leave no doubt, and of equal ones the first.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::detect::{Detector, Kind};
+use super::detect::{Detector, Hit, Kind};
 use super::rules::Rules;
 use super::secrets::Secrets;
 use super::settings;
@@ -50,7 +50,14 @@ impl InputRail {
 
     /// In order. The same text always gives the same findings.
     pub fn check(&self, text: &str, source: Source) -> Vec<Finding> {
-        let mut hits = self.0.scan(text);
+        Self::findings(text, source, self.0.scan(text))
+    }
+
+    fn secrets_in(&self, text: &str) -> Vec<Finding> {
+        Self::findings(text, Source::Untrusted, self.0.secrets_in(text))
+    }
+
+    fn findings(text: &str, source: Source, mut hits: Vec<Hit>) -> Vec<Finding> {
         hits.sort_by_key(|hit| hit.range.start);
         let mut findings: Vec<Finding> = Vec::new();
         for hit in hits {
@@ -85,15 +92,12 @@ impl InputRail {
 
     /// The text without the secrets that are known by their value or shape.
     pub fn without_secrets(&self, text: &str) -> String {
-        let mut findings = self.check(text, Source::Definition);
-        findings.retain(|finding| finding.effect == Effect::Redact);
-        withhold(text, &findings)
+        withhold(text, &self.secrets_in(text))
     }
 
     /// The text as it may be logged: also without what its own words call a password or a token.
     pub fn for_the_log(&self, text: &str) -> String {
-        let mut findings = self.check(text, Source::Definition);
-        findings.retain(|finding| finding.effect == Effect::Redact);
+        let findings = self.secrets_in(text);
         let mut secrets: Vec<_> = findings.into_iter().map(|finding| finding.range).collect();
         secrets.extend(settings::secrets_in_command(text));
         secrets.sort_by_key(|range| range.start);

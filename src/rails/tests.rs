@@ -100,6 +100,18 @@ fn disguises_are_undone() {
 }
 
 #[test]
+fn a_disguised_secret_is_found_wherever_it_lies_in_a_block() {
+    let escaped = HELD.replace('k', "%6b");
+    for disguised in [BASE64_STANDARD.encode(HELD), escaped] {
+        for indent in 0..2 * blocks::BLOCK {
+            let margin = " ".repeat(indent);
+            let logged = INPUT.for_the_log(&format!("{margin}{disguised}"));
+            assert_eq!(logged, format!("{margin}[redacted]"));
+        }
+    }
+}
+
+#[test]
 fn only_a_held_secret_is_taken_from_the_operator_s_words() {
     let token = format!("Use ghp_{} for the fixture.", "a1B2".repeat(9));
     for words in [
