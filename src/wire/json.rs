@@ -97,6 +97,27 @@ fn string_length(rest: &[u8]) -> usize {
         .map_or(rest.len(), |quote| quote + 1)
 }
 
+/// The inside of a valid string, if it has only the common escapes. This copies it once, where serde takes several times.
+fn without_short_escapes(inner: &str) -> Option<String> {
+    let mut text = String::with_capacity(inner.len());
+    let mut done = 0;
+    for at in memchr::memchr_iter(b'\\', inner.as_bytes()) {
+        if at < done {
+            continue;
+        }
+        text += &inner[done..at];
+        text.push(match inner.as_bytes()[at + 1] {
+            b'n' => '\n',
+            b'r' => '\r',
+            b't' => '\t',
+            same @ (b'"' | b'\\' | b'/') => same.into(),
+            _ => return None,
+        });
+        done = at + 2;
+    }
+    Some(text + &inner[done..])
+}
+
 impl<'a> Node<'a> {
     pub fn range(self) -> Range<usize> {
         let span = &self.document.values[self.index];
@@ -125,6 +146,9 @@ impl<'a> Node<'a> {
         let inner = self.raw().strip_prefix('"')?.strip_suffix('"')?;
         if !inner.contains('\\') {
             return Some(inner.into());
+        }
+        if let Some(text) = without_short_escapes(inner) {
+            return Some(text.into());
         }
         serde_json::Deserializer::from_str(self.raw())
             .deserialize_bytes(LossyText)
@@ -229,7 +253,9 @@ mod tests {
     fn random_value(random: &mut fastrand::Rng, depth: u32) -> Value {
         let text = |random: &mut fastrand::Rng| -> String {
             (0..random.usize(..6))
-                .map(|_| ['"', '\\', 'a', '\n', 'é', '}', ',', '😀'][random.usize(..8)])
+                .map(|_| {
+                    ['"', '\\', 'n', '\n', '\t', '\x01', 'é', '}', ',', '😀'][random.usize(..10)]
+                })
                 .collect()
         };
         match random.u8(..if depth == 0 { 3 } else { 5 }) {
