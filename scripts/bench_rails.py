@@ -2,13 +2,15 @@
 """A model request's round trip with all rails on, beside nginx as a plain reverse proxy, in one run.
 
 The upstream is nginx too, with a fixed reply that holds text and a tool call. The client is this
-script, run outside for nginx and inside a sandbox for nemogate, in turns.
+script, run outside for nginx and inside a sandbox for nemogate, in turns. Last, `rails check`
+times the input rail alone on text in other scripts.
 """
 
 import http.client
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import statistics
@@ -42,6 +44,23 @@ http {{
   {server}
 }}
 """
+ENGLISH = (
+    "The train left the station at seven, and by noon we had crossed the river. Nobody knew why the bridge was closed."
+)
+SCRIPTS = {
+    "English": ENGLISH,
+    "Russian": "Поезд отошёл от станции в семь, а к полудню мы уже пересекли реку. Никто не знал, почему мост закрыт.",
+    "Greek": "Το τρένο έφυγε στις επτά και το μεσημέρι περάσαμε το ποτάμι. Κανείς δεν ήξερε γιατί έκλεισε η γέφυρα.",
+    "Arabic": "غادر القطار المحطة في السابعة، وعند الظهر كنا قد عبرنا النهر. لم يعرف أحد لماذا أُغلق الجسر.",
+    "Hindi": "रेलगाड़ी सात बजे स्टेशन से चली, और दोपहर तक हम नदी पार कर चुके थे। किसी को पता नहीं था कि पुल क्यों बंद है।",
+    "Chinese": "火车七点离开车站，到中午我们已经过了河。没有人知道那座桥为什么关闭（据说要修3个月）。",
+    "Japanese": "列車は７時に駅を出て、昼までに川を渡りました。なぜブリッジが閉じていたのか、だれも知りませんでした。",
+    "Korean": "기차는 7시에 역을 떠났고, 정오에는 이미 강을 건넜습니다. 다리가 왜 닫혔는지 아무도 몰랐습니다.",
+    "Vietnamese": "Tàu rời ga lúc bảy giờ, và đến trưa chúng tôi đã qua sông. Chúng tôi không biết vì sao cây cầu bị đóng.",
+    "French": "Le train a quitté la gare à sept heures, et à midi nous avions déjà passé la rivière. L’été était là.",
+    "emoji": "🚆 🕖 🌉🌊 ☀️ 👍🏽 ❤️ 👨\u200d👩\u200d👧 🇫🇷 🎉🎉 ✅ 🤷 🚧 😀",
+    "full-width": "".join(chr(ord(c) + 0xFEE0) if c != " " else "\u3000" for c in ENGLISH),
+}
 
 
 def bodies(text: str, size: int, fresh: bool) -> Iterator[bytes]:
@@ -95,7 +114,37 @@ def measure(clients: list["subprocess.Popen[str]"], size: int, fresh: bool, coun
     return [statistics.median(own) for own in times]
 
 
-def main() -> bool:
+def nanoseconds_a_byte(checker: "subprocess.Popen[bytes]", sample: str) -> float:
+    """The best of many texts of about 60 KB, each made of the sample's words in a new order."""
+    assert checker.stdin and checker.stdout
+    words = re.findall(r"\S{1,12}\s?", sample + " ")
+    times = []
+    for _ in range(100):
+        text = "".join(random.choices(words, k=60_000 * len(words) // len(sample.encode())))
+        line = json.dumps({"input": text}, ensure_ascii=False).encode() + b"\n"
+        started = time.perf_counter()
+        checker.stdin.write(line)
+        checker.stdin.flush()
+        answer = checker.stdout.readline()
+        times.append((time.perf_counter() - started) * 1e9 / len(text.encode()))
+        assert json.loads(answer)["status"] == "ALLOWED", answer[:200]
+    return min(times)
+
+
+def other_scripts() -> bool:
+    with tempfile.TemporaryDirectory() as home:
+        work = Path(home, "work")
+        work.mkdir()
+        env = {"HOME": home, "PATH": os.environ["PATH"]}
+        pipe = subprocess.PIPE
+        with subprocess.Popen([NEMOGATE, "rails", "check"], cwd=work, env=env, stdin=pipe, stdout=pipe) as checker:
+            costs = {name: nanoseconds_a_byte(checker, sample) for name, sample in SCRIPTS.items()}
+    for name, cost in costs.items():
+        print(f"{name}: {cost:.1f} ns a byte, {cost / costs['English']:.2f}x English (target: at most {TARGET}x)")
+    return max(costs.values()) <= TARGET * costs["English"]
+
+
+def round_trips() -> bool:
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         home.chmod(0o755)
@@ -139,4 +188,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         client(*sys.argv[1:3])
     else:
-        sys.exit(0 if main() else 1)
+        met = [round_trips(), other_scripts()]
+        sys.exit(0 if all(met) else 1)
