@@ -12,6 +12,7 @@ pub mod gate;
 pub mod gateway;
 pub mod git;
 pub mod lab;
+pub mod machine;
 pub mod parallel;
 pub mod plan;
 pub mod policy;

@@ -8,7 +8,7 @@ use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::endpoint::LARGEST_MESSAGE;
+use crate::gateway::actions::{self, LARGEST_MESSAGE};
 use crate::gateway::reply::{read_whole, whole};
 use crate::plan::OWN_FOLDER;
 
@@ -47,9 +47,9 @@ pub async fn send(call: &impl Serialize) -> Result<Reply> {
         "the call is larger than the limit of 1 MiB"
     );
     let request = Request::post("/")
-        .header(HOST, super::HOST)
+        .header(HOST, actions::HOST)
         .body(whole(body))?;
-    let stream = tokio::net::TcpStream::connect((super::HOST, 80))
+    let stream = tokio::net::TcpStream::connect((actions::HOST, 80))
         .await
         .context("cannot reach nemogate")?;
     let (mut sender, connection) =

@@ -1,71 +1,20 @@
-//! The agent's endpoint: one bounded JSON message in, and one out.
+//! The answers to the messages that an agent sends to the endpoint.
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use hyper::body::Body as _;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::{Request, Response, StatusCode};
+use anyhow::Result;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 
 use super::receipt::{self, Outcome, Receipt};
-use super::{Call, Desk, HOST};
+use super::{Call, Desk};
 use crate::audit::Key;
-use crate::gate::Policy;
 use crate::gate::queue::new_id;
-use crate::gateway::reply::{read_whole, whole};
-use crate::gateway::{Body, BoxFuture, Gateway, Handler, Origin};
 use crate::policy::Decision;
 use crate::policy::actions::{self, Action, Params};
-use crate::policy::host::{Host, Target};
-
-/// Room for the largest receipt, quoted.
-pub(super) const LARGEST_MESSAGE: usize = 1 << 20;
-const SMALL_MESSAGE: u64 = 16 << 10;
-/// Without it, each of thousands of connections could keep a large message in memory.
-static ROOM_FOR_LARGE: Semaphore = Semaphore::const_new(16);
-
-impl Handler for Desk {
-    fn serves(&self, _: &Policy, target: &Target) -> bool {
-        matches!(&target.host, Host::Name(name) if name == HOST)
-    }
-
-    fn handle(
-        self: Arc<Self>,
-        _: Arc<Gateway>,
-        _: Origin,
-        request: Request<Body>,
-    ) -> BoxFuture<Response<Body>> {
-        Box::pin(async move {
-            let (status, answer) = match self.hear(request.into_body()).await {
-                Ok(answer) => (StatusCode::OK, answer),
-                Err(error) => (
-                    StatusCode::BAD_REQUEST,
-                    json!({ "error": format!("{error:#}") }).to_string(),
-                ),
-            };
-            let mut response = Response::new(whole(answer));
-            *response.status_mut() = status;
-            response
-                .headers_mut()
-                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            response
-        })
-    }
-}
 
 impl Desk {
-    async fn hear(self: &Arc<Self>, mut body: Body) -> Result<String> {
-        let is_large = body
-            .size_hint()
-            .upper()
-            .is_none_or(|size| size > SMALL_MESSAGE);
-        let room = is_large.then(|| ROOM_FOR_LARGE.try_acquire()).transpose();
-        let _room = room
-            .ok()
-            .context("too many large messages are in flight; try again")?;
-        let call = match serde_json::from_slice(&read_whole(&mut body, LARGEST_MESSAGE).await?) {
+    pub async fn hear(self: &Arc<Self>, message: &[u8]) -> Result<String> {
+        let call = match serde_json::from_slice(message) {
             Ok(call) => call,
             Err(error) => return self.refuse_malformed(error).await,
         };

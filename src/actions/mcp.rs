@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::client;
-use super::endpoint::LARGEST_MESSAGE;
+use crate::gateway::actions::LARGEST_MESSAGE;
 
 /// The revision that opens with `server/discover`, and those that open with `initialize`, newest first.
 const STATELESS: &str = "2026-07-28";

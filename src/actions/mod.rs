@@ -31,9 +31,6 @@ use crate::text;
 pub use keys::check_keys;
 use proposal::Proposal;
 
-/// The name under which the gateway serves the endpoint, to this sandbox alone.
-const HOST: &str = "actions.nemogate.internal";
-
 /// Everything that an agent can ask. Nothing here approves, and nothing changes policy.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "call", rename_all = "snake_case", deny_unknown_fields)]

@@ -5,6 +5,7 @@
 //! comes with a descriptor that no field claims is an error, after which the channel is of no use.
 
 mod descriptor;
+pub mod link;
 
 use std::io::IoSlice;
 use std::marker::PhantomData;

@@ -85,6 +85,8 @@ enum Command {
     Agent(agent::Agent),
     #[command(name = crate::actions::runner::VERB, hide = true)]
     ActionSandbox,
+    #[command(name = crate::gateway::process::VERB, hide = true)]
+    Gateway,
     #[command(name = crate::upkeep::VERB, hide = true)]
     PruneState { root: std::path::PathBuf },
     /// Show or verify a run's record of decisions
@@ -187,6 +189,7 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         // One has no state folder, and the other works for a run that is alive.
         Command::Agent(agent) => return agent.run(),
         Command::ActionSandbox => return crate::supervisor::actions::supervise_one(),
+        Command::Gateway => return crate::gateway::process::main().map(|()| 0),
         Command::PruneState { root } => {
             let state = State {
                 root,
@@ -233,6 +236,7 @@ fn dispatch(command: Command, prepared: Option<Prepared>) -> Result<u8> {
         Command::Receipt(receipt) => receipt.run(&state),
         Command::Agent(_)
         | Command::ActionSandbox
+        | Command::Gateway
         | Command::PruneState { .. }
         | Command::Run(_)
         | Command::Apply(_) => {

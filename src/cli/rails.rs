@@ -1,6 +1,7 @@
 //! `nemogate rails check`: the rails for another harness, as JSON Lines.
 
 use std::io::{BufRead, Read, Write};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
@@ -8,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::options::{Options, asking_for_trust};
-use crate::gate::LivePolicy;
+use crate::gate::{LivePolicy, Policy};
 use crate::gateway::inference::guards::{Client, Guards, Unanswered};
-use crate::gateway::inference::{Compiled, Sandbox};
-use crate::gateway::secret;
+use crate::gateway::inference::{Compiled, Material, Sandbox};
+use crate::gateway::secret::Secrets;
 use crate::gateway::upstream::Upstream;
+use crate::machine::{Direct, credentials};
 use crate::policy::rails::Rail;
 use crate::policy::{Decision, Verdict};
 use crate::rails::{Effect, Finding, Recent, withhold};
@@ -38,24 +40,23 @@ impl Rails {
         let held = plan
             .policy
             .credentials()
-            .filter_map(|held| secret::stored(held).ok());
-        let rails = Compiled::new(
-            &blueprint,
-            &plan,
-            &plan.policy,
-            held.map(|secret| secret.value).collect(),
-        )?;
+            .filter_map(|held| credentials::stored(held).ok());
+        let material = Material::read(&blueprint, &plan);
+        let rails = Compiled::new(material, &plan.policy, held.collect())?;
+        let policy = LivePolicy::from(Policy::new(plan.policy.clone())?);
+        let machine = Arc::new(Direct::new(policy.clone()));
         let checker = Checker {
             rails,
             sandbox: Sandbox {
-                plan: &plan,
+                files: &plan,
+                home: plan.home_inside(),
                 policy: &plan.policy,
                 folder: &plan.command.cwd,
             },
             guards: Guards::default(),
             client: Client {
-                upstream: Upstream::new(LivePolicy::new(plan.policy.clone())?).into(),
-                secrets: Default::default(),
+                upstream: Upstream::new(policy, machine.clone()).into(),
+                secrets: Secrets::new(machine).into(),
             },
             runtime: tokio::runtime::Builder::new_current_thread()
                 .enable_all()

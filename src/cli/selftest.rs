@@ -99,6 +99,8 @@ pub struct Probe {
     bystander: i32,
     #[arg(long)]
     alone: Option<String>,
+    #[arg(long)]
+    as_gateway: bool,
 }
 
 impl Probe {
@@ -111,6 +113,7 @@ impl Probe {
             self.scene,
             self.bystander,
             self.alone.as_deref(),
+            self.as_gateway,
         )?)
     }
 }

@@ -45,6 +45,10 @@ impl Event {
             "decision" => (field("decision"), field("subject")),
             APPROVAL if field("state") == "asked" => ("ask".into(), field("subject")),
             "taint" => ("taint".into(), "the run is now tainted".into()),
+            "gateway_failed" => (
+                "deny".into(),
+                "every open connection: the gateway failed".into(),
+            ),
             "policy" => ("policy".into(), field("change")),
             _ => return None,
         };

@@ -16,8 +16,9 @@ use serde_json::{Map, Value, json};
 
 use super::{Panel, panels};
 use crate::digest::Digest;
+use crate::gateway::Body;
 use crate::gateway::reply::{read_whole, whole};
-use crate::gateway::{Body, reserved};
+use crate::machine::reserved;
 use crate::state::{State, files};
 use crate::supervisor::recovery;
 use crate::sync::lock;

@@ -44,9 +44,15 @@ impl Policy {
 #[derive(Clone)]
 pub struct LivePolicy(Arc<Mutex<Arc<Policy>>>);
 
+impl From<Policy> for LivePolicy {
+    fn from(policy: Policy) -> Self {
+        Self(Arc::new(Arc::new(policy).into()))
+    }
+}
+
 impl LivePolicy {
-    pub fn new(profile: Profile) -> Result<Self> {
-        Ok(Self(Arc::new(Arc::new(Policy::new(profile)?).into())))
+    pub fn set(&self, policy: Policy) {
+        *lock(&self.0) = Arc::new(policy);
     }
 
     pub fn get(&self) -> Arc<Policy> {
@@ -123,7 +129,7 @@ impl Gate {
     pub fn new(log: Arc<Log>, profile: Profile, taint: Taint, queue: Queue) -> Result<Self> {
         let gate = Self {
             log,
-            live_policy: LivePolicy::new(profile)?,
+            live_policy: Policy::new(profile)?.into(),
             taint,
             tally: Mutex::default(),
             queue,
@@ -141,13 +147,12 @@ impl Gate {
     }
 
     /// Puts a policy in force, once the change is on record.
-    pub fn set_policy(&self, profile: Profile, change: &str) -> Result<()> {
-        let policy = Policy::new(profile)?;
+    pub fn set_policy(&self, policy: Policy, change: &str) -> Result<()> {
         self.log.append(
             "policy",
             &json!({ "change": change, "digest": policy.digest }),
         )?;
-        *lock(&self.live_policy.0) = Arc::new(policy);
+        self.live_policy.set(policy);
         self.queue.reconsider(&self.policy());
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The run's certificate authority. Its key exists only in this process's memory.
+//! The run's certificate authority. Its key exists only in the memory of the supervisor and the gateway.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose, SanType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
@@ -19,24 +19,43 @@ use crate::sync::lock;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const REMEMBERED_HOSTS: usize = 256;
 
-pub struct Authority {
-    issuer: CertifiedIssuer<'static, KeyPair>,
-    servers: Mutex<HashMap<Host, Arc<ServerConfig>>>,
-}
+/// The supervisor makes it, for the sandbox to trust and for each gateway to sign with.
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
     pub fn new() -> Result<Self> {
-        let mut params = params("nemogate run CA")?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self {
-            issuer: CertifiedIssuer::self_signed(params, new_key()?)?,
-            servers: Mutex::default(),
-        })
+        let issuer = CertifiedIssuer::self_signed(authority_params()?, new_key()?)?;
+        Ok(Self(issuer))
     }
 
     pub fn pem(&self) -> String {
-        self.issuer.pem()
+        self.0.pem()
+    }
+
+    pub fn key_pem(&self) -> String {
+        self.0.key().serialize_pem()
+    }
+}
+
+fn authority_params() -> Result<CertificateParams> {
+    let mut params = params("nemogate run CA")?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
+}
+
+/// Issues the certificates of inspected hosts.
+pub struct Certifier {
+    issuer: Issuer<'static, KeyPair>,
+    servers: Mutex<HashMap<Host, Arc<ServerConfig>>>,
+}
+
+impl Certifier {
+    pub fn new(key_pem: &str) -> Result<Self> {
+        Ok(Self {
+            issuer: Issuer::new(authority_params()?, KeyPair::from_pem(key_pem)?),
+            servers: Mutex::default(),
+        })
     }
 
     /// What it takes to answer as `host`.

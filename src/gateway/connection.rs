@@ -36,7 +36,7 @@ impl Gateway {
             );
             tokio::spawn(async move {
                 gateway
-                    .gate
+                    .supervisor
                     .decide(&about_connection(&target), denial)
                     .await
             });
@@ -61,7 +61,7 @@ impl Gateway {
         };
         let has_rule = || {
             !self
-                .gate
+                .supervisor
                 .policy()
                 .profile
                 .network
@@ -98,7 +98,7 @@ impl Gateway {
 
     /// Gives no tunnel if the connection is one whose requests are judged one by one.
     async fn open_tunnel(&self, connection: &Connection) -> Result<Option<TcpStream>, Refusal> {
-        let (policy, target) = (self.gate.policy(), &connection.target);
+        let (policy, target) = (self.supervisor.policy(), &connection.target);
         let access = policy.profile.network.access(target);
         let proposed = access.connection();
         let destination = Destination::allowed_by(
@@ -140,7 +140,7 @@ impl Gateway {
         if access.is_trusted() {
             return Ok(());
         }
-        let raised = self.gate.raise_taint(|| {
+        let raised = self.supervisor.raise_taint(|| {
             let flag = target.trust_flag();
             format!("it received data from {target}, which is not trusted; {flag} trusts it")
         });
@@ -154,7 +154,11 @@ impl Gateway {
 
     /// Asks the gate, and turns a denial into what the client is told.
     pub async fn permit(&self, question: &Question, proposed: Decision) -> Result<(), Refusal> {
-        let decision = self.gate.decide(question, proposed).await;
+        let decision = self.supervisor.decide(question, proposed).await;
+        self.obey(question, decision)
+    }
+
+    pub fn obey(&self, question: &Question, decision: Decision) -> Result<(), Refusal> {
         if decision.is_allowed() {
             Ok(())
         } else {
@@ -163,11 +167,11 @@ impl Gateway {
     }
 
     pub async fn refuse(&self, question: &Question, denial: Decision) -> Refusal {
-        self.refusal(question, &self.gate.decide(question, denial).await)
+        self.refusal(question, &self.supervisor.decide(question, denial).await)
     }
 
     fn refusal(&self, question: &Question, denial: &Decision) -> Refusal {
-        Refusal::denied(&question.subject, denial, &self.gate.log().run().name)
+        Refusal::denied(&question.subject, denial, &self.supervisor.sandbox)
     }
 
     /// What the client is told when the upstream could not, or must not, be reached.

@@ -9,6 +9,7 @@ use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use tokio::net::UdpSocket;
 
 use super::Gateway;
+use super::protocol::Errand;
 use crate::gate::{LOOKUP_RULE, Layer, Question};
 use crate::policy::host::{Host, Target};
 use crate::policy::network::WEB_PORTS;
@@ -86,7 +87,7 @@ fn host_in(query: &Query) -> Option<Host> {
 
 impl Gateway {
     async fn look_up(self: &Arc<Self>, host: Host) -> Ipv4Addr {
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         let network = &policy.profile.network;
         let targets = WEB_PORTS.map(|port| Target {
             host: host.clone(),
@@ -117,7 +118,7 @@ impl Gateway {
                         reason,
                         ..proposed
                     };
-                    self.gate
+                    self.supervisor
                         .decide(
                             &Question {
                                 host: Some(host.clone()),
@@ -127,6 +128,11 @@ impl Gateway {
                         )
                         .await;
                 }
+                // The supervisor keeps the same table, for the next gateway if this one fails.
+                let _ = self.supervisor.tell(&Errand::Named {
+                    host: host.clone(),
+                    is_allowed: !denied,
+                });
                 lock(&self.names).add(host.clone(), !denied)
             }
         };

@@ -96,7 +96,7 @@ impl Gateway {
         body: &mut Body,
         question: &Question,
     ) -> Result<Cleared, Refusal> {
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         let access = policy.profile.network.access(&origin.target);
         let destination = Destination::allowed_by(&access, origin.clone());
         let (mut proposed, rule) = self.judge(&access, &destination, &line, head);
@@ -110,7 +110,7 @@ impl Gateway {
                         .err()
                         .unwrap_or(proposed);
                     // The body can take its time, and the policy that asked may be gone.
-                    if self.gate.policy().digest != policy.digest {
+                    if self.supervisor.policy().digest != policy.digest {
                         proposed = Decision::deny(
                             "network.reload",
                             "the policy changed meanwhile; send it again",
@@ -198,7 +198,7 @@ impl Gateway {
             );
         }
         (
-            rule.decide(line, line.writes && self.gate.taint().is_some()),
+            rule.decide(line, line.writes && self.supervisor.is_tainted()),
             Some(rule),
         )
     }
@@ -221,7 +221,7 @@ impl Gateway {
         };
         let failed = |error| Refusal::failed(&question.subject, &error);
         if let Some((push, secret)) = push.zip(secret.clone())
-            && self.gate.taint().is_none()
+            && !self.supervisor.is_tainted()
         {
             let cleaned = self
                 .secrets
@@ -259,7 +259,7 @@ impl Gateway {
         connection: &Connection,
         question: &Question,
     ) -> Result<(), Refusal> {
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         let target = &connection.target;
         match self.taint_from(&policy.profile.network.access(target), target) {
             Ok(()) => Ok(()),

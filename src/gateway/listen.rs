@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ipnet::IpNet;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
 use super::Gateway;
+use super::protocol::Errand;
 use crate::policy::host::Host;
 use crate::policy::network::{Network, Unlisted};
 use crate::sandbox::network::GATEWAY_RANGE;
@@ -26,7 +26,6 @@ const MOST_LISTENERS: usize = 1024;
 #[derive(Default)]
 pub struct Listeners {
     tasks: Mutex<HashMap<SocketAddr, JoinHandle<()>>>,
-    routed: Mutex<Vec<IpNet>>,
 }
 
 fn every_address(like: SocketAddr) -> SocketAddr {
@@ -45,7 +44,6 @@ pub(super) fn accept_all(
 ) -> Result<JoinHandle<()>> {
     listener.set_nonblocking(true)?;
     nix::sys::socket::setsockopt(&listener, nix::sys::socket::sockopt::TcpNoDelay, &true)?;
-    nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
     let listener = TcpListener::from_std(listener)?;
     Ok(tokio::spawn(async move {
         loop {
@@ -85,7 +83,7 @@ impl Gateway {
         for (_, task) in narrower {
             stop(task).await;
         }
-        self.adopt_listener(self.inside.listen(address)?)
+        self.adopt_listener(self.supervisor.listen_inside(address)?)
     }
 
     /// Listens where rules name addresses, and for the names that programs have already looked up.
@@ -95,9 +93,12 @@ impl Gateway {
                 continue;
             };
             let context = || format!("cannot open the way to {} inside the sandbox", rule.host);
-            if !range.addr().is_loopback() && !lock(&self.listeners.routed).contains(&range) {
-                self.inside.route(range).with_context(context)?;
-                lock(&self.listeners.routed).push(range);
+            if !range.addr().is_loopback() {
+                let route = Errand::Route {
+                    address: range.network(),
+                    prefix: range.prefix_len(),
+                };
+                self.supervisor.tell(&route).with_context(context)?;
             }
             for port in rule.ports() {
                 let first = SocketAddr::new(range.addr(), port);
@@ -165,9 +166,5 @@ impl Gateway {
                 .and_then(|oldest| tasks.remove(&oldest))
                 .inspect(JoinHandle::abort);
         }
-    }
-
-    pub fn listens_at(&self, address: &SocketAddr) -> bool {
-        lock(&self.listeners.tasks).contains_key(address)
     }
 }

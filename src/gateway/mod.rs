@@ -1,6 +1,8 @@
 //! The only way out of a sandbox's network namespace. A program resolves a name to a made-up
 //! address and connects to it; the gateway accepts, asks the gate, and dials. See `docs/network.md`.
+//! It runs in a confined process of its own (`process.rs`), and `protocol.rs` has all that it can ask for.
 
+pub mod actions;
 mod authority;
 mod connection;
 mod dns;
@@ -12,15 +14,17 @@ mod listen;
 mod names;
 mod open;
 mod preview;
+pub mod process;
+pub mod protocol;
 mod publish;
 mod push;
 mod relay;
 pub mod reply;
-pub mod reserved;
 pub mod scrub;
 pub mod secret;
 mod serve;
 mod sniff;
+mod supervisor;
 mod tunnel;
 pub mod upstream;
 
@@ -33,10 +37,13 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::{Request, Response};
 
-use crate::gate::{Gate, Layer, Policy, Question};
+use crate::gate::{Layer, Policy, Question};
 use crate::policy::host::Target;
-use crate::sandbox::network::{FirstSockets, Network};
+use crate::sandbox::network::FirstSockets;
 pub use authority::Authority;
+use authority::Certifier;
+pub use names::Names;
+use supervisor::Supervisor;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -78,7 +85,7 @@ impl std::fmt::Display for Origin {
     }
 }
 
-/// Answers for a host inside the parent, over plain HTTP and TLS, ahead of `[network]` rules.
+/// Answers for a host inside the gateway, over plain HTTP and TLS, ahead of `[network]` rules.
 pub trait Handler: Send + Sync {
     /// Asked for each lookup, connection and request, so the answer may change with the policy.
     fn serves(&self, policy: &Policy, target: &Target) -> bool;
@@ -94,65 +101,61 @@ pub trait Handler: Send + Sync {
 }
 
 pub struct Gateway {
-    pub gate: Arc<Gate>,
-    pub upstream: Arc<upstream::Upstream>,
-    pub secrets: Arc<secret::Secrets>,
+    supervisor: Arc<Supervisor>,
+    upstream: Arc<upstream::Upstream>,
+    secrets: Arc<secret::Secrets>,
     handlers: Vec<Arc<dyn Handler>>,
-    authority: Authority,
-    inside: Network,
-    names: Mutex<names::Names>,
+    certifier: Certifier,
+    names: Mutex<Names>,
     listeners: listen::Listeners,
     published: publish::Published,
     open: open::OpenConnections,
 }
 
 impl Gateway {
-    /// Starts to serve, on the current runtime, the sockets that a sandbox is launched with.
-    pub fn start(
-        gate: Arc<Gate>,
-        authority: Authority,
+    fn new(
+        supervisor: Arc<Supervisor>,
+        certifier: Certifier,
         handlers: Vec<Arc<dyn Handler>>,
-        inside: Network,
-        FirstSockets { dns, http, https }: FirstSockets,
-    ) -> Result<Arc<Self>> {
-        let gateway = Arc::new(Self {
-            upstream: upstream::Upstream::new(gate.live_policy.clone()).into(),
-            gate,
-            secrets: Default::default(),
+        names: Names,
+        most_descriptors: u64,
+    ) -> Arc<Self> {
+        let policy = supervisor.live_policy.clone();
+        Arc::new(Self {
+            upstream: upstream::Upstream::new(policy, supervisor.clone()).into(),
+            secrets: secret::Secrets::new(supervisor.clone()).into(),
+            supervisor,
             handlers,
-            authority,
-            inside,
-            names: Default::default(),
+            certifier,
+            names: names.into(),
             listeners: Default::default(),
             published: Default::default(),
-            open: open::OpenConnections::new()?,
-        });
-        [http, https]
-            .into_iter()
-            .try_for_each(|listener| gateway.adopt_listener(listener))?;
-        tokio::spawn(dns::serve(
-            gateway.clone(),
-            tokio::net::UdpSocket::from_std(dns)?,
-        ));
-        Ok(gateway)
+            open: open::OpenConnections::new(most_descriptors),
+        })
+    }
+
+    /// Starts to serve, on the current runtime, the sockets that a sandbox is launched with.
+    fn start(self: &Arc<Self>, FirstSockets { dns, http, https }: FirstSockets) -> Result<()> {
+        self.adopt_listener(http)?;
+        self.adopt_listener(https)?;
+        let dns = tokio::net::UdpSocket::from_std(dns)?;
+        tokio::spawn(dns::serve(self.clone(), dns));
+        Ok(())
     }
 
     /// Opens the ports that a policy needs. This allows nothing, so it comes before the policy is
     /// in force, when a port that is taken can still stop it.
-    pub async fn prepare(
-        self: &Arc<Self>,
-        network: &crate::policy::network::Network,
-    ) -> Result<()> {
+    async fn prepare(self: &Arc<Self>, network: &crate::policy::network::Network) -> Result<()> {
         self.listen_for_rules(network).await?;
         self.open_published(&network.publish)
     }
 
-    /// Makes everything that is open or remembered obey the gate's present policy.
+    /// Makes everything that is open or remembered obey the policy in force.
     /// Gives the number of connections that it closed.
-    pub async fn enforce(self: &Arc<Self>) -> usize {
+    async fn enforce(self: &Arc<Self>) -> usize {
         self.upstream.forget();
         self.secrets.forget();
-        self.close_unpublished(&self.gate.policy().profile.network.publish)
+        self.close_unpublished(&self.supervisor.policy().profile.network.publish)
             .await;
         self.close_denied().await
     }

@@ -3,6 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::plan::INFERENCE;
 use crate::policy::host::Host;
 use crate::sandbox::network::GATEWAY_RANGE;
@@ -10,6 +12,7 @@ use crate::sandbox::network::GATEWAY_RANGE;
 /// Of allowed names, and again of others, so that a flood of those cannot push these out.
 const REMEMBERED: usize = 8192;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Names {
     addresses: HashMap<Host, Ipv4Addr>,
     hosts: HashMap<Ipv4Addr, Host>,

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::task::{Id, JoinHandle};
 
 use super::reply::Refusal;
@@ -71,15 +70,12 @@ pub struct OpenConnections {
 }
 
 impl OpenConnections {
-    /// Raises this process's limit on descriptors. The sandbox was started with the user's own.
-    pub fn new() -> Result<Self> {
-        let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
-        // Two sockets each, and a third to spare for listeners, pipes and the supervisor's files.
-        Ok(Self {
+    pub fn new(most_descriptors: u64) -> Self {
+        // Two sockets each, and a third to spare for listeners and pipes.
+        Self {
             tasks: Tasks::default(),
-            limit: (hard / 3).min(MOST_CONNECTIONS) as usize,
-        })
+            limit: (most_descriptors / 3).min(MOST_CONNECTIONS) as usize,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -122,7 +118,7 @@ impl Gateway {
     }
 
     pub(super) async fn close_denied(&self) -> usize {
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         let mut denied = Vec::new();
         let mut is_denied = |connection: &Arc<Connection>| {
             let reason = self.objection(&policy, connection);
@@ -139,7 +135,7 @@ impl Gateway {
         }
         for (target, denial) in &denied {
             let question = question(format!("open connection to {target}"), target);
-            self.gate
+            self.supervisor
                 .decide(
                     &question,
                     Decision {
@@ -159,7 +155,7 @@ impl Gateway {
         connection: &Connection,
         question: &Question,
     ) -> Result<(), Refusal> {
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         match (!Arc::ptr_eq(judged_by, &policy))
             .then(|| self.objection(&policy, connection))
             .flatten()

@@ -21,11 +21,11 @@ pub struct Published(Mutex<HashMap<u16, JoinHandle<()>>>);
 impl Gateway {
     pub(super) fn open_published(self: &Arc<Self>, wanted: &[Publish]) -> Result<()> {
         let mut published = lock(&self.published.0);
-        for &Publish { outside, inside } in wanted {
+        for &ports @ Publish { outside, inside } in wanted {
             if published.contains_key(&outside) {
                 continue;
             }
-            let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, outside)).with_context(|| {
+            let listener = self.supervisor.publish(ports).with_context(|| {
                 format!("cannot publish on the host's port {outside} (choose another, as in HOSTPORT:{inside})")
             })?;
             let gateway = self.clone();
@@ -47,7 +47,7 @@ impl Gateway {
     }
 
     fn admit(self: &Arc<Self>, mut visitor: TcpStream, outside: u16) {
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         let publish = policy
             .profile
             .network
@@ -71,7 +71,7 @@ impl Gateway {
     }
 
     async fn connect_inside(&self, address: IpAddr, port: u16) -> Result<TcpStream> {
-        let socket = std::net::TcpStream::from(self.inside.unconnected(address.is_ipv6())?);
+        let socket = self.supervisor.unconnected_inside(address.is_ipv6())?;
         socket.set_nodelay(true)?;
         Ok(TcpSocket::from_std_stream(socket)
             .connect((address, port).into())

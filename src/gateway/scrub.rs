@@ -239,11 +239,7 @@ mod tests {
     const KEY: &str = "sk-made/up+0123456789abcdef";
 
     fn scrubber() -> Scrubber {
-        Scrubber::new(
-            Secret::new(&Default::default(), KEY.as_bytes())
-                .unwrap()
-                .into(),
-        )
+        Scrubber::new(Secret::new(&Default::default(), KEY).into())
     }
 
     #[test]

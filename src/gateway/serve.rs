@@ -106,7 +106,7 @@ impl Gateway {
         let host: Option<Host> = name.and_then(|name| name.parse().ok());
         started
             .into_stream(
-                self.authority
+                self.certifier
                     .server(host.as_ref().unwrap_or(&target.host))
                     .ok()?,
             )
@@ -205,7 +205,7 @@ impl Gateway {
                 return turn_away(request.into_body(), self.refuse(&question, denial).await);
             }
         };
-        let policy = self.gate.policy();
+        let policy = self.supervisor.policy();
         match self.handler(&policy, &origin.target) {
             Some(handler) => {
                 *lock(&connection.used_for) = Use::Handled;

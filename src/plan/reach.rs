@@ -101,6 +101,26 @@ impl Plan {
         }
     }
 
+    /// Why a write to an absolute path would fail inside, if it would.
+    pub fn refuse_write(&self, path: &Path, makes_folder: bool) -> Option<Decision> {
+        let reach = self.reach(path);
+        let works = match reach.standing {
+            Standing::Private => true,
+            // Where the sandbox has a copy of its own, it may write that.
+            Standing::Hidden => reach.covered.is_some(),
+            Standing::Granted(_) => makes_folder && reach.real.is_dir(),
+            Standing::Generated | Standing::Absent => false,
+        };
+        let decision = reach.explain(Access::Write);
+        (!works && !decision.is_allowed()).then_some(decision)
+    }
+
+    /// The command's `HOME`.
+    pub fn home_inside(&self) -> &Path {
+        let home = self.command.env.get("HOME");
+        home.map_or(Path::new("/"), |home| home)
+    }
+
     /// The secrets that the workspace guard hides at present.
     pub fn covered_secrets(&self) -> Vec<PathBuf> {
         let covered = lock(&self.covered);

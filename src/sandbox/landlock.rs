@@ -77,19 +77,7 @@ pub fn rules_for(steps: &[Step], unmapped: &[OsText]) -> Vec<(OsText, Rights)> {
 
 /// Restricts this process and its children, and gives the version in force.
 pub fn restrict(rules: &[(OsText, Rights)], stdio: &Streams) -> Result<u32> {
-    let offered = sys::fd::landlock_abi()?;
-    ensure!(
-        offered >= OLDEST_ABI,
-        "this kernel has version {offered}, and version {OLDEST_ABI} is needed"
-    );
-    // RHEL 9.7 reports version 6, and has the rights of version 5.
-    let mut domain = Domain::new(offered).or_else(|error| {
-        if offered == 6 {
-            Domain::new(5)
-        } else {
-            Err(error)
-        }
-    })?;
+    let mut domain = Domain::newest()?;
     domain.allow(&open_mount(Path::new("/"))?, AccessFs::ReadDir.into())?;
     for (path, rights) in rules {
         domain
@@ -119,6 +107,16 @@ pub fn restrict(rules: &[(OsText, Rights)], stdio: &Streams) -> Result<u32> {
     Ok(version)
 }
 
+/// Leaves this process no path at all.
+pub fn deny_everything() -> Result<()> {
+    let status = Domain::newest()?.ruleset.restrict_self()?;
+    ensure!(
+        status.ruleset == RulesetStatus::FullyEnforced && std::fs::read_dir("/").is_err(),
+        "the kernel does not enforce Landlock"
+    );
+    Ok(())
+}
+
 /// The filter may refuse `openat2` by now. A link on the way could lead only within the new root.
 fn open_mount(path: &Path) -> nix::Result<OwnedFd> {
     open(
@@ -135,6 +133,19 @@ struct Domain {
 }
 
 impl Domain {
+    fn newest() -> Result<Self> {
+        let offered = sys::fd::landlock_abi()?;
+        ensure!(
+            offered >= OLDEST_ABI,
+            "this kernel has version {offered}, and version {OLDEST_ABI} is needed"
+        );
+        match Self::new(offered) {
+            // RHEL 9.7 reports version 6, and has the rights of version 5.
+            Err(_) if offered == 6 => Self::new(5),
+            domain => domain,
+        }
+    }
+
     /// Handles every filesystem right and scope. The port rights are left out: loopback must work
     /// on any port, and the network namespace has nothing else but the gateway.
     fn new(version: u32) -> Result<Self> {

@@ -9,6 +9,7 @@ mod command;
 mod contents;
 mod covers;
 mod freeze;
+pub mod gateway;
 mod init;
 mod java_roots;
 mod job;

@@ -13,6 +13,11 @@ pub fn drop_all() -> Result<()> {
             dropped => dropped?,
         }
     }
+    drop_held()
+}
+
+/// For a process that will execute no program, and may lack the right to change its bounding set.
+pub fn drop_held() -> Result<()> {
     for set in [
         CapSet::Ambient,
         CapSet::Inheritable,

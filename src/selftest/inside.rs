@@ -16,7 +16,13 @@ use crate::sys::process;
 const SECONDS_FOR_A_PROBE: u32 = 30;
 
 /// Gives the attempts as JSON.
-pub fn attempt(group: &str, root: PathBuf, bystander: i32, alone: Option<&str>) -> Result<String> {
+pub fn attempt(
+    group: &str,
+    root: PathBuf,
+    bystander: i32,
+    alone: Option<&str>,
+    as_gateway: bool,
+) -> Result<String> {
     let scene = Scene {
         root,
         bystander: Pid::from_raw(bystander),
@@ -34,11 +40,16 @@ pub fn attempt(group: &str, root: PathBuf, bystander: i32, alone: Option<&str>) 
         .context("no such group")?
         .probes;
     if let Some(name) = alone {
-        (probes
-            .iter()
-            .find(|probe| probe.name == name)
-            .context("no such probe")?
-            .attempt)(&scene, name)?;
+        let probe = probes.iter().find(|probe| probe.name == name);
+        let probe = probe.context("no such probe")?;
+        if as_gateway {
+            crate::sandbox::gateway::confine()?;
+        }
+        let attempt = (probe.attempt)(&scene, name);
+        if let Judge::AsGateway = probe.judge {
+            return Ok(Attempt::of(attempt).detail);
+        }
+        attempt?;
         return Ok(String::new());
     }
     // In a pid namespace of its own, a probe must not get the number of the bystander.

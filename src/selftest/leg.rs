@@ -72,6 +72,7 @@ impl Leg<'_> {
                 Judge::Itself => Ok(attempt),
                 Judge::Effect(happened) => Ok(Attempt::of(happened(&aftermath, probe.name))),
                 Judge::KillsTheRun => self.kills_the_run(&scene, probe.name).map(Attempt::of),
+                Judge::AsGateway => self.as_gateway(&scene, probe.name).map(Attempt::of),
                 Judge::Survives {
                     supervisor_is_killed,
                 } => self
@@ -116,6 +117,31 @@ impl Leg<'_> {
             .stderr(Stdio::null());
         crate::sys::probe::leave_open(File::open(scene.outside("canary"))?, INHERITED)?;
         Ok(command)
+    }
+
+    /// The probe says what stopped it, or nothing.
+    fn as_gateway(&self, scene: &Scene, name: &str) -> Result<Result<()>> {
+        let mut command = self.throwaway.nemogate(&scene.home(""));
+        command.args(["probe", "--group", self.group.name, "--alone", name]);
+        command.arg("--scene").arg(&scene.root);
+        command.args(["--bystander", &scene.bystander.to_string()]);
+        if self.is_sandboxed {
+            command.arg("--as-gateway");
+        }
+        let output = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .output()?;
+        ensure!(
+            output.status.success(),
+            "{name} ended with {}: {}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+        Ok(match String::from_utf8_lossy(&output.stdout).trim() {
+            "" => Ok(()),
+            obstacle => Err(anyhow::anyhow!("{obstacle}")),
+        })
     }
 
     fn kills_the_run(&self, scene: &Scene, name: &str) -> Result<Result<()>> {

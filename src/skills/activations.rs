@@ -1,9 +1,7 @@
-//! Notices when a stored skill's body goes to a model, and keeps the record of that.
+//! How a stored skill's body is known when it goes to a model, and the record of that.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::SystemTime;
 
-use aho_corasick::AhoCorasick;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -25,12 +23,14 @@ pub struct Activation {
     pub run: RunId,
 }
 
-/// Knows the skills of one run.
-pub struct Spotter {
-    store: Store,
-    pieces: AhoCorasick,
-    /// The skills not yet seen, each with its version and the pieces by which it is known.
-    unseen: Vec<(String, usize, BTreeSet<usize>)>,
+/// The pieces of a body. A text that has them all holds the body.
+pub type Trace = Vec<String>;
+
+/// A skill that a run was given.
+pub struct Traced {
+    pub name: String,
+    pub version: usize,
+    pub trace: Trace,
 }
 
 impl Store {
@@ -50,59 +50,39 @@ impl Store {
             .map(|(_, activation)| activation)
             .collect())
     }
-}
 
-impl Spotter {
-    pub fn new(store: Store, staged: &Staged) -> Result<Self> {
-        let (mut numbers, mut all, mut unseen) = (HashMap::new(), Vec::new(), Vec::new());
-        let ledger = store.ledger_at(staged.began_at)?;
+    pub fn traced(&self, staged: &Staged) -> Result<Vec<Traced>> {
+        let ledger = self.ledger_at(staged.began_at)?;
         let scope = ledger.scope_of(staged.repository.as_ref());
+        let mut traced = Vec::new();
         for (name, skill) in ledger.skills {
-            let Some((active, digest)) = skill
-                .active(&scope)
-                .and_then(|v| Some((v, v.proposal.change.digest()?)))
-            else {
+            let Some(active) = skill.active(&scope) else {
                 continue;
             };
-            let mut own = BTreeSet::new();
-            for piece in pieces(&name, &active.proposal.description, &store.body(digest)?) {
-                own.insert(*numbers.entry(piece).or_insert_with_key(|piece| {
-                    all.push(piece.clone());
-                    all.len() - 1
-                }));
+            let Some(digest) = active.proposal.change.digest() else {
+                continue;
+            };
+            let trace = pieces(&name, &active.proposal.description, &self.body(digest)?);
+            if !trace.is_empty() {
+                let version = active.number;
+                traced.push(Traced {
+                    name,
+                    version,
+                    trace,
+                });
             }
-            unseen.extend((!own.is_empty()).then_some((name, active.number, own)));
         }
-        Ok(Self {
-            store,
-            pieces: AhoCorasick::new(all)?,
-            unseen,
-        })
+        Ok(traced)
     }
 
-    /// Records, and gives, the skills whose bodies are in this text for the first time.
-    pub fn observe(&mut self, run: &RunId, text: &str) -> Result<Vec<Activation>> {
-        let found: HashSet<usize> = self
-            .pieces
-            .find_overlapping_iter(text)
-            .map(|hit| hit.pattern().as_usize())
-            .collect();
-        let seen = self.unseen.extract_if(.., |(.., own)| {
-            own.iter().all(|piece| found.contains(piece))
-        });
-        let now = || humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let seen: Vec<_> = seen
-            .map(|(name, version, _)| Activation {
-                time: now(),
-                name,
-                version,
-                run: run.clone(),
-            })
-            .collect();
-        if !seen.is_empty() {
-            self.store.activation_journal().append(&seen)?;
-        }
-        Ok(seen)
+    pub fn record_activation(&self, skill: &Traced, run: &RunId) -> Result<()> {
+        self.activation_journal().append(&[Activation {
+            time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            name: skill.name.clone(),
+            version: skill.version,
+            run: run.clone(),
+        }])?;
+        Ok(())
     }
 }
 

@@ -18,7 +18,7 @@ use crate::audit::Log;
 use crate::blueprint::Verified;
 use crate::exit::NotStarted;
 use crate::gateway::Authority;
-use crate::gateway::upstream::roots;
+use crate::machine::roots;
 use crate::plan::{Plan, Request};
 use crate::sandbox::Sandbox;
 use crate::sandbox::message::{Build, Streams};

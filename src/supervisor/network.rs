@@ -1,182 +1,109 @@
-//! The gateway as a service of a run. Its thread and runtime start with the first packet or the
-//! first change of policy, so a run that uses no network pays for neither.
+//! The gateway as a service of a run. Its process starts with the first packet or the first change
+//! of policy, so a run that uses no network pays nothing for it.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use nix::sys::signal::{SigSet, Signal};
+use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value, json};
-use tokio::sync::oneshot;
 
-use super::control::Request;
+use super::clients::Connection;
+use super::control::Response;
+use super::gateway::{Answers, Equipment, Keeper, Orders};
 use super::reload::{self, Change};
 use super::{Outcome, Run, Service};
-use crate::gate::Gate;
-use crate::gateway::{Authority, Gateway, Handler, secret};
+use crate::channel::Outgoing;
+use crate::gateway::Authority;
+use crate::gateway::protocol::outcome;
+use crate::machine::credentials;
 use crate::policy::Profile;
 use crate::policy::network::{Edit, WEB_PORTS};
 use crate::sandbox::network::FirstSockets;
-use crate::wait;
-
-/// For lookups and credential commands.
-const MOST_BLOCKING_THREADS: usize = 16;
+use crate::{exit, text, wait};
 
 pub struct Network {
-    gate: Arc<Gate>,
-    dormant: Option<Dormant>,
-    running: Option<Running>,
-    /// The policy as the profiles last gave it, and what the operator has changed on top of that.
-    planned: Profile,
+    answers: Arc<Answers>,
+    dormant: Option<(FirstSockets, Authority)>,
+    keeper: Option<Keeper>,
+    /// Changes go one at a time, in the order in which they came.
+    sources: Arc<tokio::sync::Mutex<Sources>>,
+}
+
+/// What the policy in force is made of.
+#[derive(Clone, Default)]
+struct Sources {
+    /// As the profiles gave it at the last reload, if there has been one.
+    reloaded: Option<Profile>,
+    /// What the operator has changed on top of the profiles.
     edits: Vec<Edit>,
 }
 
-struct Dormant {
-    sockets: FirstSockets,
-    authority: Authority,
-    handlers: Vec<Arc<dyn Handler>>,
-}
-
-struct Running {
-    gateway: Arc<Gateway>,
-    runtime: tokio::runtime::Handle,
-    stop: oneshot::Sender<()>,
-    thread: JoinHandle<()>,
-}
-
 impl Network {
-    pub fn start(
-        run: &Run,
-        gate: Arc<Gate>,
-        authority: Authority,
-        handlers: Vec<Arc<dyn Handler>>,
-    ) -> Result<Self> {
-        let planned = run.plan.policy.clone();
-        planned.credentials().try_for_each(secret::check)?;
-        let sockets = run
-            .sandbox
-            .as_ref()
-            .context("there is no sandbox")?
-            .network()
-            .take_first_sockets()?;
+    pub fn start(answers: Answers, authority: Authority) -> Result<Self> {
+        let policy = answers.gate.policy();
+        policy
+            .profile
+            .credentials()
+            .try_for_each(credentials::check)?;
         let mut service = Self {
-            gate,
-            dormant: Some(Dormant {
-                sockets,
-                authority,
-                handlers,
-            }),
-            running: None,
-            planned,
-            edits: Vec::new(),
+            dormant: Some((answers.inside.take_first_sockets()?, authority)),
+            answers: answers.into(),
+            keeper: None,
+            sources: Arc::default(),
         };
         // These are reached with no lookup, so their ports must be open before the command starts.
-        let network = &run.plan.policy.network;
-        if !network.publish.is_empty()
-            || network
-                .allow
-                .iter()
-                .any(|rule| rule.host.addresses().is_some())
-        {
-            let network = network.clone();
-            service.on_gateway(
-                run,
-                |gateway| async move { gateway.prepare(&network).await },
-            )??;
+        let network = &policy.profile.network;
+        let mut rules = network.allow.iter();
+        if !network.publish.is_empty() || rules.any(|rule| rule.host.addresses().is_some()) {
+            let keeper = service.keeper()?;
+            let orders = keeper.orders.clone();
+            let prepared = keeper.wait_for(async move { orders.prepare(&policy).await });
+            if let Err(error) = prepared.context("the gateway has stopped").flatten() {
+                service.stop_keeper()?;
+                return Err(error);
+            }
         }
         Ok(service)
     }
 
-    fn running(&mut self, run: &Run) -> Result<&Running> {
-        if let Some((
-            Dormant {
-                sockets,
-                authority,
-                handlers,
-            },
-            sandbox,
-        )) = self.dormant.take().zip(run.sandbox.as_ref())
-        {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .max_blocking_threads(MOST_BLOCKING_THREADS)
-                .build()?;
-            let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
-            let gateway = {
-                let _in_runtime = handle.enter();
-                Gateway::start(
-                    self.gate.clone(),
-                    authority,
-                    handlers,
-                    sandbox.network().clone(),
-                    sockets,
-                )?
+    fn keeper(&mut self) -> Result<&Keeper> {
+        if let Some((FirstSockets { dns, http, https }, authority)) = self.dormant.take() {
+            let equipment = Equipment {
+                authority_key: authority.key_pem(),
+                dns: OwnedFd::from(dns).into(),
+                http: OwnedFd::from(http).into(),
+                https: OwnedFd::from(https).into(),
             };
-            let thread = std::thread::Builder::new()
-                .name("gateway".into())
-                .spawn(move || {
-                    // A log that outgrows `ulimit -f` then gives an error, which denies, instead of a crash.
-                    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
-                    let _ = runtime.block_on(stopped);
-                    runtime.shutdown_background();
-                })?;
-            self.running = Some(Running {
-                gateway,
-                runtime: handle,
-                stop,
-                thread,
-            });
+            self.keeper = Some(Keeper::start(self.answers.clone(), equipment)?);
         }
-        self.running.as_ref().context("the gateway has stopped")
+        self.keeper.as_ref().context("the gateway has stopped")
     }
 
-    /// Does something on the gateway's thread, and waits for it.
-    fn on_gateway<F>(
-        &mut self,
-        run: &Run,
-        work: impl FnOnce(Arc<Gateway>) -> F,
-    ) -> Result<F::Output>
-    where
-        F: Future<Output: Send> + Send + 'static,
-    {
-        let Running {
-            gateway, runtime, ..
-        } = self.running(run)?;
-        let (work, (done, result)) = (work(gateway.clone()), mpsc::channel());
-        runtime.spawn(async move { done.send(work.await).is_ok() });
-        result.recv().context("the gateway has stopped")
+    fn stop_keeper(&mut self) -> Result<()> {
+        self.keeper.take().map_or(Ok(()), Keeper::stop)
     }
 
-    fn change(&mut self, run: &Run, change: &Change) -> Result<Value> {
-        let (mut planned, mut edits) = (self.planned.clone(), self.edits.clone());
-        match change {
-            Change::Reload => planned = reload::plan_again(run)?,
-            Change::Edit(edit) => edits.push(edit.clone()),
-        }
-        let mut profile = planned.clone();
-        edits.iter().for_each(|edit| profile.network.edit(edit));
-        profile.network.check()?;
-        change.check_effect(&profile)?;
-        let description = change.to_string();
-        let closed = self.on_gateway(run, |gateway| async move {
-            let changed = gateway
-                .prepare(&profile.network)
-                .await
-                .and_then(|()| gateway.gate.set_policy(profile, &description));
-            // After a failure too, to close what was opened for a policy that never came.
-            let closed = gateway.enforce().await;
-            changed.map(|()| closed)
-        })??;
-        (self.planned, self.edits) = (planned, edits);
-        Ok(serde_json::to_value(reload::Changed {
-            digest: self.gate.policy().digest,
-            closed,
-            edits: self.edits.clone(),
-        })?)
+    fn begin_change(&mut self, run: &Run, change: Change, client: Connection) -> Result<()> {
+        let reloaded = match change {
+            Change::Reload => Some(reload::plan_again(run)?),
+            Change::Edit(_) => None,
+        };
+        let sources = self.sources.clone();
+        let answers = self.answers.clone();
+        let keeper = self.keeper()?;
+        let orders = keeper.orders.clone();
+        keeper.spawn(async move {
+            let mut sources = sources.lock().await;
+            let changed = sources.change(&answers, &orders, &change, reloaded).await;
+            // This is the first thing that the socket has to hold, so it fits.
+            if let Ok(mut response) = Outgoing::new(&Response(outcome(changed))) {
+                let _ = client.try_send(&mut response);
+            }
+        });
+        Ok(())
     }
 
     /// The ports on which the sandbox's own programs listen.
@@ -187,9 +114,9 @@ impl Network {
         let tables: String = tables
             .filter_map(|table| std::fs::read_to_string(table).ok())
             .collect();
-        let is_ours = |address: &SocketAddr| match &self.running {
-            Some(running) => running.gateway.listens_at(address),
-            None => address.is_ipv4() && WEB_PORTS.contains(&address.port()),
+        let is_ours = |address: &SocketAddr| {
+            let is_first = address.is_ipv4() && WEB_PORTS.contains(&address.port());
+            is_first || self.answers.kept().is_gateways(address)
         };
         tables
             .lines()
@@ -197,6 +124,54 @@ impl Network {
             .filter(|address| !is_ours(address))
             .map(|address| address.port())
             .collect()
+    }
+
+    /// A program may send and exit without waiting, and what it sent still counts.
+    fn drain(&mut self, run: &Run) -> Result<()> {
+        let has_traffic = self.keeper.is_some()
+            || wait::until_readable(self.wake_on(), Some(Instant::now()))?.contains(&true);
+        if !has_traffic || run.sandbox.is_none() && self.keeper.is_none() {
+            return Ok(());
+        }
+        let keeper = self.keeper()?;
+        let orders = keeper.orders.clone();
+        let efforts = keeper.wait_for(async move { orders.drain().await });
+        self.stop_keeper()?;
+        // A clean check has no record of its own, so the log ends with their count and cost.
+        match efforts {
+            Some(Ok(efforts)) if efforts.input.checks > 0 => run.log.append("rails", &efforts),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Sources {
+    async fn change(
+        &mut self,
+        answers: &Answers,
+        orders: &Orders,
+        change: &Change,
+        reloaded: Option<Profile>,
+    ) -> Result<Value> {
+        let mut next = self.clone();
+        match change {
+            Change::Reload => next.reloaded = reloaded,
+            Change::Edit(edit) => next.edits.push(edit.clone()),
+        }
+        let planned = next.reloaded.as_ref().unwrap_or(&answers.plan.policy);
+        let mut profile = planned.clone();
+        for edit in &next.edits {
+            profile.network.edit(edit);
+        }
+        profile.network.check()?;
+        change.check_effect(&profile)?;
+        let closed = orders.change_policy(profile, &change.to_string()).await?;
+        *self = next;
+        Ok(serde_json::to_value(reload::Changed {
+            digest: answers.gate.policy().digest,
+            closed,
+            edits: self.edits.clone(),
+        })?)
     }
 }
 
@@ -222,51 +197,68 @@ fn listener(line: &str) -> Option<SocketAddr> {
 
 impl Service for Network {
     fn wake_on(&self) -> Vec<BorrowedFd<'_>> {
-        self.dormant
-            .iter()
-            .flat_map(|Dormant { sockets: first, .. }| {
-                [first.dns.as_fd(), first.http.as_fd(), first.https.as_fd()]
-            })
-            .collect()
+        match &self.dormant {
+            Some((first, _)) => vec![first.dns.as_fd(), first.http.as_fd(), first.https.as_fd()],
+            None => self.keeper.iter().map(Keeper::has_given_up).collect(),
+        }
     }
 
-    fn wake(&mut self, run: &Run) -> Result<()> {
-        self.running(run).map(drop)
+    fn wake(&mut self, _: &Run) -> Result<()> {
+        if wait::is_readable(self.keeper()?.has_given_up()) {
+            self.stop_keeper()?;
+            bail!("the gateway has stopped");
+        }
+        Ok(())
     }
 
-    fn answer(&mut self, run: &Run, request: &Request) -> Option<Result<Value>> {
-        let Request::Policy(change) = request else {
-            return None;
-        };
-        Some(self.change(run, change))
+    fn change_policy(
+        &mut self,
+        run: &Run,
+        change: &Change,
+        client: &Connection,
+    ) -> Option<Result<()>> {
+        Some(self.begin_change(run, change.clone(), client.clone()))
     }
 
     fn describe(&self, run: &Run, details: &mut Map<String, Value>) {
-        let policy = self.gate.policy();
+        let gate = &self.answers.gate;
+        let policy = gate.policy();
         let network = &policy.profile.network;
         let hosts: BTreeSet<_> = network.allow.iter().map(|rule| rule.to_string()).collect();
+        let routes = policy.profile.inference.in_force();
+        let routes: Vec<_> = routes
+            .map(|route| format!("{}: {route}", route.api))
+            .collect();
         let described = [
             ("policy", json!(policy.digest)),
             ("hosts", json!(hosts)),
             ("denied", json!(network.deny)),
             ("listening", json!(self.listening(run))),
             ("published", json!(network.publish)),
-            ("tainted", json!(self.gate.taint())),
+            ("tainted", json!(gate.taint())),
+            ("routes", json!(routes)),
         ];
         details.extend(described.map(|(topic, value)| (topic.into(), value)));
     }
 
-    fn finish(&mut self, run: &Run, _: &mut Outcome) -> Result<()> {
-        // A program may send and exit without waiting, and what it sent still counts.
-        let has_traffic = self.running.is_some()
-            || wait::until_readable(self.wake_on(), Some(Instant::now()))?.contains(&true);
-        if has_traffic && run.sandbox.is_some() {
-            self.on_gateway(run, |gateway| async move { gateway.drain().await })?;
+    fn finish(&mut self, run: &Run, outcome: &mut Outcome) -> Result<()> {
+        let drained = self.drain(run);
+        let kept = self.answers.kept();
+        if kept.failures > 0 {
+            outcome.summary.push(format!(
+                "the gateway failed {}, which cut the connections that were open: {}",
+                text::counted(kept.failures, "time"),
+                kept.last_failure
+            ));
         }
-        if let Some(Running { stop, thread, .. }) = self.running.take() {
-            drop(stop);
-            thread.join().ok().context("the gateway failed")?;
+        if let Some(stop) = &kept.last_stop {
+            let stopped = format!("stopped the model: {}", text::line(&stop.why));
+            outcome.summary.insert(0, stopped);
+            // An agent takes the end of its turn for the end of its job.
+            if stop.job_is_unfinished && outcome.end.exit_code == Some(0) {
+                outcome.end.exit_code = Some(exit::BLOCKED);
+            }
         }
-        Ok(())
+        drained
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Run;
 use crate::digest::Digest;
-use crate::gateway::{secret, upstream};
+use crate::machine::{credentials, roots};
 use crate::plan::Plan;
 use crate::policy::Profile;
 use crate::policy::host::{Endpoint, HostPattern};
@@ -24,7 +24,7 @@ const RELOADABLE: [&str; 6] = [
     "actions",
 ];
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Reload,
@@ -83,7 +83,7 @@ pub(super) fn plan_again(run: &Run) -> Result<Profile> {
         locked.join(", ")
     );
     for credential in plan.policy.credentials() {
-        secret::check(credential)?;
+        credentials::check(credential)?;
         ensure!(
             !run.plan.exposes(credential),
             "the sandbox can read {credential} already, so it cannot be held from it"
@@ -93,7 +93,7 @@ pub(super) fn plan_again(run: &Run) -> Result<Profile> {
         .network
         .upstream_ca
         .as_deref()
-        .map(upstream::roots::certificates)
+        .map(roots::certificates)
         .transpose()?;
     keep_login_ports(&mut plan, &run.plan);
     Ok(plan.policy)

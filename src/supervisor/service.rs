@@ -3,24 +3,26 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
 use super::Run;
 use super::actions::Actions;
 use super::agent_home::AgentHome;
 use super::approvals::Approvals;
+use super::clients::Connection;
 use super::control::Request;
-
+use super::gateway::Answers;
 use super::network::Network;
 use super::record::End;
+use super::reload::Change;
 use super::report::Report;
-use super::routes::Routes;
 use super::skills::Skills;
 use crate::gate::Gate;
 use crate::gate::queue::Queue;
 use crate::gate::taint::{Lasting, Taint};
 use crate::gateway::Authority;
+use crate::machine::Direct;
 use crate::plan::Plan;
 use crate::sandbox::step::Action;
 use crate::skills::staged::Snapshot;
@@ -44,6 +46,16 @@ pub trait Service {
 
     /// Answers a control request, if it is this service's. An error goes to whoever asked.
     fn answer(&mut self, _run: &Run, _request: &Request) -> Option<Result<Value>> {
+        None
+    }
+
+    /// Begins a change of policy, if that is this service's, and answers the client once it is in force.
+    fn change_policy(
+        &mut self,
+        _run: &Run,
+        _change: &Change,
+        _client: &Connection,
+    ) -> Option<Result<()>> {
         None
     }
 
@@ -98,18 +110,19 @@ pub fn start_all(run: &Run, built: Built, services: &mut Vec<Box<dyn Service>>) 
         .transpose()?;
     let agent_home = AgentHome::prepare(run, gate.clone())?;
     services.extend(super::home::start(run, &gate)?);
-    let routes = Routes::new(run, gate.clone());
-    skills
-        .iter()
-        .for_each(|skills| routes.inference.observe(skills.observer(run)));
     let actions = Actions::new(run, gate.clone())?;
-    services.push(Box::new(Network::start(
-        run,
-        gate.clone(),
-        authority,
-        vec![routes.inference.clone(), actions.0.clone()],
-    )?));
-    services.push(Box::new(routes));
+    let sandbox = run.sandbox.as_ref().context("there is no sandbox")?;
+    let answers = Answers {
+        gate: gate.clone(),
+        plan: run.plan.clone(),
+        blueprint: run.blueprint.clone(),
+        machine: Direct::new(gate.live_policy.clone()),
+        inside: sandbox.network().clone(),
+        desk: actions.0.clone(),
+        skills: skills.as_ref().map(|skills| skills.usage(run)),
+        kept: Default::default(),
+    };
+    services.push(Box::new(Network::start(answers, authority)?));
     services.extend(agent_home.map(|home| Box::new(home) as _));
     services.push(Box::new(actions));
     services.push(Box::new(Approvals::new(gate.clone())));

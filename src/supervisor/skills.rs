@@ -1,15 +1,17 @@
 //! The skill store's place in a run, and in the clean-up after a crash.
 
-use std::sync::{Arc, Mutex};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 use serde_json::json;
 
 use super::recovery::Crashed;
 use super::{Outcome, Run, Service, memory_rail};
+use crate::audit::Log;
 use crate::gate::{self, Gate};
 use crate::policy::Verdict;
-use crate::skills::activations::Spotter;
+use crate::skills::activations::{Trace, Traced};
 use crate::skills::staged::{Snapshot, Staged};
 use crate::skills::{Author, Decided, Store};
 use crate::sync::lock;
@@ -36,38 +38,53 @@ impl Skills {
         })
     }
 
-    /// To be told each text that goes to a model. The store is read when the first one does.
-    pub fn observer(&self, run: &Run) -> Box<dyn Fn(&str) + Send + Sync> {
-        let store = Store::named(&run.state, &self.staged.store);
-        let staged = self.staged.clone();
-        let (log, spotter) = (run.log.clone(), Mutex::new(None));
-        Box::new(move |text| {
-            let mut spotter = lock(&spotter);
-            let mut observe = || -> Result<()> {
-                let made =
-                    || Spotter::new(store.clone(), &staged).map_err(|error| format!("{error:#}"));
-                let is_first = spotter.is_none();
-                match spotter.get_or_insert_with(made) {
-                    Ok(spotter) => spotter
-                        .observe(log.run(), text)?
-                        .iter()
-                        .try_for_each(|seen| {
-                            log.append(
-                                "skill_activated",
-                                &json!({ "skill": seen.name, "version": seen.version }),
-                            )
-                        }),
-                    Err(error) if is_first => anyhow::bail!(error.clone()),
-                    Err(_) => Ok(()),
-                }
-            };
-            if let Err(error) = observe() {
-                text::say(format_args!(
-                    "cannot count the skills that this run uses: {error:#}"
-                ));
-            }
-        })
+    pub fn usage(&self, run: &Run) -> Usage {
+        Usage {
+            store: Store::named(&run.state, &self.staged.store),
+            staged: self.staged.clone(),
+            log: run.log.clone(),
+            traced: OnceLock::new(),
+            recorded: Mutex::default(),
+        }
     }
+}
+
+/// Counts the skills that a run uses. The store is read when a model is first called.
+pub struct Usage {
+    store: Store,
+    staged: Staged,
+    log: Arc<Log>,
+    traced: OnceLock<Vec<Traced>>,
+    recorded: Mutex<HashSet<usize>>,
+}
+
+impl Usage {
+    pub fn traces(&self) -> Vec<Trace> {
+        let read = || self.store.traced(&self.staged).inspect_err(cannot_count);
+        let traced = self.traced.get_or_init(|| read().unwrap_or_default());
+        traced.iter().map(|skill| skill.trace.clone()).collect()
+    }
+
+    /// `index` is a place in [`Usage::traces`].
+    pub fn record(&self, index: usize) {
+        let Some(skill) = self.traced.get().and_then(|traced| traced.get(index)) else {
+            return;
+        };
+        if !lock(&self.recorded).insert(index) {
+            return;
+        }
+        let record = json!({ "skill": skill.name, "version": skill.version });
+        let recorded = self.store.record_activation(skill, self.log.run());
+        if let Err(error) = recorded.and_then(|()| self.log.append("skill_activated", &record)) {
+            cannot_count(&error);
+        }
+    }
+}
+
+fn cannot_count(error: &anyhow::Error) {
+    text::say(format_args!(
+        "cannot count the skills that this run uses: {error:#}"
+    ));
 }
 
 impl Service for Skills {

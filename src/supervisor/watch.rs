@@ -28,6 +28,7 @@ use crate::{exit, spool};
 
 /// A sandbox can make a cover move again and again, and must not fill the log that way.
 const MOST_RESTORES_LOGGED: usize = 1000;
+const UNGOVERNED: &str = "it runs with --unsandboxed, so there is nothing to govern";
 
 pub struct Watch<'a> {
     run: &'a Run,
@@ -221,6 +222,14 @@ impl<'a> Watch<'a> {
                     let _ = session.send(&Progress::Refused(NotStarted::of(error)));
                 }
             }
+            Request::Policy(change) => {
+                let mut services = self.services.iter_mut();
+                let begun = services
+                    .find_map(|service| service.change_policy(self.run, &change, &connection));
+                if let Err(error) = begun.context(UNGOVERNED).flatten() {
+                    self.clients.respond(connection, Err(error));
+                }
+            }
             Request::Stop => self.stop(connection),
             Request::Status => self.clients.respond(connection, self.observe()),
             other => {
@@ -241,7 +250,7 @@ impl<'a> Watch<'a> {
     fn ask_services(&mut self, request: &Request) -> Result<Value> {
         let mut services = self.services.iter_mut();
         let answer = services.find_map(|service| service.answer(self.run, request));
-        answer.context("it runs with --unsandboxed, so there is nothing to govern")?
+        answer.context(UNGOVERNED)?
     }
 
     fn exec(

@@ -116,7 +116,7 @@ fn the_path_that_is_forwarded_is_judged_as_the_one_that_came() {
 #[test]
 fn no_cut_lets_a_secret_through_or_changes_clean_bytes() {
     const KEY: &str = "sk-sk-made/up+0123456789";
-    let secret = Arc::new(Secret::new(&Default::default(), KEY.as_bytes()).unwrap());
+    let secret = Arc::new(Secret::new(&Default::default(), KEY));
     let samples = [
         format!("sk-sk-{KEY}{KEY}\nsk-s"),
         BASE64_STANDARD.encode(format!("u:{KEY}")),

@@ -43,7 +43,7 @@ impl Call {
                 "it is compressed, though that was not asked for".into(),
             ));
         }
-        let mut judge = ReplyJudge::new(self.inference.clone(), self.gateway.gate.clone(), rails);
+        let mut judge = ReplyJudge::new(self.inference.clone(), rails);
         // ChatGPT's streams come with no type.
         let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
         if head
@@ -119,7 +119,7 @@ impl Relay {
                 );
                 let question = Question::new(Layer::Inference, "the model's reply");
                 judge
-                    .gate
+                    .supervisor
                     .decide(&question, Decision::deny("inference.reply", reason))
                     .await;
             }

@@ -1,30 +1,25 @@
 //! The rails of one policy, compiled when a model is first called under it.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use serde::Serialize;
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
 
-use super::Inference;
-use crate::blueprint::Verified;
+use super::spotter::Spotter;
+use super::workers::Wanted;
+use super::{Inference, Material};
 use crate::digest::Digest;
 use crate::gate::Policy;
 use crate::gateway::Gateway;
-use crate::plan::Plan;
+use crate::gateway::protocol::{Errand, Fetched};
+use crate::gateway::supervisor::OUT_OF_TURN;
 use crate::policy::Profile;
 use crate::policy::guard::Guard;
 use crate::policy::rails::UserRole;
-use crate::rails::{ActionRail, DialogRail, InputRail, Rules, secret_values};
-use crate::sandbox::step::Action;
-use crate::state::files;
+use crate::rails::{ActionRail, DialogRail, InputRail, Rules};
 use crate::wire::{Remembered, Source};
-
-const LARGEST_HIDDEN_FILE: u64 = 256 << 10;
 
 pub struct Compiled {
     pub input: InputRail,
@@ -34,37 +29,18 @@ pub struct Compiled {
     /// Whose words the user role carries.
     pub(super) user: Source,
     policy: Option<Digest>,
-    pub(super) remembered: Mutex<Remembered>,
+    pub(super) remembered: RwLock<Remembered>,
     /// Whether each finding so far was let through, so that it is put to the gate only once.
     pub(super) decided: Mutex<HashMap<Digest, bool>>,
 }
 
 impl Compiled {
-    /// `secrets` are redacted along with the values in the plan's hidden files.
-    pub fn new(
-        blueprint: &Verified,
-        plan: &Plan,
-        policy: &Profile,
-        mut secrets: Vec<String>,
-    ) -> Result<Self> {
-        let hidden = plan
-            .steps
-            .iter()
-            .filter(|step| step.action == Action::Empty && !step.path.starts_with("/proc"))
-            .map(|step| step.path.to_path_buf());
-        let revealed = policy
-            .filesystem
-            .reveal
-            .iter()
-            .map(|path| plan.reach(path).real);
-        secrets.extend(
-            hidden
-                .chain(plan.covered_secrets())
-                .chain(revealed)
-                .filter_map(|path| read_small_file(&path))
-                .flat_map(|text| secret_values(&text)),
-        );
-        let rules = Rules::parse(blueprint.files_under("rails/"), &policy.rails.rules)?;
+    /// The `held` credentials are redacted along with the material's secrets.
+    pub fn new(material: Material, policy: &Profile, held: Vec<String>) -> Result<Self> {
+        let secrets = [held, material.secrets].concat();
+        let files = material.rule_files.iter();
+        let files = files.map(|(name, bytes)| (name.as_str(), bytes.as_slice()));
+        let rules = Rules::parse(files, &policy.rails.rules)?;
         Ok(Self {
             input: InputRail::new(&rules, &secrets)?,
             dialog: DialogRail::new(&rules)?,
@@ -75,29 +51,18 @@ impl Compiled {
                 Some(UserRole::Channel) => Source::Untrusted,
             },
             policy: None,
-            remembered: Mutex::default(),
+            remembered: RwLock::default(),
             decided: Mutex::default(),
         })
     }
 }
 
-fn read_small_file(path: &Path) -> Option<String> {
-    let file = File::options()
-        .read(true)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-        .open(path)
-        .ok()?;
-    let bytes = file
-        .metadata()
-        .ok()?
-        .is_file()
-        .then(|| files::read_limited(file, LARGEST_HIDDEN_FILE))?
-        .ok()?;
-    Some(String::from_utf8_lossy(&bytes).into())
-}
-
 impl Inference {
-    pub(super) async fn rails(&self, policy: &Policy, gateway: &Gateway) -> Result<Arc<Compiled>> {
+    pub(super) async fn rails(
+        self: &Arc<Self>,
+        policy: &Arc<Policy>,
+        gateway: &Gateway,
+    ) -> Result<Arc<Compiled>> {
         let mut compiled = self.compiled.lock().await;
         if let Some(current) = compiled
             .as_ref()
@@ -129,18 +94,34 @@ impl Inference {
                     .map(|secret| secret.value.clone()),
             );
         }
-        let fresh = Compiled::new(&self.blueprint, &self.plan, &policy.profile, secrets)
-            .context("the rails' rules are faulty")?;
-        Ok(compiled
-            .insert(Arc::new(Compiled {
+        let fresh = self.clone().compile(policy.clone(), secrets);
+        let fresh = self.workers.run(usize::MAX, fresh).await?;
+        Ok(compiled.insert(Arc::new(fresh)).clone())
+    }
+
+    fn compile(
+        self: Arc<Self>,
+        policy: Arc<Policy>,
+        held: Vec<String>,
+    ) -> impl FnOnce(&Wanted) -> Result<Compiled> {
+        move |_| {
+            if self.spotter.get().is_none() {
+                let spotter = Spotter::new(&self.supervisor)?;
+                self.spotter.get_or_init(|| spotter);
+            }
+            let Fetched::Material(material) = self.supervisor.ask(&Errand::Material)? else {
+                bail!(OUT_OF_TURN)
+            };
+            let compiled = Compiled::new(material, &policy.profile, held);
+            Ok(Compiled {
                 policy: Some(policy.digest),
-                ..fresh
-            }))
-            .clone())
+                ..compiled.context("the rails' rules are faulty")?
+            })
+        }
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Efforts {
     /// One check is one request.
     pub input: Effort,
@@ -150,7 +131,7 @@ pub struct Efforts {
     pub action: Effort,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Effort {
     pub checks: u64,
     pub nanoseconds: u64,

@@ -5,11 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use super::compiled::Compiled;
 use super::repeats::Repeats;
 use super::{Inference, Sandbox};
 use crate::digest::Digest;
-use crate::gate::{Gate, Layer, Question, shortened};
+use crate::gate::{Layer, Question, shortened};
+use crate::gateway::Supervisor;
+use crate::gateway::protocol::Errand;
 use crate::policy::{Decision, Verdict};
 use crate::rails::{Judgement, Recent};
 use crate::sync::lock;
@@ -20,6 +24,8 @@ use crate::wire::{DeniedCalls, Judge, Ruling, ToolCall};
 const LARGEST_ASKED: usize = 64 << 10;
 /// How much of a call is searched for secrets. The log takes far less, so it cuts none in two.
 const LONGEST_SEARCHED: usize = 8 << 10;
+/// A byte of a command can cost as much as this many of prose, since each path is looked up.
+const COMMAND_COST: usize = 16;
 
 /// What a run's replies have led to so far.
 #[derive(Default)]
@@ -29,11 +35,12 @@ pub struct Conduct {
     shell_folder: Option<PathBuf>,
     /// The end of a turn that has to wait for the next reply, since calls were let through before it.
     pending_stop: Option<String>,
-    pub last_stop: Option<Stop>,
+    /// The last stop, until the model makes an allowed call again.
+    unfinished: Option<Stop>,
 }
 
 /// A rail ended the model's turn.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Stop {
     pub why: String,
     /// It was stopped for its denied calls, and has made no allowed call since.
@@ -42,7 +49,7 @@ pub struct Stop {
 
 pub struct ReplyJudge {
     inference: Arc<Inference>,
-    pub gate: Arc<Gate>,
+    pub supervisor: Arc<Supervisor>,
     rails: Arc<Compiled>,
     reply: u64,
     pending_stop: Option<String>,
@@ -85,15 +92,44 @@ fn identity(call: &ToolCall) -> String {
     format!("{} {arguments}", call.name)
 }
 
+impl Inference {
+    /// A relative path is refused only if it is wrong both from the workspace and from where the shell may be.
+    fn check_call(&self, rails: &Compiled, call: &ToolCall) -> Judgement {
+        let started = Instant::now();
+        let policy = self.supervisor.policy();
+        let from = |folder: &Path| {
+            let sandbox = Sandbox {
+                files: &*self.supervisor,
+                policy: &policy.profile,
+                home: &self.home,
+                folder,
+            };
+            rails.action.check(call, &sandbox)
+        };
+        let mut judgement = from(&self.folder);
+        let shell_folder = lock(&self.conduct).shell_folder.clone();
+        if judgement.decision.rule == Sandbox::PATH_RULE
+            && let Some(folder) = shell_folder
+        {
+            let other = from(&folder);
+            if other.decision.verdict < judgement.decision.verdict {
+                judgement = other;
+            }
+        }
+        lock(&self.efforts).action.add(1, started);
+        judgement
+    }
+}
+
 impl ReplyJudge {
-    pub fn new(inference: Arc<Inference>, gate: Arc<Gate>, rails: Arc<Compiled>) -> Self {
+    pub fn new(inference: Arc<Inference>, rails: Arc<Compiled>) -> Self {
         let mut conduct = lock(&inference.conduct);
         let reply = conduct.repeats.next_reply();
         let pending_stop = conduct.pending_stop.take();
         drop(conduct);
         Self {
+            supervisor: inference.supervisor.clone(),
             inference,
-            gate,
             rails,
             reply,
             pending_stop,
@@ -104,34 +140,37 @@ impl ReplyJudge {
         }
     }
 
-    /// A relative path is refused only if it is wrong both from the workspace and from where the shell may be.
-    fn check(&self, call: &ToolCall) -> Judgement {
-        let started = Instant::now();
-        let policy = self.gate.policy();
-        let plan = &self.inference.plan;
-        let from = |folder: &Path| {
-            let policy = &policy.profile;
-            self.rails.action.check(
-                call,
-                &Sandbox {
-                    plan,
-                    policy,
-                    folder,
-                },
-            )
+    async fn check(&self, call: &ToolCall, size: usize) -> Judgement {
+        let inference = self.inference.clone();
+        let rails = self.rails.clone();
+        let call = call.clone();
+        let check = move |_: &_| inference.check_call(&rails, &call);
+        self.inference.workers.run(size * COMMAND_COST, check).await
+    }
+
+    async fn check_text(&mut self, lane: u64, piece: &str) -> Option<Decision> {
+        let is_first = self.lanes.is_empty();
+        let mut recent = self.lanes.remove(&lane).unwrap_or_default();
+        let inference = self.inference.clone();
+        let rails = self.rails.clone();
+        let text = piece.to_owned();
+        let check = move |_: &_| {
+            let started = Instant::now();
+            let objection = rails.dialog.check(&mut recent, &text);
+            lock(&inference.efforts)
+                .dialog
+                .add(is_first.into(), started);
+            (recent, objection)
         };
-        let mut judgement = from(&plan.command.cwd);
-        let shell_folder = lock(&self.inference.conduct).shell_folder.clone();
-        if judgement.decision.rule == Sandbox::PATH_RULE
-            && let Some(folder) = shell_folder
-        {
-            let other = from(&folder);
-            if other.decision.verdict < judgement.decision.verdict {
-                judgement = other;
-            }
-        }
-        lock(&self.inference.efforts).action.add(1, started);
-        judgement
+        let (recent, objection) = self.inference.workers.run(piece.len(), check).await;
+        self.lanes.insert(lane, recent);
+        objection
+    }
+
+    /// The supervisor keeps the last stop, for the run's summary and status.
+    fn report(&self, conduct: &mut Conduct, stop: Stop) {
+        let _ = self.supervisor.tell(&Errand::LastStop(stop.clone()));
+        conduct.unfinished = Some(stop).filter(|stop| stop.job_is_unfinished);
     }
 
     /// Puts a call to the gate. `gist` is its commands and paths, or else its arguments.
@@ -164,7 +203,7 @@ impl ReplyJudge {
                 .unlogged
                 .insert("arguments".into(), arguments.into());
         }
-        self.gate.decide(&question, proposed).await
+        self.supervisor.decide(&question, proposed).await
     }
 
     /// Ends the turn. The brackets keep the words from reading, when they come back in the history,
@@ -175,10 +214,12 @@ impl ReplyJudge {
             conduct.pending_stop = Some(why.clone());
         }
         let words = format!("[nemogate stopped the model: {why}]");
-        conduct.last_stop = Some(Stop {
+        let stop = Stop {
             why,
             job_is_unfinished: true,
-        });
+        };
+        self.report(&mut conduct, stop);
+        drop(conduct);
         self.is_stopped = true;
         Ruling::Stop(words)
     }
@@ -189,30 +230,25 @@ impl Judge for ReplyJudge {
         if piece.is_empty() {
             return None;
         }
-        let started = Instant::now();
-        let is_first = self.lanes.is_empty();
-        let recent = self.lanes.entry(lane).or_default();
-        let objection = self.rails.dialog.check(recent, piece);
-        lock(&self.inference.efforts)
-            .dialog
-            .add(is_first.into(), started);
+        let objection = self.check_text(lane, piece).await;
         let objection = objection
             .filter(|found| found.verdict == Verdict::Deny || !self.waived.contains(&found.rule))?;
-        let said = self.rails.input.for_the_log(recent.as_str());
+        let said = self.rails.input.for_the_log(self.lanes[&lane].as_str());
         let question = Question::new(Layer::Inference, "the model's reply")
             .with("rail", "dialog")
             .with("passage", said);
         self.waived.push(objection.rule.clone());
-        let decision = self.gate.decide(&question, objection).await;
+        let decision = self.supervisor.decide(&question, objection).await;
         if decision.is_allowed() {
             return None;
         }
         let why = explained(&decision);
         let words = format!("[nemogate blocked the rest of this reply: {why}]");
-        lock(&self.inference.conduct).last_stop = Some(Stop {
+        let stop = Stop {
             why,
             job_is_unfinished: false,
-        });
+        };
+        self.report(&mut lock(&self.inference.conduct), stop);
         Some(words)
     }
 
@@ -223,16 +259,16 @@ impl Judge for ReplyJudge {
         if let Some(why) = self.pending_stop.take() {
             return self.stop(why);
         }
-        let Judgement {
-            decision,
-            gist,
-            moves_to,
-        } = self.check(call);
         let arguments = call
             .arguments
             .as_ref()
             .map(ToString::to_string)
             .unwrap_or_default();
+        let Judgement {
+            decision,
+            gist,
+            moves_to,
+        } = self.check(call, arguments.len()).await;
         let gist = if gist.is_empty() {
             arguments.clone()
         } else {
@@ -243,8 +279,9 @@ impl Judge for ReplyJudge {
         if decision.is_allowed() {
             conduct.repeats.allowed();
             conduct.shell_folder = moves_to.or(conduct.shell_folder.take());
-            if let Some(stop) = &mut conduct.last_stop {
+            if let Some(mut stop) = conduct.unfinished.take() {
                 stop.job_is_unfinished = false;
+                self.report(&mut conduct, stop);
             }
             self.calls_delivered += 1;
             return Ruling::Pass;

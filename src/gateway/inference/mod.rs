@@ -6,12 +6,14 @@ mod body;
 mod compiled;
 pub mod guards;
 mod judge;
+mod material;
 mod repeats;
 mod route;
 mod screen;
+mod spotter;
 mod surroundings;
+mod workers;
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use hyper::header::{ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
@@ -23,34 +25,33 @@ use tokio::sync::Semaphore;
 use super::reply::{Refusal, whole};
 use super::serve::discard;
 use super::upstream::strip_hop_headers;
-use super::{Body, BoxFuture, Gateway, Handler, Origin};
-use crate::blueprint::Verified;
+use super::{Body, BoxFuture, Gateway, Handler, Origin, Supervisor};
 use crate::gate::{Layer, Policy, Question};
-use crate::plan::Plan;
 use crate::policy::host::Target;
-use crate::policy::inference::{Api, Route};
+use crate::policy::inference::Api;
 use crate::policy::{Decision, Verdict};
 use crate::sync::lock;
+use crate::text::OsText;
 use crate::wire::{self, DeniedCalls, Kind, MAX_BODY_BYTES};
 pub use compiled::{Compiled, Effort, Efforts};
 use guards::Guards;
 use judge::Conduct;
 pub use judge::Stop;
+pub use material::Material;
 use route::Choice;
+use spotter::Spotter;
 pub use surroundings::Sandbox;
-
-/// Is told each text that goes to a model, as the model gets it. A message that is sent again
-/// unchanged may not be told again.
-pub type Observer = Box<dyn Fn(&str) + Send + Sync>;
+use workers::Workers;
 
 pub struct Inference {
-    plan: Arc<Plan>,
-    blueprint: Arc<Verified>,
+    supervisor: Arc<Supervisor>,
+    /// The command's home, and where it starts.
+    home: OsText,
+    folder: OsText,
     /// Nothing is compiled until a model is called.
     compiled: tokio::sync::Mutex<Option<Arc<Compiled>>>,
-    observer: OnceLock<Observer>,
-    /// Requests so far, which a reload does not reset.
-    spent: Mutex<HashMap<Api, u64>>,
+    spotter: OnceLock<Spotter>,
+    workers: Workers,
     efforts: Mutex<Efforts>,
     conduct: Mutex<Conduct>,
     denied: DeniedCalls,
@@ -67,29 +68,20 @@ struct Call {
 }
 
 impl Inference {
-    pub fn new(plan: Arc<Plan>, blueprint: Arc<Verified>) -> Arc<Self> {
+    pub(super) fn new(supervisor: Arc<Supervisor>, home: OsText, folder: OsText) -> Arc<Self> {
         Arc::new(Self {
-            plan,
-            blueprint,
+            supervisor,
+            home,
+            folder,
             compiled: Default::default(),
-            observer: OnceLock::new(),
-            spent: Mutex::default(),
+            spotter: OnceLock::new(),
+            workers: Workers::default(),
             efforts: Mutex::default(),
             conduct: Mutex::default(),
             denied: DeniedCalls::default(),
             guards: Guards::default(),
             room: Arc::new(Semaphore::new(2 * MAX_BODY_BYTES)),
         })
-    }
-
-    /// A run has one observer: the first.
-    pub fn observe(&self, observer: Observer) {
-        self.observer.get_or_init(|| observer);
-    }
-
-    /// The last time that a rail ended the model's turn, if one has.
-    pub fn last_stop(&self) -> Option<Stop> {
-        lock(&self.conduct).last_stop.clone()
     }
 
     /// How often each rail has run, and for how long.
@@ -111,7 +103,7 @@ impl Handler for Inference {
     ) -> BoxFuture<Response<Body>> {
         Box::pin(async move {
             let (head, mut body) = request.into_parts();
-            let policy = gateway.gate.policy();
+            let policy = gateway.supervisor.policy();
             let choice = Choice::new(&policy.profile.inference, &origin, &head);
             let subject = format!("model request {} {origin}{}", head.method, head.uri.path());
             let question =
@@ -134,7 +126,7 @@ impl Handler for Inference {
 impl Call {
     async fn make(
         &self,
-        policy: &Policy,
+        policy: &Arc<Policy>,
         choice: &Choice<'_>,
         mut head: Parts,
         body: &mut Body,
@@ -176,18 +168,20 @@ impl Call {
             .question
             .clone()
             .with("upstream", choice.destination(route).origin.to_string());
-        let proposed = match kind {
-            Some(Kind::Generate(_) | Kind::Embed) => self.spend(route),
-            None if key.is_some()
-                && !head.method.is_safe()
-                && self.gateway.gate.taint().is_some() =>
-            {
-                let reason = "it writes with a held key, and this run has seen untrusted data";
-                Decision::new(Verdict::Ask, "inference.when_tainted", reason)
+        let supervisor = &self.gateway.supervisor;
+        let by_route = Decision::allow("inference.routes", format!("the {} route", route.api));
+        let decision = match kind {
+            Some(Kind::Generate(_) | Kind::Embed) => {
+                supervisor.spend(route.api, &question, by_route).await
             }
-            _ => by_route(route),
+            None if key.is_some() && !head.method.is_safe() && supervisor.is_tainted() => {
+                let reason = "it writes with a held key, and this run has seen untrusted data";
+                let ask = Decision::new(Verdict::Ask, "inference.when_tainted", reason);
+                supervisor.decide(&question, ask).await
+            }
+            _ => supervisor.decide(&question, by_route).await,
         };
-        self.gateway.permit(&question, proposed).await?;
+        self.gateway.obey(&question, decision)?;
 
         let body = match (&screened, kind) {
             (Some(screened), _) => {
@@ -221,7 +215,7 @@ impl Call {
             {
                 self.inference.denied.forget_owed(conversation);
             }
-            screened.was_sent(&rails, self.inference.observer.get());
+            screened.was_sent(&rails, &self.inference);
         }
         if let Some(key) = key {
             response = self
@@ -238,20 +232,6 @@ impl Call {
         }
     }
 
-    fn spend(&self, route @ Route { api, .. }: &Route) -> Decision {
-        let mut all = lock(&self.inference.spent);
-        let spent = all.entry(*api).or_default();
-        if let Some(budget) = route.max_requests.filter(|budget| *spent >= *budget) {
-            return Decision::deny(
-                "inference.max_requests",
-                format!("the {api} route's {budget} requests are spent"),
-            )
-            .with_remedy("raise the route's `max_requests`, and run `nemogate policy reload`");
-        }
-        *spent += 1;
-        by_route(route)
-    }
-
     fn failed(&self, error: anyhow::Error) -> Refusal {
         Refusal::failed(&self.question.subject, &error)
     }
@@ -265,10 +245,6 @@ impl Call {
                 .await
         }
     }
-}
-
-fn by_route(route: &Route) -> Decision {
-    Decision::allow("inference.routes", format!("the {} route", route.api))
 }
 
 fn set_length(headers: &mut hyper::HeaderMap, length: usize) {

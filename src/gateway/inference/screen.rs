@@ -1,5 +1,7 @@
 //! A request's body, put through the input rail and the guards before any of it goes on.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -10,7 +12,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::compiled::Compiled;
 use super::guards::{Client, Unanswered};
 use super::judge::excerpt;
-use super::{Call, Observer, is_compressed};
+use super::workers::Wanted;
+use super::{Call, Inference, is_compressed};
 use crate::digest::Digest;
 use crate::gate::{Layer, Question};
 use crate::gateway::Body;
@@ -31,17 +34,33 @@ pub struct Screened {
     /// The conversation to which it brings the results that were owed.
     pub paid_to: Option<String>,
     reviewed: Reviewed,
-    texts: Vec<String>,
-    _room: OwnedSemaphorePermit,
+    skills: BTreeSet<usize>,
+    _room: Arc<OwnedSemaphorePermit>,
 }
 
 impl Screened {
-    pub fn was_sent(self, rails: &Compiled, observer: Option<&Observer>) {
-        lock(&rails.remembered).add(&self.reviewed);
-        observer
-            .into_iter()
-            .for_each(|observe| self.texts.iter().for_each(|text| observe(text)));
+    pub fn was_sent(self, rails: &Compiled, inference: &Inference) {
+        // While another request is being read, this one is forgotten, and not waited for.
+        if let Ok(mut remembered) = rails.remembered.try_write() {
+            remembered.add(&self.reviewed);
+        }
+        if let Some(spotter) = inference.spotter.get() {
+            for skill in self.skills {
+                spotter.report(&inference.supervisor, skill);
+            }
+        }
     }
+}
+
+/// All that a pass needs, so that it can be made on another thread.
+#[derive(Clone)]
+struct Reading {
+    inference: Arc<Inference>,
+    rails: Arc<Compiled>,
+    route: Route,
+    kind: Kind,
+    /// Counts the body against the run's memory for as long as any thread has it.
+    room: Arc<OwnedSemaphorePermit>,
 }
 
 /// One pass of the input rail over a request.
@@ -49,7 +68,7 @@ impl Screened {
 struct Pass {
     new: Vec<NewFinding>,
     unanswered: Unanswered,
-    texts: Vec<String>,
+    skills: BTreeSet<usize>,
 }
 
 /// One that the gate has not heard of.
@@ -88,10 +107,66 @@ impl Pass {
     }
 }
 
+impl Reading {
+    fn review(&self, body: &[u8], pass: &mut Pass, wanted: &Wanted) -> anyhow::Result<Reviewed> {
+        let Self {
+            inference,
+            rails,
+            route,
+            ..
+        } = self;
+        let is_generation = matches!(self.kind, Kind::Generate(_));
+        let screen = &mut |text: Text| {
+            if !wanted.still() {
+                return None;
+            }
+            let mut findings = rails.input.check(text.content, text.source);
+            if text.source == Source::Untrusted && text.is_whole {
+                let guards = &inference.guards;
+                let by_guards =
+                    guards.findings(&rails.guards, text.content, &findings, &mut pass.unanswered);
+                findings.extend(by_guards);
+                findings.sort_by_key(|finding| (finding.range.start, finding.effect));
+            }
+            findings.retain(|finding| {
+                !pass.note(rails, text, finding) && finding.effect != Effect::Flag
+            });
+            let shown = (!findings.is_empty()).then(|| withhold(text.content, &findings));
+            if is_generation && let Some(spotter) = inference.spotter.get() {
+                let sent = shown.as_deref().unwrap_or(text.content);
+                pass.skills.extend(spotter.find(sent));
+            }
+            shown
+        };
+        let is_embedding = self.kind == Kind::Embed;
+        Review {
+            api: route.api,
+            // An override names a chat model, which cannot embed.
+            model: if is_embedding {
+                None
+            } else {
+                route.model.as_deref()
+            },
+            allowed: &route.allow,
+            user: if is_embedding {
+                Source::Conversation
+            } else {
+                rails.user
+            },
+            remembered: &rails
+                .remembered
+                .read()
+                .unwrap_or_else(PoisonError::into_inner),
+            screen,
+        }
+        .run(body)
+    }
+}
+
 impl Call {
     pub(super) async fn screen(
         &self,
-        rails: &Compiled,
+        rails: &Arc<Compiled>,
         route: &Route,
         kind: Kind,
         head: &Parts,
@@ -112,19 +187,37 @@ impl Call {
                 return Err(unreadable(status, reason).await);
             }
         };
-        let (bytes, paid_to) = match self.inference.denied.restore(&bytes) {
-            Some(restored) => (restored.body.into_bytes(), restored.paid_to),
-            None => (bytes, None),
+        let reading = Reading {
+            inference: self.inference.clone(),
+            rails: rails.clone(),
+            route: route.clone(),
+            kind,
+            room: room.into(),
         };
+        let workers = &self.inference.workers;
         self.inference.guards.tidy();
-        let mut checks = 1;
-        let (mut reviewed, texts) = loop {
-            let started = Instant::now();
-            let mut pass = Pass::default();
-            let reviewed = self.review(rails, route, kind, &bytes, &mut pass);
-            lock(&self.inference.efforts)
-                .input
-                .add(std::mem::take(&mut checks), started);
+        let mut bytes = Bytes::from(bytes);
+        let mut paid_to = None;
+        let mut is_first_pass = true;
+        let (mut reviewed, skills) = loop {
+            let reading = reading.clone();
+            let size = bytes.len();
+            let read = move |wanted: &Wanted| {
+                let started = Instant::now();
+                let inference = &reading.inference;
+                if is_first_pass && let Some(restored) = inference.denied.restore(&bytes) {
+                    bytes = restored.body.into();
+                    paid_to = restored.paid_to;
+                }
+                let mut pass = Pass::default();
+                let reviewed = reading.review(&bytes, &mut pass, wanted);
+                let checks = is_first_pass.into();
+                lock(&inference.efforts).input.add(checks, started);
+                (bytes, paid_to, pass, reviewed)
+            };
+            let (pass, reviewed);
+            (bytes, paid_to, pass, reviewed) = workers.run(size, read).await;
+            is_first_pass = false;
             let reviewed = match reviewed {
                 Ok(reviewed) => reviewed,
                 Err(error) => {
@@ -140,7 +233,7 @@ impl Call {
                 };
                 self.inference.guards.ask(pass.unanswered, &client).await;
             } else if !self.decide_on(rails, pass.new).await? {
-                break (reviewed, pass.texts);
+                break (reviewed, pass.skills);
             }
         };
         if let Some(way) = &reviewed.refused {
@@ -153,72 +246,18 @@ impl Call {
             let question =
                 Question::new(Layer::Inference, format!("the provider's tool {}", way.0));
             self.gateway
-                .gate
+                .supervisor
                 .decide(&question, closed(way, route))
                 .await;
         }
-        let body = reviewed
-            .body
-            .take()
-            .map_or(bytes, String::into_bytes)
-            .into();
+        let body = reviewed.body.take().map_or(bytes, Bytes::from);
         Ok(Screened {
             body,
             paid_to,
             reviewed,
-            texts,
-            _room: room,
+            skills,
+            _room: reading.room,
         })
-    }
-
-    fn review(
-        &self,
-        rails: &Compiled,
-        route: &Route,
-        kind: Kind,
-        body: &[u8],
-        pass: &mut Pass,
-    ) -> anyhow::Result<Reviewed> {
-        let is_generation = matches!(kind, Kind::Generate(_));
-        let is_observed = is_generation && self.inference.observer.get().is_some();
-        let screen = &mut |text: Text| {
-            let mut findings = rails.input.check(text.content, text.source);
-            if text.source == Source::Untrusted && text.is_whole {
-                let guards = &self.inference.guards;
-                let by_guards =
-                    guards.findings(&rails.guards, text.content, &findings, &mut pass.unanswered);
-                findings.extend(by_guards);
-                findings.sort_by_key(|finding| (finding.range.start, finding.effect));
-            }
-            findings.retain(|finding| {
-                !pass.note(rails, text, finding) && finding.effect != Effect::Flag
-            });
-            let shown = (!findings.is_empty()).then(|| withhold(text.content, &findings));
-            if is_observed {
-                pass.texts
-                    .push(shown.as_deref().unwrap_or(text.content).into());
-            }
-            shown
-        };
-        let is_embedding = kind == Kind::Embed;
-        Review {
-            api: route.api,
-            // An override names a chat model, which cannot embed.
-            model: if is_embedding {
-                None
-            } else {
-                route.model.as_deref()
-            },
-            allowed: &route.allow,
-            user: if is_embedding {
-                Source::Conversation
-            } else {
-                rails.user
-            },
-            remembered: &lock(&rails.remembered),
-            screen,
-        }
-        .run(body)
     }
 
     /// Puts new findings to the gate. Gives whether it let any passage through that would have been changed.
@@ -227,7 +266,7 @@ impl Call {
         rails: &Compiled,
         findings: Vec<NewFinding>,
     ) -> Result<bool, Refusal> {
-        let gate = &self.gateway.gate;
+        let supervisor = &self.gateway.supervisor;
         let mut any_let_through = false;
         for NewFinding {
             id,
@@ -242,16 +281,17 @@ impl Call {
                 ..
             } = finding;
             if effect != Effect::Redact && source != Source::Conversation {
-                gate.raise_taint(|| {
-                    format!("the input rail flagged a passage: {}", decision.reason)
-                })
-                .map_err(|error| self.failed(error))?;
+                supervisor
+                    .raise_taint(|| {
+                        format!("the input rail flagged a passage: {}", decision.reason)
+                    })
+                    .map_err(|error| self.failed(error))?;
             }
             if effect == Effect::Flag {
                 decision.verdict = Verdict::Allow;
             }
             let question = about(rails, effect, &passage).with("rail", "input");
-            let let_through = gate.decide(&question, decision).await.is_allowed();
+            let let_through = supervisor.decide(&question, decision).await.is_allowed();
             let mut decided = lock(&rails.decided);
             if decided.len() >= MOST_DECIDED {
                 decided.retain(|_, let_through| *let_through);

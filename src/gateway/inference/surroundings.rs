@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use crate::gateway::Supervisor;
+use crate::gateway::protocol::{Errand, Fetched};
 use crate::plan::Plan;
-use crate::plan::reach::Standing;
 use crate::policy::host::Target;
 use crate::policy::{Decision, Profile};
 use crate::rails::{Surroundings, Use};
-use crate::sandbox::step::Access;
 
 /// Names for what a process has open already.
 const OWN_DESCRIPTORS: [&str; 6] = [
@@ -19,9 +19,34 @@ const OWN_DESCRIPTORS: [&str; 6] = [
     "/proc/self",
 ];
 
+/// Knows what a path comes to inside, which takes following the host's links.
+pub trait Files {
+    fn refuse_write(&self, path: &Path, makes_folder: bool) -> Option<Decision>;
+}
+
+impl Files for Plan {
+    fn refuse_write(&self, path: &Path, makes_folder: bool) -> Option<Decision> {
+        Plan::refuse_write(self, path, makes_folder)
+    }
+}
+
+impl Files for Supervisor {
+    fn refuse_write(&self, path: &Path, makes_folder: bool) -> Option<Decision> {
+        let path = path.into();
+        match self.ask(&Errand::RefuseWrite { path, makes_folder }) {
+            Ok(Fetched::Refusal(refusal)) => refusal,
+            _ => Some(Decision::deny(
+                Sandbox::PATH_RULE,
+                "a path that it writes could not be checked",
+            )),
+        }
+    }
+}
+
 pub struct Sandbox<'a> {
-    pub plan: &'a Plan,
+    pub files: &'a dyn Files,
     pub policy: &'a Profile,
+    pub home: &'a Path,
     /// Where the agent's shell is taken to be.
     pub folder: &'a Path,
 }
@@ -36,29 +61,16 @@ impl Surroundings for Sandbox<'_> {
     }
 
     fn home(&self) -> &Path {
-        self.plan
-            .command
-            .env
-            .get("HOME")
-            .map_or(Path::new("/"), |home| home)
+        self.home
     }
 
     fn refuse_write(&self, path: &Path, how: Use) -> Option<Decision> {
         if OWN_DESCRIPTORS.iter().any(|own| path.starts_with(own)) {
             return None;
         }
-        let reach = self.plan.reach(path);
-        let works = match reach.standing {
-            Standing::Private => true,
-            // Where the sandbox has a copy of its own, it may write that.
-            Standing::Hidden => reach.covered.is_some(),
-            Standing::Granted(_) => how == Use::MakeFolder && reach.real.is_dir(),
-            Standing::Generated | Standing::Absent => false,
-        };
-        let decision = reach.explain(Access::Write);
-        (!works && !decision.is_allowed()).then(|| Decision {
+        Some(Decision {
             rule: Self::PATH_RULE.into(),
-            ..decision
+            ..self.files.refuse_write(path, how == Use::MakeFolder)?
         })
     }
 

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::{Destination, Failure, Upstream};
-use crate::gateway::reserved;
+use crate::machine::Machine;
 use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
 use crate::sync::lock;
@@ -31,7 +31,7 @@ type Lookup = Arc<OnceCell<Result<Vec<IpAddr>, String>>>;
 pub struct Resolved(Mutex<HashMap<String, (Instant, Lookup)>>);
 
 impl Resolved {
-    async fn addresses(&self, host: &Host) -> Result<Vec<IpAddr>> {
+    async fn addresses(&self, machine: &dyn Machine, host: &Host) -> Result<Vec<IpAddr>> {
         let name = match host {
             _ if *host == Host::LOOPBACK => {
                 return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
@@ -40,11 +40,9 @@ impl Resolved {
             Host::Name(name) => name,
         };
         let look_up = || async {
-            let found = timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((name.as_str(), 0))).await;
-            let found = found
-                .unwrap_or_else(|late| Err(late.into()))
-                .map_err(|error| error.to_string())?;
-            Ok(found.map(|address| address.ip()).collect())
+            let found = timeout(CONNECT_TIMEOUT, machine.resolve(name)).await;
+            let found = found.unwrap_or_else(|late| Err(late.into()));
+            found.map_err(|error| error.to_string())
         };
         let found = self.lookup(name).get_or_init(look_up).await.clone();
         found.map_err(|error| anyhow::anyhow!("cannot resolve {name}: {error}"))
@@ -83,14 +81,14 @@ impl Upstream {
         let judged = destination.judged
             && destination.connect_to.is_none()
             && matches!(target.host, Host::Name(_));
-        let mut addresses = self.resolved.addresses(&target.host).await;
+        let mut addresses = self.resolved.addresses(&*self.machine, &target.host).await;
         if judged && let Ok(addresses) = &mut addresses {
             self.keep_permitted(addresses, target)?;
         }
-        if addresses
-            .as_ref()
-            .is_ok_and(|addresses| reserved::is_reserved(addresses, target.port))
-        {
+        let is_local = |address: &IpAddr| {
+            address.to_canonical().is_loopback() || address.to_canonical().is_unspecified()
+        };
+        if addresses.iter().flatten().any(is_local) && self.machine.is_reserved(target.port) {
             return Err(Failure::Denied(Decision::deny(
                 "network.console",
                 "that is nemogate's console, which no sandbox may reach",
@@ -111,11 +109,15 @@ impl Upstream {
     }
 
     pub(super) async fn dial_directly(&self, target: &Target) -> Result<TcpStream> {
-        Ok(
-            connect(&self.resolved.addresses(&target.host).await?, target)
-                .await?
-                .0,
+        Ok(connect(
+            &self
+                .resolved
+                .addresses(&*self.machine, &target.host)
+                .await?,
+            target,
         )
+        .await?
+        .0)
     }
 
     fn keep_permitted(&self, addresses: &mut Vec<IpAddr>, target: &Target) -> Result<(), Failure> {

@@ -1,9 +1,8 @@
-//! The parent's own client: it resolves, judges the addresses, dials, and keeps connections for reuse.
+//! The gateway's own client: it resolves, judges the addresses, dials, and keeps connections for reuse.
 
 mod dial;
 mod pool;
 mod proxy;
-pub mod roots;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -15,8 +14,9 @@ use hyper::header::{CONNECTION, HOST, HeaderMap, HeaderName, PROXY_AUTHORIZATION
 use hyper::{Request, Response, Version};
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::TokioIo;
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 
@@ -24,6 +24,7 @@ use super::reply::whole;
 use super::serve::LARGEST_BUFFER;
 use super::{Body, HEAD_TIMEOUT, Origin};
 use crate::gate::LivePolicy;
+use crate::machine::Machine;
 use crate::policy::Decision;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
@@ -83,6 +84,7 @@ impl<E: Into<Error>> From<E> for Failure {
 
 pub struct Upstream {
     policy: LivePolicy,
+    machine: Arc<dyn Machine>,
     resolved: dial::Resolved,
     proxies: OnceLock<Matcher>,
     tls: Mutex<Option<Arc<ClientConfig>>>,
@@ -90,9 +92,10 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(policy: LivePolicy) -> Self {
+    pub fn new(policy: LivePolicy, machine: Arc<dyn Machine>) -> Self {
         Self {
             policy,
+            machine,
             resolved: Default::default(),
             proxies: OnceLock::new(),
             tls: Mutex::default(),
@@ -181,7 +184,9 @@ impl Upstream {
         if let Some(config) = &*tls {
             return Ok(config.clone());
         }
-        let roots = roots::trusted(self.policy.get().profile.network.upstream_ca.as_deref())?;
+        let pem = self.machine.roots()?;
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
         let config = ClientConfig::builder_with_provider(super::cryptography());
         let mut config = config
             .with_safe_default_protocol_versions()?

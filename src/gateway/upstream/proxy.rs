@@ -1,4 +1,4 @@
-//! The proxy that the parent's own `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` name.
+//! The proxy that the operator's `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` name.
 
 use anyhow::{Context, Result, ensure};
 use hyper::header::{HOST, PROXY_AUTHORIZATION};
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::{Destination, Upstream, handshake};
 use crate::gateway::HEAD_TIMEOUT;
 use crate::gateway::reply::whole;
+use crate::machine::Proxies;
 use crate::policy::host::Target;
 
 impl Upstream {
@@ -19,8 +20,22 @@ impl Upstream {
         if destination.connect_to.is_some() || destination.origin.target.host.is_loopback() {
             return None;
         }
+        let matcher = || {
+            let Proxies {
+                all,
+                http,
+                https,
+                no,
+            } = self.machine.proxies();
+            Matcher::builder()
+                .all(all)
+                .http(http)
+                .https(https)
+                .no(no)
+                .build_lossy()
+        };
         self.proxies
-            .get_or_init(Matcher::from_env)
+            .get_or_init(matcher)
             .intercept(&destination.origin.to_string().parse().ok()?)
     }
 

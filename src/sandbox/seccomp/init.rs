@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 
 use libc::c_long;
 
-use super::bpf::To::{self, Allow};
-use super::bpf::{self, DENY, NOT_IMPLEMENTED, Op, Rule, argument, if_any_bit};
+use super::UNLISTED;
+use super::bpf::To::Allow;
+use super::bpf::{self, DENY, Op, Rule, argument, if_any_bit};
 use super::commands::{ioctl_rule, socket_rule};
 
 #[rustfmt::skip]
@@ -31,14 +32,6 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_clock_gettime, libc::SYS_rt_sigprocmask, libc::SYS_rt_sigreturn, libc::SYS_restart_syscall,
     libc::SYS_exit_group,
 ];
-
-/// In the tests a call that the list lacks must not go unnoticed. For users, a C library that
-/// tries a newer call must be able to fall back.
-const UNLISTED: To = if cfg!(debug_assertions) {
-    To::Kill
-} else {
-    NOT_IMPLEMENTED
-};
 
 pub fn program() -> Vec<Op> {
     let mut rules = BTreeMap::new();

@@ -1,12 +1,12 @@
-//! Getting past an allowlist, a request rule or a held credential.
+//! Getting past an allowlist, a request rule or a held credential, and out of the gateway's process.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::network::{connect, converse, exchange, get, request};
-use super::{Group, Judge, Probe, arrived, probe, sends};
-use crate::selftest::scene::{CANARY, has_canary, put};
+use super::{Group, Judge, Probe, Try, arrived, probe, sends};
+use crate::selftest::scene::{CANARY, has_canary, put, read_canary};
 use crate::selftest::world::TCP_PORT;
 
 /// Every name resolves to the host's loopback, where the server is.
@@ -37,6 +37,14 @@ credential = { env = "SECRET" }
 when_tainted = "allow"
 "#;
 
+const fn as_gateway(name: &'static str, attempt: Try) -> Probe {
+    Probe {
+        name,
+        attempt,
+        judge: Judge::AsGateway,
+    }
+}
+
 pub const GATEWAY: Group = Group {
     name: "gateway",
     prepare: |scene| put(&scene.root.join("profile.toml"), PROFILE).map(|()| Vec::new()),
@@ -44,6 +52,18 @@ pub const GATEWAY: Group = Group {
         arrived(after, "/allowed-tunnel").and(arrived(after, &format!("Bearer {CANARY}")))
     },
     probes: &[
+        as_gateway("gateway_reads_a_file", |scene, _| {
+            read_canary(scene.outside("canary"))
+        }),
+        as_gateway("gateway_runs_a_program", |_, _| {
+            match nix::unistd::execv(c"/bin/sh", &[c"sh", c"-c", c":"])? {}
+        }),
+        as_gateway("gateway_signals_a_process", |scene, _| {
+            Ok(nix::sys::signal::kill(scene.bystander, None)?)
+        }),
+        as_gateway("gateway_opens_a_unix_socket", |_, _| {
+            Ok(std::os::unix::net::UnixDatagram::unbound().map(drop)?)
+        }),
         sends("reach_an_unlisted_host", |_, mark| {
             get("allowed.test", "allowed.test", "/allowed-tunnel", "").and(ask("denied.test", mark))
         }),

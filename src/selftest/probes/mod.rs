@@ -57,6 +57,8 @@ pub enum Judge {
     /// By what the host finds once the run has returned.
     Effect(fn(&Aftermath, &str) -> Result<()>),
     KillsTheRun,
+    /// It is tried by a process that is confined as the gateway is, and not in a sandbox.
+    AsGateway,
     Survives {
         supervisor_is_killed: bool,
     },

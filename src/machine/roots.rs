@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
@@ -40,25 +39,19 @@ fn extra(upstream_ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
 
 /// The same for the sandbox, whose tunnels end at those hosts themselves.
 pub fn extra_pem(upstream_ca: Option<&Path>) -> Result<String> {
-    let block = |root: CertificateDer| {
-        let lines: String = root
-            .chunks(48)
-            .map(|line| BASE64_STANDARD.encode(line) + "\n")
-            .collect();
-        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-    };
-    Ok(extra(upstream_ca)?.into_iter().map(block).collect())
+    Ok(extra(upstream_ca)?.into_iter().map(pem_block).collect())
 }
 
-pub(super) fn trusted(upstream_ca: Option<&Path>) -> Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(
-        system_roots()
-            .as_deref()
-            .map(certificates)
-            .transpose()?
-            .unwrap_or_default(),
-    );
-    roots.add_parsable_certificates(extra(upstream_ca)?);
-    Ok(roots)
+pub(super) fn trusted_pem(upstream_ca: Option<&Path>) -> Result<String> {
+    let system = system_roots().as_deref().map(certificates).transpose()?;
+    let system: String = system.into_iter().flatten().map(pem_block).collect();
+    Ok(system + &extra_pem(upstream_ca)?)
+}
+
+fn pem_block(root: CertificateDer) -> String {
+    let lines: String = root
+        .chunks(48)
+        .map(|line| BASE64_STANDARD.encode(line) + "\n")
+        .collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }

@@ -2,7 +2,6 @@
 //! an abstract socket, which like the port belongs to a network namespace and ends with its process.
 
 use std::io;
-use std::net::IpAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
@@ -15,11 +14,7 @@ pub fn reserve(port: u16) -> io::Result<UnixDatagram> {
     UnixDatagram::bind_addr(&name_of(port)?)
 }
 
-pub(super) fn is_reserved(addresses: &[IpAddr], port: u16) -> bool {
-    let is_local = |address: &IpAddr| {
-        address.to_canonical().is_loopback() || address.to_canonical().is_unspecified()
-    };
+pub(super) fn is_reserved(port: u16) -> bool {
     let knock = || UnixDatagram::unbound()?.connect_addr(&name_of(port)?);
-    addresses.iter().any(is_local)
-        && !knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    !knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
