@@ -122,6 +122,14 @@ def records(net: testnet.Net) -> int:
     return 0
 
 
+def peak_mebibytes(supervisor: int) -> float:
+    """Of the supervisor and its children: the gateway and init."""
+    tasks = Path(f"/proc/{supervisor}/task").iterdir()
+    children = [int(child) for task in tasks for child in (task / "children").read_text().split()]
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in [supervisor, *children]]
+    return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
+
+
 def load(net: testnet.Net) -> list[bool]:
     command = [*net.sandboxed("--name", "load"), *wrk("inspect.test", 1000, 90)]
     peaks = []
@@ -132,7 +140,7 @@ def load(net: testnet.Net) -> list[bool]:
                 if run.poll() is not None:
                     sys.exit(f"only {records(net)} requests were made")
                 time.sleep(0.1)
-            peaks.append(int(Path(f"/proc/{run.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024)
+            peaks.append(peak_mebibytes(run.pid))
         run.send_signal(signal.SIGINT)
         total, _ = requests_and_rate(run.communicate()[0])
     print(f"1,000 connections at once, {total} inspected requests, no error")

@@ -226,3 +226,69 @@ impl<Out: Call, In: Call> Link<Out, In> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    enum Known {
+        Double(u32),
+        Never,
+    }
+
+    impl Message for Known {
+        const MAX_BYTES: usize = 100;
+    }
+
+    impl Call for Known {
+        type Reply = u32;
+    }
+
+    type End = Link<Known, Known>;
+
+    #[tokio::test]
+    async fn a_call_waits_behind_no_other_and_is_cancelled_with_its_caller() {
+        let (one, other) = UnixStream::pair().unwrap();
+        let (alive, dropped) = oneshot::channel::<()>();
+        let mut alive = Some(alive);
+        let answer = move |call| match call {
+            Known::Double(number) => Ok(Served::Now(2 * number)),
+            Known::Never => {
+                let alive = alive.take();
+                Ok(Served::later(async move {
+                    let _alive = alive;
+                    std::future::pending().await
+                }))
+            }
+        };
+        let server = tokio::spawn(End::new().serve(other, answer));
+        let caller = End::new();
+        tokio::spawn(caller.clone().serve(one, |_| Ok(Served::Now(0))));
+
+        let never = caller.call(&Known::Never);
+        assert_eq!(caller.call(&Known::Double(21)).await.unwrap(), 42);
+        drop(never);
+        assert!(dropped.await.is_err());
+
+        let never = caller.call(&Known::Never);
+        server.abort();
+        assert!(never.await.is_err());
+        assert!(caller.call(&Known::Double(1)).await.is_err());
+    }
+
+    #[tokio::test]
+    async fn any_other_frame_ends_the_link() {
+        for (length, json, cause) in [
+            (101, "", "too large"),
+            (20, r#"{"Call":[1,"Other"]}"#, "no known kind"),
+            (16, r#"{"Reply":[1,""]}"#, "no known kind"),
+        ] {
+            let (mut one, other) = UnixStream::pair().unwrap();
+            one.write_u32_le(length).await.unwrap();
+            one.write_all(json.as_bytes()).await.unwrap();
+            let served = End::new().serve(other, |_| Ok(Served::Now(0))).await;
+            assert!(served.unwrap_err().to_string().contains(cause), "{json}");
+        }
+    }
+}

@@ -8,7 +8,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-pub const NEMOGATE: &str = env!("CARGO_BIN_EXE_nemogate");
+/// CI names the release build, in which a panic aborts.
+pub const NEMOGATE: &str = match option_env!("NEMOGATE_UNDER_TEST") {
+    Some(program) => program,
+    None => env!("CARGO_BIN_EXE_nemogate"),
+};
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
 pub struct Fixture {
@@ -173,6 +177,27 @@ impl Running {
 
     pub fn child(&mut self) -> &mut Child {
         self.0.as_mut().unwrap()
+    }
+
+    /// The process of this run's gateway, if it has one at present.
+    pub fn gateway(&mut self) -> Option<nix::unistd::Pid> {
+        let supervisor = self.child().id() as i32;
+        let mut processes = nemogate::procfs::processes().into_iter();
+        let gateway = processes.find(|process| {
+            process.parent.as_raw() == supervisor
+                && fs::read(format!("/proc/{}/cmdline", process.pid))
+                    .is_ok_and(|arguments| arguments == b"nemogate\0gateway\0")
+        });
+        gateway.map(|process| process.pid)
+    }
+
+    /// Kills the gateway, and waits for the next one.
+    pub fn crash_gateway(&mut self) {
+        let first = self.gateway().unwrap();
+        nix::sys::signal::kill(first, nix::sys::signal::SIGKILL).unwrap();
+        wait_until("there is a new gateway", || {
+            self.gateway().is_some_and(|next| next != first)
+        });
     }
 
     pub fn signal(&mut self, signal: nix::sys::signal::Signal) {

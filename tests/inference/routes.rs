@@ -183,6 +183,24 @@ fn a_spent_budget_stops_further_calls() {
 }
 
 #[test]
+fn a_crash_of_the_gateway_does_not_renew_a_budget() {
+    let model = saying(&[]);
+    let rig = Rig::new(&model.url(), "max_requests = 1", "");
+    rig.put_body(CHAT.body("x"));
+    let mut running = rig
+        .fixture
+        .start("budget", &["--profile", &rig.profile], "");
+    let ask = || {
+        let exec = ["exec", "budget", "--", "sh", "-c", &CHAT.curl()];
+        rig.fixture.nemogate(&exec).stdout
+    };
+    assert!(!ask().contains("requests are spent"));
+    running.crash_gateway();
+    assert!(ask().contains("requests are spent"));
+    assert_eq!(model.heard().len(), 1);
+}
+
+#[test]
 fn other_endpoints_and_ways_out_are_off_unless_allowed() {
     let model = saying(&[]);
     let upload = "curl -s -d @body https://api.anthropic.com/v1/files";

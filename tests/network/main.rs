@@ -11,6 +11,7 @@ mod internet;
 mod live;
 mod log;
 mod own_network;
+mod process;
 mod profiles;
 mod push;
 mod server;

@@ -256,7 +256,7 @@ fn an_interrupted_apply_follows_a_rename_and_keeps_later_work() {
     project.host("echo mine > 1001; git commit -qm mine --allow-empty");
     let status = format!(
         "mv $PWD $PWD.new; {} status >/dev/null; mv $OLDPWD.new $OLDPWD",
-        env!("CARGO_BIN_EXE_nemogate")
+        crate::common::NEMOGATE
     );
     project.host(&format!("OLDPWD=$PWD; {status}"));
     assert_eq!(
