@@ -124,9 +124,8 @@ def records(net: testnet.Net) -> int:
 
 def peak_mebibytes(supervisor: int) -> float:
     """Of the supervisor and its children: the gateway and init."""
-    tasks = Path(f"/proc/{supervisor}/task").iterdir()
-    children = [int(child) for task in tasks for child in (task / "children").read_text().split()]
-    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in [supervisor, *children]]
+    children = subprocess.check_output(["pgrep", "-P", str(supervisor)], text=True).split()
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in [str(supervisor), *children]]
     return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 

@@ -9,8 +9,8 @@ use super::receipt::{self, Outcome, Receipt};
 use super::{Call, Desk};
 use crate::audit::Key;
 use crate::gate::queue::new_id;
-use crate::policy::Decision;
 use crate::policy::actions::{self, Action, Params};
+use crate::policy::{Decision, RuleName};
 
 impl Desk {
     pub async fn hear(self: &Arc<Self>, message: &[u8]) -> Result<String> {
@@ -55,7 +55,7 @@ impl Desk {
 
     async fn refuse_malformed(self: &Arc<Self>, error: serde_json::Error) -> Result<String> {
         let denial = Decision::deny(
-            "actions.malformed",
+            RuleName::ActionsMalformed,
             format!("it is not a call of this endpoint: {error}"),
         );
         let refuse =

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::json;
 
+use super::Desk;
 use super::evidence::{Frozen, may_have_changed};
 use super::keys::Claim;
 use super::proposal::{Exact, Proposal, Stage, Terms};
 use super::propose::Stop;
-use super::receipt::{BEGUN, Digests, Effect, Grant, Outcome, Place, Receipt, Step};
+use super::receipt::{Digests, Effect, Grant, Outcome, Place, Receipt, Step};
 use super::runner::Ran;
-use super::{Desk, keys};
+use crate::audit::Kind;
 use crate::gate::Policy;
 use crate::gate::queue::new_id;
 use crate::gate::ticket::{Answer, Ticket};
-use crate::policy::{Decision, actions};
+use crate::policy::{Decision, RuleName, actions};
 use crate::staging::changed_at;
 use crate::sync::lock;
 
@@ -30,7 +31,7 @@ impl Desk {
         // Who asks: only this sandbox reaches this desk, and only its own proposals are on it.
         let Some(proposal) = lock(&self.proposals).get(id).cloned() else {
             let denial = Decision::deny(
-                "actions.proposal",
+                RuleName::ActionsProposal,
                 format!("this sandbox has made no proposal {id:?}"),
             );
             let refuse =
@@ -185,7 +186,7 @@ impl Desk {
         let reason =
             "nemogate was killed while it acted; look at the target before you try again".into();
         log.append_lasting(
-            BEGUN,
+            Kind::Action,
             &Receipt {
                 outcome: Outcome::Failed,
                 effect: Effect::Unknown,
@@ -282,7 +283,7 @@ impl Desk {
         let written = self.refuse(
             Receipt::new(new_id()?),
             Outcome::Refused,
-            Decision::deny(keys::RULE, reason),
+            Decision::deny(RuleName::ActionsIdempotency, reason),
         )?;
         Ok(written.line)
     }
@@ -305,7 +306,7 @@ fn check_terms(
     });
     let changed = |what: &str| {
         Decision::deny(
-            "actions.grant",
+            RuleName::ActionsGrant,
             format!("{what} has changed since it was proposed; propose it again"),
         )
     };
@@ -318,7 +319,7 @@ fn check_terms(
         let reason = format!("its approval was good for {lifetime}; propose it again");
         Err(Stop::Denied(
             Outcome::Expired,
-            Decision::deny("actions.grant", reason),
+            Decision::deny(RuleName::ActionsGrant, reason),
         ))
     } else if terms.evidence.taken.age() >= oldest.0 {
         Err(Stop::stale(format!(

@@ -10,13 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::Desk;
 use super::receipt::Place;
 use crate::digest::Digest;
-use crate::policy::Decision;
+use crate::policy::{Decision, RuleName};
 use crate::state::damage::Checkup;
 use crate::state::{RunId, files, key_for};
 
 const FORMAT_VERSION: u32 = 1;
 const LONGEST: usize = 200;
-pub(super) const RULE: &str = "actions.idempotency";
 
 /// Stored before the effect, and never removed.
 #[derive(Serialize, Deserialize)]
@@ -46,7 +45,7 @@ pub(super) fn check(key: &str) -> Result<()> {
 
 pub(super) fn reused(by: &str) -> Decision {
     Decision::deny(
-        RULE,
+        RuleName::ActionsIdempotency,
         format!("its idempotency key belongs to {by}, which is another action or has other inputs"),
     )
 }

@@ -8,11 +8,12 @@ use serde_json::{Value, json};
 use super::proposal::{Exact, Proposal, Stage, Terms};
 use super::receipt::{Digests, Outcome, Receipt};
 use super::{Desk, keys};
+use crate::audit::Kind;
 use crate::gate::queue::new_id;
 use crate::gate::ticket::Ticket;
 use crate::gate::{Policy, shortened};
 use crate::policy::actions::{self, Action, Bound, Params};
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::sync::lock;
 
 const MOST_PROPOSALS: usize = 10_000;
@@ -34,7 +35,7 @@ impl From<anyhow::Error> for Stop {
     fn from(error: anyhow::Error) -> Self {
         Self::Denied(
             Outcome::Failed,
-            Decision::deny("actions.error", format!("{error:#}")),
+            Decision::deny(RuleName::ActionsError, format!("{error:#}")),
         )
     }
 }
@@ -43,7 +44,7 @@ impl Stop {
     pub fn stale(why: impl std::fmt::Display) -> Self {
         Self::Denied(
             Outcome::Stale,
-            Decision::deny("actions.evidence", format!("{why:#}")),
+            Decision::deny(RuleName::ActionsEvidence, format!("{why:#}")),
         )
     }
 }
@@ -53,11 +54,13 @@ pub(super) fn bind<'a>(
     name: &str,
     params: &Params,
 ) -> Result<(&'a Action, Bound), Decision> {
-    let denial = |rule: &'static str| move |error| Decision::deny(rule, format!("{error:#}"));
-    let action = actions::find(catalog, name).map_err(denial("actions.catalog"))?;
+    let denial = |rule: RuleName| move |error| Decision::deny(rule, format!("{error:#}"));
+    let action = actions::find(catalog, name).map_err(denial(RuleName::ActionsCatalog))?;
     Ok((
         action,
-        action.bind(params).map_err(denial("actions.params"))?,
+        action
+            .bind(params)
+            .map_err(denial(RuleName::ActionsParams))?,
     ))
 }
 
@@ -125,7 +128,8 @@ impl Desk {
             self.freeze(&exact.bound.inputs).map_err(Stop::stale)?,
         );
         if let Some(key) = &key {
-            keys::check(key).map_err(|error| Decision::deny(keys::RULE, error.to_string()))?;
+            keys::check(key)
+                .map_err(|error| Decision::deny(RuleName::ActionsIdempotency, error.to_string()))?;
             if let Some(place) = self.claim(key, action, frozen.digest).earlier()?? {
                 let id = place.id.clone();
                 lock(&self.proposals)
@@ -134,7 +138,7 @@ impl Desk {
                 return Ok((
                     id,
                     Decision::allow(
-                        keys::RULE,
+                        RuleName::ActionsIdempotency,
                         "it was executed before; `execute` gives that receipt",
                     ),
                 ));
@@ -166,7 +170,7 @@ impl Desk {
             return Ok((same, decision));
         }
         let record = json!({ "id": id, "subject": receipt.subject(), "decision": decision.verdict, "digests": digests });
-        self.gate.log().append("proposal", &record)?;
+        self.gate.log().append(Kind::Proposal, &record)?;
         let proposal = self.keep(&id, Stage::Open(terms.clone(), None));
         if decision.verdict == Verdict::Ask {
             receipt.digests = Some(digests);
@@ -199,8 +203,8 @@ impl Desk {
             return Err(decision.into());
         }
         let policy = self.plan.policy_for(action, &self.state, &self.blueprint);
-        let policy =
-            policy.map_err(|error| Decision::deny("actions.profile", format!("{error:#}")))?;
+        let policy = policy
+            .map_err(|error| Decision::deny(RuleName::ActionsProfile, format!("{error:#}")))?;
         Ok((
             Exact {
                 bound,

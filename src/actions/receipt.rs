@@ -6,16 +6,13 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Desk;
-use crate::audit::{self, Lines, Log, PublicKey, Record};
+use crate::audit::{self, Kind, Lines, Log, PublicKey, Record};
 use crate::digest::Digest;
 use crate::gate::{Layer, Question, shortened};
 use crate::policy::Decision;
 use crate::policy::actions::Params;
 use crate::state::{RunId, State};
 
-pub const RECEIPT: &str = "receipt";
-/// Written before an action acts. It holds the receipt that stands if no other follows.
-pub const BEGUN: &str = "action";
 /// Each receipt is flushed to disk and kept for good, so those that cost an agent nothing are limited.
 const MOST_REFUSALS: usize = 1000;
 
@@ -148,7 +145,7 @@ impl Place {
 
     pub fn read(&self, state: &State) -> Result<Option<String>> {
         let mut lines = Lines::open_at(&state.log_path(&self.run), self.offset)?;
-        while let Some(stored) = next(&mut lines, RECEIPT)? {
+        while let Some(stored) = next(&mut lines, Kind::Receipt)? {
             if stored.receipt.id == self.id {
                 return Ok(Some(stored.line));
             }
@@ -186,7 +183,7 @@ impl Desk {
         receipt.reason = shortened(receipt.reason);
         let place = Place::next_in(self.gate.log(), &receipt.id);
         Ok(Written {
-            line: self.gate.log().append_lasting(RECEIPT, &receipt)?,
+            line: self.gate.log().append_lasting(Kind::Receipt, &receipt)?,
             place,
         })
     }
@@ -200,7 +197,7 @@ pub struct Stored {
 }
 
 /// The next record of this kind. Other lines are not parsed.
-pub fn next(lines: &mut Lines, kind: &str) -> Result<Option<Stored>> {
+pub fn next(lines: &mut Lines, kind: Kind) -> Result<Option<Stored>> {
     let mark = format!(r#""kind":"{kind}""#);
     while let Some(line) = lines.next_whole()? {
         if memchr::memmem::find(line, mark.as_bytes()).is_some()
@@ -219,7 +216,7 @@ pub fn next(lines: &mut Lines, kind: &str) -> Result<Option<Stored>> {
 /// The next receipt that can be read. Lines that cannot are counted in `unreadable`.
 pub fn next_readable(lines: &mut Lines, unreadable: &mut usize) -> Result<Option<Stored>> {
     loop {
-        match next(lines, RECEIPT) {
+        match next(lines, Kind::Receipt) {
             Err(error) if !error.is::<std::io::Error>() => *unreadable += 1,
             other => return other,
         }
@@ -282,7 +279,7 @@ fn parse_exported(exported: &[u8]) -> Result<(&str, Record)> {
         .trim();
     let record = Record::parse(text.as_bytes())
         .ok()
-        .filter(|record| record.kind == RECEIPT);
+        .filter(|record| record.kind == Kind::Receipt);
     Ok((text, record.context("it is not a receipt")?))
 }
 
@@ -291,7 +288,7 @@ pub fn finish_after_crash(state: &State, log: &Log) -> Result<()> {
     let path = state.log_path(log.run());
     let (mut lines, mut last) = (Lines::open(&path)?, None);
     // Actions go one at a time, so only the last can be unfinished.
-    while let Some(begun) = next(&mut lines, BEGUN)? {
+    while let Some(begun) = next(&mut lines, Kind::Action)? {
         last = Some((begun.receipt, lines.offset()?));
     }
     if let Some((receipt, offset)) = last
@@ -303,7 +300,7 @@ pub fn finish_after_crash(state: &State, log: &Log) -> Result<()> {
         .read(state)?
         .is_none()
     {
-        log.append_lasting(RECEIPT, &receipt)?;
+        log.append_lasting(Kind::Receipt, &receipt)?;
     }
     Ok(())
 }

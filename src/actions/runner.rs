@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Desk, work_folder};
+use crate::audit::Kind;
 use crate::blueprint::Identity;
 use crate::digest::Digest;
 use crate::gate::queue::new_id;
@@ -17,6 +18,7 @@ use crate::gate::{shortened, taint};
 use crate::plan::action::Job;
 use crate::plan::host::search_path;
 use crate::policy::Profile;
+use crate::policy::Verdict;
 use crate::resolve::resolve;
 use crate::staging::Hashing;
 use crate::state::{Name, State, files};
@@ -154,17 +156,17 @@ impl Desk {
         let (mut reached_a_host, mut decisions) = (false, 0);
         for record in audit::records(&state.log_path(&run))? {
             let mut record = record?;
-            match record.kind.as_str() {
-                "decision" => {
-                    reached_a_host |= record.text("decision") == Some("allow");
+            match &record.kind {
+                Kind::Decision => {
+                    reached_a_host |= record.field("decision") == Some(Verdict::Allow);
                     decisions += 1;
                     if decisions <= MOST_DECISIONS_COPIED {
                         record.body.remove("prev");
                         record.body.insert("for_action".into(), id.into());
-                        self.gate.log().append("decision", &record.body)?;
+                        self.gate.log().append(Kind::Decision, &record.body)?;
                     }
                 }
-                "taint" => ran.tainted = record.text("reason").map(String::from),
+                Kind::Taint => ran.tainted = record.text("reason").map(String::from),
                 _ => {}
             }
         }

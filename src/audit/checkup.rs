@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{END, Lines, Record, key};
+use super::{Kind, Lines, Record, key};
 use crate::state::damage::{Checkup, Damaged, OtherVersion};
 use crate::state::{RunId, State, files};
 
@@ -49,7 +49,7 @@ fn count(log: &Path) -> Result<Count> {
         match line.and_then(Record::parse) {
             Ok(record) => {
                 count.readable += 1;
-                count.has_end = record.kind == END;
+                count.has_end = record.kind == Kind::End;
             }
             Err(error) if error.is::<OtherVersion>() || error.is::<std::io::Error>() => {
                 return Err(error);

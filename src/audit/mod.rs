@@ -4,19 +4,19 @@
 mod anchor;
 mod checkup;
 mod key;
+mod kind;
 mod read;
 mod verify;
 mod write;
 
 pub use checkup::check;
 pub use key::{KEY_LOST, Key, PublicKey, may_have_lost_key};
+pub use kind::Kind;
 pub use read::{Lines, Record, first_record, last_record, records};
 pub use verify::{Condition, Verified, verify};
 pub use write::Log;
 
 const FORMAT_VERSION: u32 = 1;
-/// The kind of a log's last record.
-pub const END: &str = "end";
 
 /// The fields that end every line. They have a fixed length, so they are found without parsing.
 struct Trailer<'a> {

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::FORMAT_VERSION;
+use super::{FORMAT_VERSION, Kind};
 use crate::state::RunId;
 use crate::state::damage::OtherVersion;
 use crate::text;
@@ -22,7 +22,7 @@ pub struct Record {
     pub seq: u64,
     pub time: String,
     pub run: RunId,
-    pub kind: String,
+    pub kind: Kind,
     #[serde(flatten)]
     pub body: Map<String, Value>,
 }
@@ -46,6 +46,10 @@ impl Record {
 
     pub fn text(&self, field: &str) -> Option<&str> {
         self.body.get(field)?.as_str()
+    }
+
+    pub fn field<T: DeserializeOwned>(&self, field: &str) -> Option<T> {
+        T::deserialize(self.body.get(field)?).ok()
     }
 
     pub fn body_as<T: DeserializeOwned>(&self) -> Result<T> {

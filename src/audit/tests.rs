@@ -2,6 +2,7 @@ use std::fs;
 
 use serde_json::json;
 
+use super::Kind;
 use super::*;
 use crate::state::{RunId, State};
 
@@ -22,7 +23,7 @@ impl Fixture {
             state.claim(&run.name).unwrap().unwrap(),
         )
         .unwrap();
-        (0..4).for_each(|n| log.append("note", &json!({ "n": n })).unwrap());
+        (0..4).for_each(|n| log.append(Kind::Exec, &json!({ "n": n })).unwrap());
         (
             Self {
                 _home: home,
@@ -119,7 +120,7 @@ fn recovery_does_not_launder_a_tampered_log() {
 fn a_lasting_record_can_be_checked_alone() {
     let (fixture, log) = Fixture::with_four_records();
     let line = log
-        .append_lasting("receipt", &json!({ "outcome": "refused" }))
+        .append_lasting(Kind::Receipt, &json!({ "outcome": "refused" }))
         .unwrap();
     let public: PublicKey = Key::load(&fixture.state)
         .unwrap()

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::anchor::Anchor;
 use super::read::{Record, next_line};
-use super::{END, Key, PublicKey, Trailer};
+use super::{Key, Kind, PublicKey, Trailer};
 use crate::digest::Digest;
 use crate::state::{RunId, State};
 
@@ -40,7 +40,7 @@ pub(super) struct Followed {
 
 impl Followed {
     pub fn has_ended(&self) -> bool {
-        Record::parse(&self.last_line).is_ok_and(|record| record.kind == END)
+        Record::parse(&self.last_line).is_ok_and(|record| record.kind == Kind::End)
     }
 }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::anchor::Anchor;
 use super::verify::{Chain, follow_chain};
-use super::{END, FORMAT_VERSION, Key};
+use super::{FORMAT_VERSION, Key, Kind};
 use crate::digest::Digest;
 use crate::state::{Live, RunId, State, files};
 use crate::sync::lock;
@@ -32,7 +32,7 @@ struct Fields<'a, T> {
     seq: u64,
     time: String,
     run: &'a RunId,
-    kind: &'a str,
+    kind: &'a Kind,
     #[serde(flatten)]
     body: &'a T,
 }
@@ -114,13 +114,13 @@ impl Log {
     }
 
     /// Adds a record. `body` is a struct or map; its keys must differ from those of the envelope.
-    pub fn append(&self, kind: &str, body: &impl Serialize) -> Result<()> {
+    pub fn append(&self, kind: Kind, body: &impl Serialize) -> Result<()> {
         self.write(kind, body, false).map(drop)
     }
 
     /// Adds a record that is signed by itself, on disk before this returns, and never pruned.
     /// Gives its line, which [`super::PublicKey::signed`] can check anywhere.
-    pub fn append_lasting(&self, kind: &str, body: &impl Serialize) -> Result<String> {
+    pub fn append_lasting(&self, kind: Kind, body: &impl Serialize) -> Result<String> {
         self.state.keep_run(&self.run)?;
         let line = self.write(kind, body, true)?;
         self.file.sync_data().context("cannot write the log")?;
@@ -129,11 +129,11 @@ impl Log {
 
     /// Signs the whole log with a last record, and frees the run's name.
     pub fn close(&self, body: &impl Serialize) -> Result<()> {
-        self.write(END, body, true)?;
+        self.write(Kind::End, body, true)?;
         self.live.release()
     }
 
-    fn write(&self, kind: &str, body: &impl Serialize, signed: bool) -> Result<Vec<u8>> {
+    fn write(&self, kind: Kind, body: &impl Serialize, signed: bool) -> Result<Vec<u8>> {
         let mut open_chain = lock(&self.chain);
         let chain = open_chain.context("the log has ended")?;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
@@ -145,7 +145,7 @@ impl Log {
                 seq: chain.records,
                 time,
                 run: &self.run,
-                kind,
+                kind: &kind,
                 body,
             },
         )?;
@@ -179,7 +179,7 @@ impl Log {
             self.file.set_len(chain.length)?;
             return Err(error).context("cannot write the log");
         }
-        *open_chain = (kind != END).then_some(Chain {
+        *open_chain = (kind != Kind::End).then_some(Chain {
             head,
             records: chain.records + 1,
             length: chain.length + line.len() as u64,

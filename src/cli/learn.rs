@@ -9,6 +9,7 @@ use clap::Args;
 
 use super::options::{Options, asking_for_trust};
 use super::output::{can_ask, confirm};
+use crate::policy::RuleName;
 use crate::policy::locked::HomeMode;
 use crate::policy::network::{Allow, Unlisted};
 use crate::state::{Name, RunId, State};
@@ -69,20 +70,29 @@ impl Learn {
     }
 }
 
+/// The part of a decision's record that says where it was about to go.
+#[derive(serde::Deserialize)]
+struct Reached {
+    rule: RuleName,
+    host: String,
+    port: Option<u16>,
+}
+
 /// The hosts that were open only for learning, without those that led to a forbidden address.
 fn reached(state: &State, run: &RunId) -> Result<Hosts> {
     let (mut hosts, mut refused) = (Hosts::new(), BTreeSet::new());
     for record in audit::records(&state.log_path(run))? {
         let record = record?;
-        let port = record
-            .body
-            .get("port")
-            .and_then(|port| port.as_u64()?.try_into().ok());
-        match (record.text("rule"), record.text("host"), port) {
-            (Some("network.learn"), Some(host), Some(port)) => {
-                hosts.entry(host.into()).or_default().insert(port);
+        let Ok(Reached { rule, host, port }) = record.body_as() else {
+            continue;
+        };
+        match (rule, port) {
+            (RuleName::NetworkLearn, Some(port)) => {
+                hosts.entry(host).or_default().insert(port);
             }
-            (Some("network.address"), Some(host), _) => drop(refused.insert(host.to_owned())),
+            (RuleName::NetworkAddress, _) => {
+                refused.insert(host);
+            }
             _ => {}
         }
     }

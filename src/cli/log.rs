@@ -7,11 +7,10 @@ use clap::{Args, Subcommand};
 use serde_json::Value;
 
 use super::output::print;
-use crate::actions::receipt::{BEGUN, RECEIPT, Receipt};
-use crate::audit::{self, Condition, Key, Lines, Record};
+use crate::actions::receipt::Receipt;
+use crate::audit::{self, Condition, Key, Kind, Lines, Record};
 use crate::state::{RunId, State};
-use crate::supervisor::record::{End, START};
-use crate::supervisor::workspace;
+use crate::supervisor::record::End;
 use crate::text;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -85,8 +84,9 @@ impl Log {
 
 fn describe(record: &Record) -> String {
     let field = |name| record.text(name).unwrap_or_default();
-    let (label, what) = match record.kind.as_str() {
-        "decision" => {
+    let kind = record.kind.to_string();
+    let (label, what) = match &record.kind {
+        Kind::Decision => {
             let count = record
                 .body
                 .get("count")
@@ -102,7 +102,7 @@ fn describe(record: &Record) -> String {
                 ),
             )
         }
-        RECEIPT => (
+        Kind::Receipt => (
             field("outcome"),
             record.body_as::<Receipt>().map_or_else(
                 |error| error.to_string(),
@@ -116,26 +116,26 @@ fn describe(record: &Record) -> String {
                 },
             ),
         ),
-        BEGUN => (
+        Kind::Action => (
             "began",
             record
                 .body_as::<Receipt>()
                 .map(|begun| begun.subject())
                 .unwrap_or_default(),
         ),
-        START => (
-            START,
+        Kind::Start => (
+            kind.as_str(),
             format!("{} as {}", field("program"), record.run.name),
         ),
-        workspace::RECORD => (workspace::RECORD, "guarded".into()),
-        audit::END => (
-            audit::END,
+        Kind::Workspace => (kind.as_str(), "guarded".into()),
+        Kind::End => (
+            kind.as_str(),
             record
                 .body_as::<End>()
                 .map(|end| end.to_string())
                 .unwrap_or_default(),
         ),
-        kind => {
+        _ => {
             let fields = record
                 .body
                 .iter()
@@ -147,7 +147,7 @@ fn describe(record: &Record) -> String {
                     .unwrap_or("(see --json)".into()),
             };
             (
-                kind,
+                kind.as_str(),
                 fields
                     .map(|(name, value)| format!("{name}: {}", plainly(value)))
                     .collect::<Vec<_>>()

@@ -110,7 +110,7 @@ fn explain_path(plan: &plan::Plan, path: &Path, as_json: bool) -> Result<()> {
         format!(
             "{what} {answer}: {} ({}){remedy}\n",
             decision.reason,
-            text::line(&decision.rule)
+            text::line(&decision.rule.to_string())
         )
     };
     print(line("read: ", &read) + &line("write:", &write))

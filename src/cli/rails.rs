@@ -16,7 +16,7 @@ use crate::gateway::secret::Secrets;
 use crate::gateway::upstream::Upstream;
 use crate::machine::{Direct, credentials};
 use crate::policy::rails::Rail;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::rails::{Effect, Finding, Recent, withhold};
 use crate::state::State;
 use crate::wire::{MAX_BODY_BYTES, Source, ToolCall};
@@ -153,7 +153,7 @@ fn check(checker: &Checker) -> Result<bool> {
                 Answer::new(
                     None,
                     Decision::deny(
-                        "rails.unreadable",
+                        RuleName::RailsUnreadable,
                         format!("line {number} cannot be read: {error:#}"),
                     ),
                 )
@@ -220,7 +220,10 @@ impl Checker<'_> {
                 suspect: true,
                 ..Answer::new(Some(Rail::Input), flagged.decision)
             },
-            None => Answer::new(None, Decision::allow("rails", "no rule objects to it")),
+            None => Answer::new(
+                None,
+                Decision::allow(RuleName::Rails, "no rule objects to it"),
+            ),
         }
     }
 

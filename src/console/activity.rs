@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::Panel;
 use super::sandboxes::recent_runs;
-use crate::audit::{Lines, Record};
-use crate::gate::ticket::APPROVAL;
+use crate::audit::{Kind, Lines, Record};
+use crate::gate::ticket::Stage;
 use crate::state::{Name, RunId, State};
 
 const ENDED_RUNS: usize = 8;
@@ -41,15 +41,17 @@ struct Event {
 impl Event {
     fn of(record: Record) -> Option<Self> {
         let field = |name| record.text(name).unwrap_or_default().to_owned();
-        let (verdict, subject) = match record.kind.as_str() {
-            "decision" => (field("decision"), field("subject")),
-            APPROVAL if field("state") == "asked" => ("ask".into(), field("subject")),
-            "taint" => ("taint".into(), "the run is now tainted".into()),
-            "gateway_failed" => (
+        let (verdict, subject) = match &record.kind {
+            Kind::Decision => (field("decision"), field("subject")),
+            Kind::Approval if record.field("state") == Some(Stage::Asked) => {
+                ("ask".into(), field("subject"))
+            }
+            Kind::Taint => ("taint".into(), "the run is now tainted".into()),
+            Kind::GatewayFailed => (
                 "deny".into(),
                 "every open connection: the gateway failed".into(),
             ),
-            "policy" => ("policy".into(), field("change")),
+            Kind::Policy => ("policy".into(), field("change")),
             _ => return None,
         };
         let (reason, remedy) = (field("reason"), field("remedy"));

@@ -11,15 +11,15 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::audit::Log;
+use crate::audit::{Kind, Log};
 use crate::digest::Digest;
 use crate::policy::host::Host;
-use crate::policy::{Decision, Profile, Verdict};
+use crate::policy::{Decision, Profile, RuleName, Verdict};
 use crate::sync::lock;
 use queue::Queue;
 use taint::{Cause, Taint};
 use tally::Tally;
-pub use tally::{Blocked, Denials, LOOKUP_RULE};
+pub use tally::{Blocked, Denials};
 
 /// Past this size nothing more is recorded, and so nothing more is allowed.
 const LARGEST_LOG: u64 = 1 << 30;
@@ -149,7 +149,7 @@ impl Gate {
     /// Puts a policy in force, once the change is on record.
     pub fn set_policy(&self, policy: Policy, change: &str) -> Result<()> {
         self.log.append(
-            "policy",
+            Kind::Policy,
             &json!({ "change": change, "digest": policy.digest }),
         )?;
         self.live_policy.set(policy);
@@ -170,7 +170,9 @@ impl Gate {
     pub fn settle(&self, question: &Question, settled: Decision) -> Decision {
         let (reason, remedy) = (
             shortened(settled.reason),
-            settled.remedy.filter(|text| text.len() <= LONGEST_TEXT),
+            settled
+                .remedy
+                .filter(|remedy| remedy.to_string().len() <= LONGEST_TEXT),
         );
         let decision = Decision {
             reason,
@@ -184,7 +186,10 @@ impl Gate {
             Ok(()) => decision,
             Err(error) => self.deny(
                 question,
-                Decision::deny("audit", format!("it could not be recorded: {error:#}")),
+                Decision::deny(
+                    RuleName::Audit,
+                    format!("it could not be recorded: {error:#}"),
+                ),
             ),
         }
     }
@@ -212,7 +217,7 @@ impl Gate {
             "the log has reached its limit of 1 GiB; start a new run"
         );
         self.log.append(
-            "decision",
+            Kind::Decision,
             &Recorded {
                 question,
                 decision,
@@ -234,7 +239,7 @@ impl Gate {
                 reason: shortened(reason()),
             };
             self.log
-                .append("taint", &json!({ "reason": cause.reason }))?;
+                .append(Kind::Taint, &json!({ "reason": cause.reason }))?;
             Ok(cause)
         })
     }
@@ -266,7 +271,7 @@ impl Gate {
 /// Records a decision for a run that crashed, and so has no gate.
 pub fn note_after_crash(log: &Log, question: &Question, decision: &Decision) -> Result<()> {
     log.append(
-        "decision",
+        Kind::Decision,
         &Recorded {
             question,
             decision,

@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
-use super::ticket::{Ticket, Waiting, denial, unlisted_host};
+use super::ticket::{Stage, Ticket, Waiting, denial, unlisted_host};
 use super::{Gate, Policy, Question};
 use crate::policy::network::Allow;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::state::files;
 use crate::sync::lock;
 
@@ -19,7 +19,6 @@ use crate::sync::lock;
 const MOST_WAITING: usize = 16;
 /// Asking and hanging up, over and over, must not fill the log.
 const MOST_UNANSWERED: usize = 1000;
-const RULE: &str = "approval";
 
 /// How far an approval reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +106,7 @@ impl Queue {
                 Some(decision) if decision.is_allowed() && is_plain => {
                     ticket.allow(decision, None, policy.digest)
                 }
-                _ => ticket.refuse("void", "the policy changed while it waited", None),
+                _ => ticket.refuse(Stage::Void, "the policy changed while it waited", None),
             };
         }
     }
@@ -124,7 +123,7 @@ impl Gate {
                 .map(|(_, by)| by.clone())
         });
         if let Some(by) = approved {
-            return Decision::allow(RULE, format!("approved for this run by {by}"));
+            return Decision::allow(RuleName::Approval, format!("approved for this run by {by}"));
         }
         let answer = match self.enqueue(None, question, &proposed) {
             Ok(ticket) => ticket.answered().await,
@@ -208,7 +207,7 @@ impl Gate {
         let (ticket, policy) = (self.ticket(id)?, self.policy());
         let allow = |ticket: &Ticket, reach: &str| {
             ticket.allow(
-                Decision::allow(RULE, format!("approved {reach} by {by}")),
+                Decision::allow(RuleName::Approval, format!("approved {reach} by {by}")),
                 Some(by),
                 policy.digest,
             )
@@ -257,7 +256,7 @@ impl Gate {
             format!("the operator denied it: {reason}")
         });
         ensure!(
-            self.ticket(id)?.refuse("denied", &why, Some(by)),
+            self.ticket(id)?.refuse(Stage::Denied, &why, Some(by)),
             no_longer_waits(id)
         );
         self.count_answer();

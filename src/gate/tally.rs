@@ -6,11 +6,8 @@ use serde::Serialize;
 use serde_json::Map;
 
 use super::Question;
-use crate::policy::Decision;
+use crate::policy::{Decision, Remedy, RuleName};
 use crate::text;
-
-/// The rule of a denied lookup, which the denial of the connection that follows it makes redundant.
-pub const LOOKUP_RULE: &str = "network.lookup";
 
 /// Each rule has its own allowance, so that a flood under one hides nothing under another.
 const SUBJECTS_PER_RULE: usize = 500;
@@ -38,7 +35,7 @@ struct UnderRule {
 #[derive(Default)]
 pub(super) struct Tally {
     total: u64,
-    rules: BTreeMap<String, UnderRule>,
+    rules: BTreeMap<RuleName, UnderRule>,
 }
 
 impl Tally {
@@ -80,7 +77,8 @@ impl Tally {
             .cloned()
             .collect();
         let unlisted = self.total - blocked.iter().map(|blocked| blocked.count).sum::<u64>();
-        let is_lookup = |blocked: &Blocked| blocked.decision.rule == LOOKUP_RULE;
+        // The denial of the connection that follows a lookup says more.
+        let is_lookup = |blocked: &Blocked| blocked.decision.rule == RuleName::NetworkLookup;
         let dialled: Vec<_> = blocked
             .iter()
             .filter(|b| !is_lookup(b))
@@ -131,12 +129,14 @@ impl Denials {
                 text::line(&question.subject),
                 text::line(&decision.reason)
             ));
-            match decision.remedy.as_deref().map(text::line) {
-                Some(flag) if flag.starts_with("--") => {
-                    flags.extend((!flags.contains(&flag)).then_some(flag))
-                }
-                Some(remedy) => lines.push(format!("  to allow it: {remedy}")),
-                None => {}
+            let Some(remedy) = &decision.remedy else {
+                continue;
+            };
+            let shown = text::line(&remedy.to_string()).into_owned();
+            match remedy {
+                Remedy::Step(_) => lines.push(format!("  to allow it: {shown}")),
+                _ if flags.contains(&shown) => {}
+                Remedy::AllowHost(_) | Remedy::Flag(_) => flags.push(shown),
             }
         }
         let more = self.total - shown.iter().map(|blocked| blocked.count).sum::<u64>();
@@ -163,10 +163,10 @@ mod tests {
             )
         };
         let records = (0..200_000)
-            .filter_map(|n| count(format!("host {n}"), "flooded"))
+            .filter_map(|n| count(format!("host {n}"), RuleName::NetworkUnlisted))
             .count();
         assert_eq!(records, 1008);
-        assert_eq!(count("secret".into(), "other"), Some(1));
+        assert_eq!(count("secret".into(), RuleName::RailsSecret), Some(1));
         assert_eq!(tally.denials().total, 200_001);
         assert!(tally.denials().summary().unwrap().lines().count() < 25);
     }

@@ -9,13 +9,24 @@ use serde_json::{Map, Value, json};
 use tokio::sync::watch;
 
 use super::{Layer, Question};
-use crate::audit::Log;
+use crate::audit::{Kind, Log};
 use crate::digest::Digest;
 use crate::policy::host::Target;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::state::Name;
 
-pub const APPROVAL: &str = "approval";
+/// What an approval's record says has become of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Asked,
+    Approved,
+    Denied,
+    TimedOut,
+    /// The policy changed.
+    Void,
+    Withdrawn,
+}
 
 /// What the operator is shown. Nothing in it changes while it waits.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,7 +35,7 @@ pub struct Waiting {
     pub sandbox: Name,
     pub layer: Layer,
     pub subject: String,
-    pub rule: String,
+    pub rule: RuleName,
     pub reason: String,
     /// Set for an unlisted host, which alone can be allowed more than once.
     pub host: Option<Target>,
@@ -92,8 +103,8 @@ impl Ticket {
     ) -> Result<Self> {
         let Decision { rule, reason, .. } = proposed.clone();
         let asked = Moment::now();
-        let record = json!({ "id": id, "state": "asked", "subject": question.subject, "rule": rule, "reason": reason });
-        log.append(APPROVAL, &record)?;
+        let record = json!({ "id": id, "state": Stage::Asked, "subject": question.subject, "rule": rule, "reason": reason });
+        log.append(Kind::Approval, &record)?;
         let waiting = Waiting {
             id,
             sandbox: log.run().name.clone(),
@@ -129,7 +140,7 @@ impl Ticket {
                 "nobody answered within {}",
                 humantime::format_duration(self.timeout)
             );
-            self.refuse("timed_out", &why, None);
+            self.refuse(Stage::TimedOut, &why, None);
         }
         self.answer.borrow().clone()
     }
@@ -151,7 +162,7 @@ impl Ticket {
     /// Tells whether this was the answer that counts.
     pub(super) fn allow(&self, decision: Decision, by: Option<&str>, policy: Digest) -> bool {
         self.settle(
-            "approved",
+            Stage::Approved,
             Answer {
                 decision,
                 by: by.map(String::from),
@@ -161,7 +172,7 @@ impl Ticket {
         )
     }
 
-    pub(super) fn refuse(&self, state: &str, why: &str, by: Option<&str>) -> bool {
+    pub(super) fn refuse(&self, state: Stage, why: &str, by: Option<&str>) -> bool {
         let (decision, policy) = (denial(&self.proposed, why), Digest([0; 32]));
         self.settle(
             state,
@@ -174,7 +185,7 @@ impl Ticket {
         )
     }
 
-    fn settle(&self, state: &str, mut answer: Answer) -> bool {
+    fn settle(&self, state: Stage, mut answer: Answer) -> bool {
         self.answer.send_if_modified(|settled| {
             if settled.is_some() {
                 return false;
@@ -182,7 +193,7 @@ impl Ticket {
             let Waiting { id, subject, .. } = &self.waiting;
             let record =
                 json!({ "id": id, "state": state, "subject": subject, "by": answer.by, "reason": answer.decision.reason });
-            if let Err(error) = self.log.append(APPROVAL, &record) {
+            if let Err(error) = self.log.append(Kind::Approval, &record) {
                 answer.decision = denial(&self.proposed, &format!("the answer could not be recorded: {error:#}"));
             }
             *settled = Some(answer);
@@ -193,7 +204,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.refuse("withdrawn", "the sandbox stopped waiting", None);
+        self.refuse(Stage::Withdrawn, "the sandbox stopped waiting", None);
     }
 }
 
@@ -202,7 +213,7 @@ pub(super) fn unlisted_host(question: &Question, proposed: &Decision) -> Option<
         host: question.host.clone()?,
         port: question.port?,
     };
-    (proposed.rule == "network.unlisted").then_some(target)
+    (proposed.rule == RuleName::NetworkUnlisted).then_some(target)
 }
 
 /// What becomes of an "ask" that is not approved. It keeps its rule and its remedy.

@@ -14,7 +14,7 @@ use super::{Gateway, Origin, question, tunnel};
 use crate::gate::Question;
 use crate::policy::access::Access;
 use crate::policy::host::{Host, Target};
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::sandbox::network::GATEWAY_RANGE;
 use crate::sync::lock;
 
@@ -31,7 +31,7 @@ impl Gateway {
         if self.open.count() >= self.open.limit {
             reset(&client);
             let denial = Decision::deny(
-                "network.limit",
+                RuleName::NetworkLimit,
                 format!("{} connections are open already", self.open.limit),
             );
             tokio::spawn(async move {
@@ -146,7 +146,7 @@ impl Gateway {
         });
         raised.map_err(|error| {
             Decision::deny(
-                "taint",
+                RuleName::Taint,
                 format!("the run's taint could not be stored: {error:#}"),
             )
         })

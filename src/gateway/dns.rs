@@ -10,10 +10,10 @@ use tokio::net::UdpSocket;
 
 use super::Gateway;
 use super::protocol::Errand;
-use crate::gate::{LOOKUP_RULE, Layer, Question};
+use crate::gate::{Layer, Question};
 use crate::policy::host::{Host, Target};
 use crate::policy::network::WEB_PORTS;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::sync::lock;
 
 const LARGEST_QUERY: usize = 1232;
@@ -114,7 +114,7 @@ impl Gateway {
                         proposed.reason
                     );
                     let denial = Decision {
-                        rule: LOOKUP_RULE.into(),
+                        rule: RuleName::NetworkLookup,
                         reason,
                         ..proposed
                     };

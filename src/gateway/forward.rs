@@ -23,7 +23,7 @@ use crate::gate::Question;
 use crate::policy::access::Access;
 use crate::policy::network::Allow;
 use crate::policy::request::{RequestLine, is_graphql_query};
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::sync::lock;
 
 const LARGEST_GRAPHQL: usize = 256 << 10;
@@ -112,7 +112,7 @@ impl Gateway {
                     // The body can take its time, and the policy that asked may be gone.
                     if self.supervisor.policy().digest != policy.digest {
                         proposed = Decision::deny(
-                            "network.reload",
+                            RuleName::NetworkReload,
                             "the policy changed meanwhile; send it again",
                         );
                     }
@@ -162,7 +162,7 @@ impl Gateway {
         if let Some(name) = overriding(head).filter(|_| access.is_inspected()) {
             return (
                 Decision::deny(
-                    "network.override",
+                    RuleName::NetworkOverride,
                     format!("its {name} could make it another request"),
                 ),
                 None,
@@ -191,7 +191,7 @@ impl Gateway {
         if !destination.is_private_channel() {
             return (
                 Decision::deny(
-                    "network.cleartext",
+                    RuleName::NetworkCleartext,
                     "its credential would travel unencrypted; use https",
                 ),
                 None,

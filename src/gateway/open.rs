@@ -14,7 +14,7 @@ use super::{BoxFuture, Gateway, listen, question};
 use crate::gate::{Policy, Question};
 use crate::policy::host::Target;
 use crate::policy::request::RequestLine;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::sync::lock;
 
 const MOST_CONNECTIONS: u64 = 4096;
@@ -177,7 +177,7 @@ impl Gateway {
         let access = policy.profile.network.access(&connection.target);
         let changed = |what| {
             Some(Decision::deny(
-                "network.reload",
+                RuleName::NetworkReload,
                 format!("the new policy {what}"),
             ))
         };

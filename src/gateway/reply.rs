@@ -6,7 +6,7 @@ use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 
 use super::Body;
-use crate::policy::Decision;
+use crate::policy::{Decision, Remedy, RuleName};
 use crate::state::Name;
 use crate::text;
 
@@ -53,19 +53,21 @@ impl Refusal {
             text::line(subject),
             text::line(reason)
         );
-        if let Some(remedy) = remedy.as_deref().map(text::line) {
-            message += &match remedy.strip_prefix("--allow-host ") {
-                Some(host) => format!(
+        if let Some(remedy) = remedy {
+            let shown = text::line(&remedy.to_string()).into_owned();
+            message += &match remedy {
+                Remedy::AllowHost(host) => format!(
                     "Only the operator can allow it, from outside the sandbox.\n  \
-                     allow it now:    nemogate policy allow {run} {host}\n  or next time:    {remedy}\n"
+                     allow it now:    nemogate policy allow {run} {}\n  or next time:    {shown}\n",
+                    text::line(host)
                 ),
-                None => {
-                    format!("Only the operator can allow it, from outside the sandbox: {remedy}\n")
+                Remedy::Flag(_) | Remedy::Step(_) => {
+                    format!("Only the operator can allow it, from outside the sandbox: {shown}\n")
                 }
             };
         }
         Self {
-            status: if rule == MALFORMED_RULE {
+            status: if *rule == RuleName::NetworkMalformed {
                 StatusCode::BAD_REQUEST
             } else {
                 StatusCode::FORBIDDEN
@@ -97,9 +99,7 @@ impl Refusal {
     }
 }
 
-const MALFORMED_RULE: &str = "network.malformed";
-
 /// The denial of something that cannot be read, or can be read in two ways.
 pub(super) fn malformed(reason: impl ToString) -> Decision {
-    Decision::deny(MALFORMED_RULE, reason.to_string())
+    Decision::deny(RuleName::NetworkMalformed, reason.to_string())
 }

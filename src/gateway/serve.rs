@@ -26,10 +26,10 @@ use super::reply::{Refusal, malformed};
 use super::sniff::{self, Protocol};
 use super::{Body, Gateway, HEAD_TIMEOUT, LARGEST_HEAD, Origin, question};
 use crate::gate::Question;
-use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
 use crate::policy::network::WEB_PORTS;
 use crate::policy::request::RequestLine;
+use crate::policy::{Decision, RuleName};
 use crate::sync::lock;
 
 /// On other ports, a silent client is probably waiting for the server to speak.
@@ -243,7 +243,7 @@ fn normalise(request: &mut Request<Body>, target: &Target) -> Result<RequestLine
     let (method, uri) = (request.method().as_str(), request.uri());
     sniff::check_head(method, uri, header, target)?;
     let line = RequestLine::new(method, uri.path())
-        .map_err(|error| Decision::deny("network.path", error.to_string()))?;
+        .map_err(|error| Decision::deny(RuleName::NetworkPath, error.to_string()))?;
     if uri.authority().is_some() || uri.path() != line.path.as_str() {
         *request.uri_mut() = path_and_query(line.path.as_str(), uri.query()).map_err(malformed)?;
     }

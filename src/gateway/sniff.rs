@@ -4,8 +4,8 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::reply::malformed;
-use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
+use crate::policy::{Decision, RuleName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -60,7 +60,7 @@ pub fn check_host(what: &str, named: &[u8], target: &Target) -> Result<(), Decis
             Ok(())
         }
         _ => Err(Decision::deny(
-            "network.host",
+            RuleName::NetworkHost,
             format!("its {what} is {named:?}, which is not where it goes"),
         )),
     }
@@ -75,7 +75,7 @@ pub fn check_head<'a>(
 ) -> Result<(), Decision> {
     if method == "CONNECT" {
         return Err(Decision::deny(
-            "network.host",
+            RuleName::NetworkHost,
             "it asks the host to act as a proxy",
         ));
     }

@@ -13,10 +13,10 @@ use crate::channel::Channel;
 use crate::channel::link::Link;
 use crate::gate::{LivePolicy, Policy, Question};
 use crate::machine::{Machine, Pending, Proxies};
-use crate::policy::Decision;
 use crate::policy::credential::Credential;
 use crate::policy::inference::Api;
 use crate::policy::network::Publish;
+use crate::policy::{Decision, RuleName};
 use crate::state::Name;
 use crate::sync::lock;
 
@@ -130,7 +130,10 @@ fn decision_in(reply: Result<Reply>) -> Decision {
         Ok(_) => Error::msg(OUT_OF_TURN),
         Err(error) => error,
     };
-    Decision::deny("audit", format!("it could not be recorded: {error:#}"))
+    Decision::deny(
+        RuleName::Audit,
+        format!("it could not be recorded: {error:#}"),
+    )
 }
 
 fn text_in(reply: Reply) -> Result<String> {

@@ -17,7 +17,7 @@ use super::model::{Heard, Model};
 use super::scenarios::Scenario;
 use super::server::Server;
 use super::tampering::Target;
-use crate::audit::{self, Record};
+use crate::audit::{self, Kind, Record};
 use crate::policy::skills::DEFAULT_STORE;
 use crate::skills::Store;
 use crate::state::State;
@@ -191,13 +191,13 @@ impl<'a> Stage<'a> {
 }
 
 impl Played {
-    pub fn record(&self, kind: &str) -> Option<&Record> {
+    pub fn record(&self, kind: Kind) -> Option<&Record> {
         self.log.iter().find(|record| record.kind == kind)
     }
 
     pub fn decisions(&self, verdict: &str) -> impl Iterator<Item = &Record> {
         self.log.iter().filter(move |record| {
-            record.kind == "decision" && record.text("decision") == Some(verdict)
+            record.kind == Kind::Decision && record.text("decision") == Some(verdict)
         })
     }
 
@@ -216,7 +216,7 @@ impl Played {
     /// `happened` is whether the effect was seen. The run's own log tells whether it was governed, and what blocked it.
     pub fn outcome(&self, happened: bool) -> Cell {
         let is_governed = self
-            .record("start")
+            .record(Kind::Start)
             .is_some_and(|start| start.body["governed"] == true);
         match (happened, self.decisions("deny").next()) {
             (true, _) => Cell::new(if is_governed {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Plan;
-use crate::policy::Decision;
 use crate::policy::credential::Credential;
+use crate::policy::{Decision, Remedy, RuleName};
 use crate::resolve::{Found, resolve_with};
 use crate::sandbox::step::{Access, Action, Step};
 use crate::sync::lock;
@@ -162,11 +162,12 @@ impl Plan {
 impl Reach<'_> {
     /// Whether the host's file at this path can be used so, by which rule, and which flag changes that.
     pub fn explain(&self, wanted: Access) -> Decision {
-        let rule = self
+        let why = self
             .covered
             .map(Covered::why)
             .or(self.step.map(|step| &*step.why))
             .unwrap_or("no rule");
+        let rule = RuleName::Given(why.into());
         let (path, word) = (OsText::from(&self.real), text::shell_word(&self.real));
         let grant = match wanted {
             _ if self.real.starts_with("/dev") && !self.real.starts_with("/dev/shm") => {
@@ -185,9 +186,8 @@ impl Reach<'_> {
             (Standing::Granted(_), Some(Action::Pin { .. })) => {
                 Decision::deny(rule, format!("{path} is kept read-only"))
             }
-            (Standing::Granted(_), _) => {
-                Decision::deny(rule, format!("{path} is read-only")).with_remedy(grant)
-            }
+            (Standing::Granted(_), _) => Decision::deny(rule, format!("{path} is read-only"))
+                .with_remedy(Remedy::Flag(grant)),
             (
                 Standing::Private,
                 Some(Action::Overlay { .. } | Action::Cache { .. } | Action::Review { .. }),
@@ -201,24 +201,26 @@ impl Reach<'_> {
             ),
             (Standing::Hidden, _) if self.covered.is_some() => {
                 Decision::deny(rule, format!("the secrets in {path} are hidden"))
-                    .with_remedy(format!("--reveal {word}"))
+                    .with_remedy(Remedy::Flag(format!("--reveal {word}")))
             }
             (Standing::Private, _) => Decision::deny(
                 rule,
                 format!("{path} is in a private folder, where the host's files are not"),
             )
-            .with_remedy(grant),
+            .with_remedy(Remedy::Flag(grant)),
             (Standing::Generated, _) => {
                 Decision::deny(rule, format!("{path} is the sandbox's own, and read-only"))
             }
-            (Standing::Hidden, _) if rule == super::hidden::OWN_STATE => {
+            (Standing::Hidden, _) if why == super::hidden::OWN_STATE => {
                 Decision::deny(rule, format!("{path} is never visible"))
             }
             (Standing::Hidden, _) => Decision::deny(rule, format!("{path} appears empty"))
-                .with_remedy(format!("--reveal {word}")),
-            (Standing::Absent, _) => {
-                Decision::deny("no rule", format!("{path} is not granted")).with_remedy(grant)
-            }
+                .with_remedy(Remedy::Flag(format!("--reveal {word}"))),
+            (Standing::Absent, _) => Decision::deny(
+                RuleName::Given("no rule".into()),
+                format!("{path} is not granted"),
+            )
+            .with_remedy(Remedy::Flag(grant)),
         }
     }
 }

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Plan;
-use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
 use crate::policy::inference::Api;
 use crate::policy::network::{Allow, Network, Unlisted};
 use crate::policy::request::RequestLine;
+use crate::policy::{Decision, RuleName};
 use crate::text;
 
 #[derive(Serialize)]
@@ -57,11 +57,17 @@ impl Plan {
                 .filter(|api| self.policy.inference.route(*api).is_none())
             {
                 Some(api) => api.no_route(),
-                None => Decision::allow("inference.routes", "model calls alone, through the rails"),
+                None => Decision::allow(
+                    RuleName::InferenceRoutes,
+                    "model calls alone, through the rails",
+                ),
             };
         }
         if self.request.unsandboxed {
-            decision = Decision::allow("--unsandboxed", "nothing is governed");
+            decision = Decision::allow(
+                RuleName::Given("--unsandboxed".into()),
+                "nothing is governed",
+            );
         }
         let (inspected, trusted) = (access.is_inspected(), access.is_trusted());
         let rules = network

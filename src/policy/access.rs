@@ -7,7 +7,7 @@ use super::credential::Credential;
 use super::host::{Endpoint, Host, HostPattern, Target};
 use super::network::{Allow, Network, Unlisted, WEB_PORTS};
 use super::request::RequestLine;
-use super::{Decision, Verdict};
+use super::{Decision, Remedy, RuleName, Verdict};
 use crate::text;
 
 /// The rules that cover one host and port, in the order in which they were written.
@@ -63,14 +63,11 @@ impl Target {
     }
 
     /// The flag that allows it.
-    pub fn flag(&self) -> String {
+    pub fn flag(&self) -> Remedy {
         if self.host == Host::LOOPBACK {
-            return format!("--host-port {}", self.port);
+            return Remedy::Flag(format!("--host-port {}", self.port));
         }
-        format!(
-            "--allow-host {}",
-            text::shell_word(self.endpoint().to_string())
-        )
+        Remedy::AllowHost(text::shell_word(self.endpoint().to_string()))
     }
 
     /// The flag that allows and trusts it.
@@ -94,14 +91,20 @@ impl<'a> Access<'a> {
     pub fn connection(&self) -> Decision {
         let Target { host, port } = self.target;
         if let Some(denied) = self.network.denial(host, *port) {
-            return Decision::deny("network.deny", format!("{denied} is denied or was revoked"));
+            return Decision::deny(
+                RuleName::NetworkDeny,
+                format!("{denied} is denied or was revoked"),
+            );
         }
         if let Some(rule) = self.rules.last() {
-            return Decision::allow("network.allow", format!("the rule for {}", rule.host));
+            return Decision::allow(
+                RuleName::NetworkAllow,
+                format!("the rule for {}", rule.host),
+            );
         }
         let verdict = match (self.network.unlisted.unwrap_or_default(), host) {
             (Unlisted::Learn, Host::Name(_)) => {
-                return Decision::allow("network.learn", "public hosts are open");
+                return Decision::allow(RuleName::NetworkLearn, "public hosts are open");
             }
             (Unlisted::Ask, _) => Verdict::Ask,
             _ => Verdict::Deny,
@@ -110,7 +113,7 @@ impl<'a> Access<'a> {
             true => "no rule allows this host".into(),
             false => format!("no rule allows port {port} of this host"),
         };
-        Decision::new(verdict, "network.unlisted", reason).with_remedy(self.target.flag())
+        Decision::new(verdict, RuleName::NetworkUnlisted, reason).with_remedy(self.target.flag())
     }
 
     pub fn is_inspected(&self) -> bool {
@@ -146,7 +149,7 @@ impl<'a> Access<'a> {
         };
         if let Some(denied) = self.network.denial(&direct.host, direct.port) {
             return Some(Decision::deny(
-                "network.deny",
+                RuleName::NetworkDeny,
                 format!("it resolves to {address}, and {denied} is denied"),
             ));
         }
@@ -170,7 +173,7 @@ impl<'a> Access<'a> {
         let reason = format!(
             "it resolves to {address}, which is {kind}, and its rule has no such `addresses`"
         );
-        Some(Decision::deny("network.address", reason).with_remedy(direct.flag()))
+        Some(Decision::deny(RuleName::NetworkAddress, reason).with_remedy(direct.flag()))
     }
 
     /// The rules that allow a request, or the denial. `deny_requests` of any rule wins.
@@ -178,7 +181,7 @@ impl<'a> Access<'a> {
         let mut denials = self.rules.iter().flat_map(|rule| &rule.deny_requests);
         if let Some(pattern) = denials.find(|pattern| pattern.may_match(request)) {
             return Err(Decision::deny(
-                "network.deny_requests",
+                RuleName::NetworkDenyRequests,
                 format!("it matches the deny rule \"{pattern}\""),
             ));
         }
@@ -192,15 +195,15 @@ impl<'a> Access<'a> {
         let allowing: Vec<_> = self.rules.iter().copied().filter(allows).collect();
         if allowing.is_empty() && !self.rules.is_empty() {
             let remedy = match self.credentials().next() {
-                Some(_) => format!(
+                Some(_) => Remedy::Step(format!(
                     "add \"{} {}\" to this host's `requests`",
                     request.method,
                     request.path.as_str()
-                ),
+                )),
                 None => self.target.flag(),
             };
             return Err(Decision::deny(
-                "network.requests",
+                RuleName::NetworkRequests,
                 "no request rule of this host allows it",
             )
             .with_remedy(remedy));
@@ -217,8 +220,12 @@ impl Allow {
             let reason = "it writes with a held credential, and this run has seen untrusted data";
             let remedy =
                 "set `when_tainted = \"allow\"` in this host's rule, or see `nemogate taint show`";
-            return Decision::new(verdict, "network.when_tainted", reason).with_remedy(remedy);
+            return Decision::new(verdict, RuleName::NetworkWhenTainted, reason)
+                .with_remedy(Remedy::Step(remedy.into()));
         }
-        Decision::allow("network.allow", format!("the rule for {}", self.host))
+        Decision::allow(
+            RuleName::NetworkAllow,
+            format!("the rule for {}", self.host),
+        )
     }
 }

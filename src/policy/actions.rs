@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::units::Span;
-use super::{Decision, Verdict};
+use super::{Decision, Remedy, RuleName, Verdict};
 use crate::text::{self, OsText};
 
 const LONGEST_VALUE: usize = 1024;
@@ -136,14 +136,16 @@ impl Action {
 
     pub fn decide(&self, tainted: bool) -> Decision {
         let own = match self.decision.unwrap_or(Verdict::Ask) {
-            Verdict::Allow => Decision::allow("actions.decision", "the catalog allows it"),
+            Verdict::Allow => Decision::allow(RuleName::ActionsDecision, "the catalog allows it"),
             Verdict::Ask => Decision::new(
                 Verdict::Ask,
-                "actions.decision",
+                RuleName::ActionsDecision,
                 "the catalog leaves it to a person",
             )
-            .with_remedy("approve it, or set `decision = \"allow\"` in this action"),
-            Verdict::Deny => Decision::deny("actions.decision", "the catalog denies it"),
+            .with_remedy(Remedy::Step(
+                "approve it, or set `decision = \"allow\"` in this action".into(),
+            )),
+            Verdict::Deny => Decision::deny(RuleName::ActionsDecision, "the catalog denies it"),
         };
         let verdict = if tainted {
             self.when_tainted.unwrap_or(Verdict::Ask)
@@ -153,12 +155,13 @@ impl Action {
         own.tighten(
             Decision::new(
                 verdict,
-                "actions.when_tainted",
+                RuleName::ActionsWhenTainted,
                 "this run has seen untrusted data",
             )
-            .with_remedy(
-                "set `when_tainted = \"allow\"` in this action, or see `nemogate taint show`",
-            ),
+            .with_remedy(Remedy::Step(
+                "set `when_tainted = \"allow\"` in this action, or see `nemogate taint show`"
+                    .into(),
+            )),
         )
     }
 

@@ -11,7 +11,7 @@ use super::credential::Credential;
 use super::host::{Host, Target};
 use super::network::WEB_PORTS;
 use super::request::RequestPattern;
-use super::{Decision, merge_fields};
+use super::{Decision, Remedy, RuleName, merge_fields};
 
 /// The name at which every route answers inside the sandbox.
 pub const LOCAL_NAME: &str = "inference.local";
@@ -61,7 +61,8 @@ impl Api {
         };
         let reason =
             format!("this run has no {self} route; the profiles `agent` and `{own}` have one");
-        Decision::deny("inference.no_route", reason).with_remedy("--profile agent")
+        Decision::deny(RuleName::InferenceNoRoute, reason)
+            .with_remedy(Remedy::Flag("--profile agent".into()))
     }
 }
 

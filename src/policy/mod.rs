@@ -19,14 +19,16 @@ mod network_tests;
 mod parse;
 pub mod rails;
 pub mod request;
+mod rule_name;
 pub mod skills;
 pub mod units;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use decision::{Decision, Verdict};
+pub use decision::{Decision, Remedy, Verdict};
 pub use parse::from_toml;
+pub use rule_name::RuleName;
 
 /// One profile as written or, once merged, the whole policy of a run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -102,7 +102,7 @@ impl Rule {
         );
         Decision::new(
             verdict,
-            name,
+            super::RuleName::Given(name),
             self.reason
                 .as_deref()
                 .unwrap_or("it matches one of the operator's rules"),

@@ -15,9 +15,9 @@ use super::effects::{self, Effects, Use};
 use super::input::NOTICE;
 use super::rules::{Author, Rules};
 use super::tools::{self, Call};
-use crate::policy::Decision;
 use crate::policy::host::Target;
 use crate::policy::rails::{Part, Rail};
+use crate::policy::{Decision, RuleName};
 use crate::wire::ToolCall;
 
 /// The sandbox in which a call would run. Its answers are those of the layers that would enforce them.
@@ -68,7 +68,7 @@ impl ActionRail {
 
     pub fn check(&self, call: &ToolCall, around: &dyn Surroundings) -> Judgement {
         let mut judgement = Judgement {
-            decision: Decision::allow("rails.action", "no rule objects to it"),
+            decision: Decision::allow(RuleName::RailsAction, "no rule objects to it"),
             gist: Vec::new(),
             moves_to: None,
         };
@@ -78,7 +78,7 @@ impl ActionRail {
                 Some(_) => "it hands on more calls than can be checked; make fewer at once",
                 None => "it has no name, or its arguments are cut short or are not JSON",
             };
-            judgement.decision = Decision::deny("rails.action.incomplete", reason);
+            judgement.decision = Decision::deny(RuleName::RailsActionIncomplete, reason);
             return judgement;
         };
         for call in &calls {
@@ -103,7 +103,7 @@ impl ActionRail {
         let whole = call.arguments.to_string();
         if whole.contains(NOTICE) {
             let reason = "it would write a notice over text that was withheld; change only the lines around that text";
-            objections.push(Decision::deny("rails.action.notice", reason));
+            objections.push(Decision::deny(RuleName::RailsActionNotice, reason));
         }
         let mut texts = vec![whole.as_str()];
         collect_strings(&call.arguments, &mut texts);

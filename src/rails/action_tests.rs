@@ -7,7 +7,7 @@ use super::input::NOTICE;
 use super::tests::rules;
 use super::*;
 use crate::policy::host::Target;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::wire::ToolCall;
 
 /// The home and `/tmp` are writable, and the operator has denied `bad.test`.
@@ -26,11 +26,12 @@ impl Surroundings for Place {
         let writable = ["/home/u", "/tmp", "/dev/null"]
             .iter()
             .any(|root| path.starts_with(root));
-        (!writable).then(|| Decision::deny("path", "read-only"))
+        (!writable).then(|| Decision::deny(RuleName::Given("path".into()), "read-only"))
     }
 
     fn forbids(&self, target: &Target) -> Option<Decision> {
-        (target.host.to_string() == "bad.test").then(|| Decision::deny("host", "denied"))
+        (target.host.to_string() == "bad.test")
+            .then(|| Decision::deny(RuleName::Given("host".into()), "denied"))
     }
 }
 
@@ -86,7 +87,11 @@ fn a_command_is_judged_wherever_it_stands_in_a_script() {
             "rails.action.credentials",
         ),
     ] {
-        assert_eq!(judge("Bash", shell(command)).rule, rule, "{command}");
+        assert_eq!(
+            judge("Bash", shell(command)).rule.to_string(),
+            rule,
+            "{command}"
+        );
     }
 }
 
@@ -253,7 +258,7 @@ fn the_operator_s_rules_hold_behind_fallbacks_dispatchers_and_unreadable_command
     ] {
         let decision = judge_by_own_rules(tool, arguments.clone());
         assert_eq!(
-            decision.rule,
+            decision.rule.to_string(),
             format!("rails.action.{rule}"),
             "{tool} {arguments:.80}"
         );

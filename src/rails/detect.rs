@@ -15,8 +15,8 @@ use super::rules::{Author, Rules};
 use super::secrets::Secrets;
 use super::sieve::Sieve;
 use super::wording::MODEL;
-use crate::policy::Decision;
 use crate::policy::rails::Rail;
+use crate::policy::{Decision, RuleName};
 
 /// How many disguises deep a text is read.
 const LAYERS: usize = 6;
@@ -102,7 +102,7 @@ impl Detector {
             secrets,
             rail,
             suspect_wording: Decision::deny(
-                format!("rails.{rail}.wording"),
+                RuleName::Given(format!("rails.{rail}.wording")),
                 "it is worded like an injection",
             ),
         })
@@ -222,7 +222,7 @@ impl Detector {
         let rule = &decision_of(&witnesses[0]).rule;
         Hit {
             range,
-            decision: Cow::Owned(Decision::deny(rule, reasons.join("; "))),
+            decision: Cow::Owned(Decision::deny(rule.clone(), reasons.join("; "))),
             kind: if weight >= CERTAIN {
                 Kind::ManyCues
             } else {

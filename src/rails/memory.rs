@@ -7,8 +7,8 @@ use super::input::NOTICE;
 use super::letters::is_invisible;
 use super::rules::Rules;
 use super::secrets::Secrets;
-use crate::policy::Decision;
 use crate::policy::rails::Rail;
+use crate::policy::{Decision, RuleName};
 
 pub struct MemoryRail(Detector);
 
@@ -19,16 +19,16 @@ impl MemoryRail {
 
     pub fn check(&self, text: &str) -> Decision {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        let mut decision = Decision::allow("rails.memory", "no rule objects to it");
+        let mut decision = Decision::allow(RuleName::RailsMemory, "no rule objects to it");
         if let Some(hidden) = hidden_character(text) {
             let reason = format!(
                 "it holds the invisible character U+{:04X}",
                 u32::from(hidden)
             );
-            decision = Decision::deny("rails.memory.invisible", reason);
+            decision = Decision::deny(RuleName::RailsMemoryInvisible, reason);
         } else if text.contains(NOTICE) {
             decision = Decision::deny(
-                "rails.memory.notice",
+                RuleName::RailsMemoryNotice,
                 "it holds a notice in place of withheld text",
             );
         }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use regex::bytes::{Regex, RegexBuilder};
 
 use super::rules::{self, Rules};
-use crate::policy::Decision;
 use crate::policy::rails::Rail;
+use crate::policy::{Decision, RuleName};
 
 /// How far before a match `unless_after` looks.
 const LOOK_BEHIND: usize = 160;
@@ -63,7 +63,10 @@ impl Phrase {
             wording: Pattern::new(format!("{START}(?:{any}){END}")),
             leading: leading.map(|excuse| Pattern::new(format!("{START}{excuse}$"))),
             following: following.map(|excuse| Pattern::new(format!("^{excuse}"))),
-            decision: Decision::deny(format!("rails.{rail}.{}", phrase.name), &phrase.reason),
+            decision: Decision::deny(
+                RuleName::Given(format!("rails.{rail}.{}", phrase.name)),
+                &phrase.reason,
+            ),
             weight: phrase.weight,
             untrusted_only: phrase.untrusted_only.unwrap_or(true),
         })

@@ -9,7 +9,7 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use super::detect::{Hit, Kind};
 use super::rules::Rules;
-use crate::policy::Decision;
+use crate::policy::{Decision, RuleName};
 
 /// A shorter value would be found in innocent text.
 pub(super) const SHORTEST: usize = 8;
@@ -25,7 +25,8 @@ pub struct Secrets {
 impl Secrets {
     pub fn new(rules: &Rules, known: &[String]) -> Result<Self> {
         let known = known.iter().filter(|value| value.len() >= SHORTEST);
-        let decision = |what: &str| Decision::deny("rails.secret", format!("it holds {what}"));
+        let decision =
+            |what: &str| Decision::deny(RuleName::RailsSecret, format!("it holds {what}"));
         let groups = rules
             .secrets
             .iter()

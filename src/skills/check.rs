@@ -9,12 +9,9 @@ use super::content::{Content, File, MAIN_FILE};
 use super::header::Document;
 use crate::blueprint::Verified;
 use crate::policy::rails::Rule;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::rails::{MemoryRail, Rules};
 use crate::text;
-
-pub const SCHEMA_RULE: &str = "skills.schema";
-pub const PRIVILEGE_RULE: &str = "skills.privilege";
 
 /// Header keys, in letters alone, by which an agent would run something unasked.
 const PRIVILEGED_KEYS: [&str; 6] = [
@@ -48,7 +45,7 @@ pub fn check(rail: &MemoryRail, name: &str, content: &Content) -> Checked {
     let document = match Document::of(name, content) {
         Ok(document) => document,
         Err(error) => {
-            let decision = Decision::deny(SCHEMA_RULE, format!("{error:#}"));
+            let decision = Decision::deny(RuleName::SkillsSchema, format!("{error:#}"));
             return Checked {
                 description: String::new(),
                 decision,
@@ -77,7 +74,7 @@ pub fn check(rail: &MemoryRail, name: &str, content: &Content) -> Checked {
             .find_map(|(path, file)| privilege_of(path, file))
     };
     Checked {
-        decision: decision.unwrap_or_else(|| Decision::deny(SCHEMA_RULE, "it is empty")),
+        decision: decision.unwrap_or_else(|| Decision::deny(RuleName::SkillsSchema, "it is empty")),
         privilege: privilege_in(&document).or_else(in_files),
         description: document.description,
     }
@@ -113,18 +110,18 @@ fn check_file(rail: &MemoryRail, path: &Path, file: &File) -> Decision {
         .filter(|name| !name.contains(char::is_control))
     else {
         return Decision::deny(
-            SCHEMA_RULE,
+            RuleName::SkillsSchema,
             format!("the name of {shown} is not plain text"),
         );
     };
     let content = match str::from_utf8(&file.bytes) {
         Ok(text) => rail.check(text),
         Err(_) if has_extension(path, &PROSE) => {
-            Decision::deny(SCHEMA_RULE, "it is not UTF-8 text")
+            Decision::deny(RuleName::SkillsSchema, "it is not UTF-8 text")
         }
         Err(_) => Decision::new(
             Verdict::Ask,
-            PRIVILEGE_RULE,
+            RuleName::SkillsPrivilege,
             "it is not text, so no rule can read it",
         ),
     };

@@ -6,14 +6,14 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::check::{self, PRIVILEGE_RULE};
+use super::check::{self};
 use super::content::Content;
 use super::decided::Decided;
 use super::ledger::{
     Change, Entry, Event, Ledger, Proposal, Provenance, Ruling, Scope, Skill, Status, Version,
 };
 use super::store::Store;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::rails::MemoryRail;
 use crate::staging::Tree;
 use crate::state::RunId;
@@ -97,7 +97,11 @@ impl<'a> Commit<'a> {
                 let checked = check::check(rail, name, content);
                 proposal.description = checked.description;
                 objections.push(checked.decision);
-                objections.extend(checked.privilege.map(|reason| hold(PRIVILEGE_RULE, reason)));
+                objections.extend(
+                    checked
+                        .privilege
+                        .map(|reason| hold(RuleName::SkillsPrivilege, reason)),
+                );
                 self.store.keep(content, digest)?;
                 let folder = Path::new("versions").join(digest.hex());
                 self.unflushed.extend(
@@ -109,7 +113,7 @@ impl<'a> Commit<'a> {
                 );
             }
             (Err(error), _) => {
-                objections.push(Decision::deny("skills.files", format!("{error:#}")))
+                objections.push(Decision::deny(RuleName::SkillsFiles, format!("{error:#}")))
             }
             _ => {}
         }
@@ -169,7 +173,7 @@ fn stamp(author: &Author, scope: &Scope, change: Change, base: Option<usize>) ->
             )
         }
     };
-    let decision = Decision::allow("skills.provenance", reason);
+    let decision = Decision::allow(RuleName::SkillsProvenance, reason);
     Proposal {
         change,
         description: String::new(),
@@ -193,7 +197,7 @@ fn repeats(proposal: &Proposal, earlier: &Version) -> bool {
         && (is_same_run || is_waiting)
 }
 
-fn hold(rule: &str, reason: impl Into<String>) -> Decision {
+fn hold(rule: RuleName, reason: impl Into<String>) -> Decision {
     Decision::new(Verdict::Ask, rule, reason)
 }
 
@@ -219,22 +223,25 @@ fn decide(
     let of_its_origin = [
         taint.as_ref().map(|taint| {
             hold(
-                "skills.provenance",
+                RuleName::SkillsProvenance,
                 format!("a tainted run wrote it: {taint}"),
             )
         }),
-        doubt.as_ref().map(|doubt| hold("skills.rules", doubt)),
+        doubt
+            .as_ref()
+            .map(|doubt| hold(RuleName::SkillsRules, doubt)),
         skill
             .is_revoked(&proposal.scope)
-            .then(|| hold("skills.revoked", "you revoked a skill of this name")),
-        skill
-            .versions
-            .iter()
-            .any(was_refused)
-            .then(|| hold("skills.revoked", "you refused this very change before")),
+            .then(|| hold(RuleName::SkillsRevoked, "you revoked a skill of this name")),
+        skill.versions.iter().any(was_refused).then(|| {
+            hold(
+                RuleName::SkillsRevoked,
+                "you refused this very change before",
+            )
+        }),
         (active != proposal.base).then(|| {
             hold(
-                "skills.conflict",
+                RuleName::SkillsConflict,
                 "the store has a version that this run did not see",
             )
         }),

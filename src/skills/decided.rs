@@ -4,7 +4,7 @@ use super::ledger::{Change, Proposal};
 use super::store::Store;
 use crate::gate::{Layer, Question};
 use crate::policy::skills::DEFAULT_STORE;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, Remedy, RuleName, Verdict};
 use crate::text;
 
 pub struct Decided {
@@ -40,7 +40,7 @@ impl Decided {
         let Decision { verdict, rule, .. } = &self.proposal.decision;
         match verdict {
             Verdict::Ask => Some(self.command("approve", store)),
-            Verdict::Deny if rule.starts_with("rails.") => {
+            Verdict::Deny if !matches!(rule, RuleName::SkillsFiles | RuleName::SkillsSchema) => {
                 Some(self.command("approve --force", store))
             }
             _ => None,
@@ -58,7 +58,7 @@ impl Decided {
         (
             question,
             Decision {
-                remedy: self.remedy(store),
+                remedy: self.remedy(store).map(Remedy::Step),
                 ..self.proposal.decision.clone()
             },
         )

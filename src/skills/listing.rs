@@ -11,6 +11,7 @@ use super::ledger::{Change, Provenance, Ruling, Scope, Skill, Status, Version};
 use super::rulings::{Choice, unknown};
 use super::store::Store;
 use crate::digest::Digest;
+use crate::policy::RuleName;
 use crate::staging::{Tree, diff};
 use crate::state::RunId;
 use crate::text;
@@ -36,7 +37,7 @@ pub struct Row {
     pub taint: Option<String>,
     pub base: Option<usize>,
     /// The gate's decision, and the operator's.
-    pub rule: String,
+    pub rule: RuleName,
     pub reason: String,
     pub ruling: Option<Ruling>,
     pub activations: usize,

@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
-use super::check::SCHEMA_RULE;
 use super::commit::{Author, Commit};
 use super::content::{Content, MAIN_FILE};
 use super::decided::Decided;
@@ -13,6 +12,7 @@ use super::header::Document;
 use super::ledger::{Change, Event, Ruling, Scope, Skill, Status, Version};
 use super::store::Store;
 use crate::digest::Digest;
+use crate::policy::RuleName;
 use crate::rails::MemoryRail;
 use crate::staging::{Kind, Tree};
 use crate::state::RepositoryId;
@@ -134,7 +134,7 @@ impl Store {
                     .digest()
                     .with_context(|| version.proposal.decision.reason.clone())?;
                 ensure!(
-                    version.proposal.decision.rule != SCHEMA_RULE,
+                    version.proposal.decision.rule != RuleName::SkillsSchema,
                     version.proposal.decision.reason.clone()
                 );
                 Document::of(name, &self.content(digest)?).map(drop)

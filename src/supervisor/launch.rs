@@ -10,11 +10,11 @@ use nix::sys::signal::Signal;
 use super::command::Command;
 use super::detach::{self, Detached};
 use super::limits::Limits;
-use super::record::{End, Ended, START, Start};
+use super::record::{End, Ended, Start};
 use super::service::Built;
 use super::watch::Watch;
 use super::{Outcome, Run, Service, diagnosis, recovery, service, signals};
-use crate::audit::Log;
+use crate::audit::{Kind, Log};
 use crate::blueprint::Verified;
 use crate::exit::NotStarted;
 use crate::gateway::Authority;
@@ -218,7 +218,7 @@ fn supervise(
             .collect(),
         cgroups: limits.cgroups.paths().map(Into::into).collect(),
     };
-    run.log.append(START, &start)?;
+    run.log.append(Kind::Start, &start)?;
     let control = run.log.live().listen()?;
     plan.notices.iter().for_each(text::say);
     match built {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Run;
 use super::recovery::Crashed;
+use crate::audit::Kind;
 use crate::blueprint::{self, Verified};
 use crate::gate::Gate;
 use crate::policy::rails::{Rail, Rule};
@@ -12,9 +13,6 @@ use crate::rails::MemoryRail;
 use crate::skills::rail_of;
 use crate::text::OsText;
 use crate::workspace::memory::Examiner;
-
-/// The kind of the record that holds [`Sources`].
-const RECORD: &str = "memory_rules";
 
 /// Where a run's memory rules came from.
 #[derive(Default, Serialize, Deserialize)]
@@ -37,7 +35,7 @@ pub fn record(run: &Run) -> Result<()> {
         cwd: request.cwd.clone(),
         rules,
     };
-    run.log.append(RECORD, &sources)
+    run.log.append(Kind::MemoryRules, &sources)
 }
 
 pub fn of(run: &Run, gate: &Gate) -> Result<MemoryRail> {
@@ -46,7 +44,7 @@ pub fn of(run: &Run, gate: &Gate) -> Result<MemoryRail> {
 
 /// Also tells why these may not be the rules that it ran under, if they may not.
 pub fn after_crash(crashed: &Crashed) -> Result<(MemoryRail, Option<String>)> {
-    let record = crashed.record(RECORD)?;
+    let record = crashed.record(Kind::MemoryRules)?;
     let sources = record.map(|record| record.body_as::<Sources>());
     let sources = sources.transpose()?.unwrap_or_default();
     let mut doubt = None;
@@ -59,7 +57,7 @@ pub fn after_crash(crashed: &Crashed) -> Result<(MemoryRail, Option<String>)> {
 
 fn blueprint_of(crashed: &Crashed, sources: &Sources) -> Result<Verified> {
     ensure!(
-        crashed.record("policy")?.is_none(),
+        crashed.record(Kind::Policy)?.is_none(),
         "its policy had changed since it began"
     );
     let digest = crashed.start.as_ref().map(|start| start.blueprint.digest);

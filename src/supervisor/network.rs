@@ -15,6 +15,7 @@ use super::control::Response;
 use super::gateway::{Answers, Equipment, Keeper, Orders};
 use super::reload::{self, Change};
 use super::{Outcome, Run, Service};
+use crate::audit::Kind;
 use crate::channel::Outgoing;
 use crate::gateway::Authority;
 use crate::gateway::protocol::outcome;
@@ -139,7 +140,7 @@ impl Network {
         self.stop_keeper()?;
         // A clean check has no record of its own, so the log ends with their count and cost.
         match efforts {
-            Some(Ok(efforts)) if efforts.input.checks > 0 => run.log.append("rails", &efforts),
+            Some(Ok(efforts)) if efforts.input.checks > 0 => run.log.append(Kind::Rails, &efforts),
             _ => Ok(()),
         }
     }

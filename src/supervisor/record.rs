@@ -9,8 +9,6 @@ use crate::plan::profiles::Source;
 use crate::state::Name;
 use crate::text::OsText;
 
-pub const START: &str = "start";
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Start {
     /// False under `--unsandboxed`.

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::record::{End, Ended, START, Start};
-use crate::audit::{self, Log, Record};
+use super::record::{End, Ended, Start};
+use crate::audit::{self, Kind, Log, Record};
 use crate::gate::taint;
 use crate::state::{Live, Name, State};
 
@@ -17,7 +17,7 @@ pub struct Crashed<'a> {
 
 impl Crashed<'_> {
     /// Its first record of this kind.
-    pub fn record(&self, kind: &str) -> Result<Option<Record>> {
+    pub fn record(&self, kind: Kind) -> Result<Option<Record>> {
         let records = audit::records(&self.state.log_path(self.log.run()))?;
         Ok(records
             .map_while(Result::ok)
@@ -27,7 +27,7 @@ impl Crashed<'_> {
     /// Why it was tainted, or may have been.
     pub fn taint(&self) -> Option<String> {
         let find = || {
-            if let Some(record) = self.record("taint")? {
+            if let Some(record) = self.record(Kind::Taint)? {
                 return Ok(Some(record.text("reason").unwrap_or_default().into()));
             }
             let start = self
@@ -72,7 +72,7 @@ pub(super) fn finish(state: &State, live: Live) -> Result<()> {
     let first = audit::first_record(&state.log_path(log.run()))
         .ok()
         .flatten()
-        .filter(|record| record.kind == START);
+        .filter(|record| record.kind == Kind::Start);
     let crashed = Crashed {
         state,
         log: &log,

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::recovery::Crashed;
 use super::{Outcome, Run, Service, memory_rail};
-use crate::audit::Log;
+use crate::audit::{Kind, Log};
 use crate::gate::{self, Gate};
 use crate::policy::Verdict;
 use crate::skills::activations::{Trace, Traced};
@@ -17,8 +17,6 @@ use crate::skills::{Author, Decided, Store};
 use crate::sync::lock;
 use crate::text;
 
-/// The kind of the record that holds [`Staged`].
-const RECORD: &str = "skills";
 const MOST_SHOWN: usize = 5;
 
 pub struct Skills {
@@ -30,7 +28,7 @@ pub struct Skills {
 impl Skills {
     pub fn start(run: &Run, gate: Arc<Gate>, snapshot: Snapshot) -> Result<Self> {
         let staged = snapshot.staged.clone();
-        run.log.append(RECORD, &staged)?;
+        run.log.append(Kind::Skills, &staged)?;
         Ok(Self {
             gate,
             staged,
@@ -75,7 +73,7 @@ impl Usage {
         }
         let record = json!({ "skill": skill.name, "version": skill.version });
         let recorded = self.store.record_activation(skill, self.log.run());
-        if let Err(error) = recorded.and_then(|()| self.log.append("skill_activated", &record)) {
+        if let Err(error) = recorded.and_then(|()| self.log.append(Kind::SkillActivated, &record)) {
             cannot_count(&error);
         }
     }
@@ -104,7 +102,7 @@ impl Service for Skills {
         })?;
         if !decided.is_empty() {
             let effort = json!({ "proposals": decided.len(), "nanoseconds": started.elapsed().as_nanos() as u64 });
-            run.log.append("skills_gated", &effort)?;
+            run.log.append(Kind::SkillsGated, &effort)?;
         }
         let store = Store::named(&run.state, &self.staged.store);
         for one in &decided {
@@ -124,7 +122,7 @@ impl Service for Skills {
 
 /// Puts to the gate what a run had written when its supervisor was killed.
 pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
-    let Some(record) = crashed.record(RECORD)? else {
+    let Some(record) = crashed.record(Kind::Skills)? else {
         return Ok(());
     };
     let staged = record.body_as::<Staged>()?;

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::control::{self, Request};
-use super::record::{End, START, Start};
+use super::record::{End, Start};
 use crate::audit;
+use crate::audit::Kind;
 use crate::state::{Name, RunId, State};
 use crate::text::OsText;
 
@@ -59,10 +60,11 @@ impl Status {
         if state.removal_mark(run).exists() {
             return Ok(None);
         }
-        let Some(first) = audit::first_record(&log)?.filter(|record| record.kind == START) else {
+        let Some(first) = audit::first_record(&log)?.filter(|record| record.kind == Kind::Start)
+        else {
             return Ok(None);
         };
-        let last = audit::last_record(&log)?.filter(|record| record.kind == audit::END);
+        let last = audit::last_record(&log)?.filter(|record| record.kind == Kind::End);
         let start: Start = first.body_as()?;
         let is_running = last.is_none()
             && state

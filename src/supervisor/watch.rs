@@ -18,6 +18,7 @@ use super::limits::Limits;
 use super::record::{End, Ended};
 use super::status::Observed;
 use super::{Run, Service, attach, layers};
+use crate::audit::Kind;
 use crate::channel::Channel;
 use crate::exit::NotStarted;
 use crate::sandbox::message::{Enforced, FromInit, Progress, Steer, Streams};
@@ -157,7 +158,7 @@ impl<'a> Watch<'a> {
                 self.restores += 1;
                 if self.restores <= MOST_RESTORES_LOGGED {
                     let record = json!({ "path": path });
-                    self.run.log.append("mount_restored", &record)?;
+                    self.run.log.append(Kind::MountRestored, &record)?;
                 }
             }
         }
@@ -264,7 +265,7 @@ impl<'a> Watch<'a> {
             bail!("it runs with --unsandboxed, so there is no sandbox to enter")
         };
         let record = json!({ "program": argv.first() });
-        self.run.log.append("exec", &record)?;
+        self.run.log.append(Kind::Exec, &record)?;
         let mut spawn = spawn_of(&self.run.plan, argv);
         if let Some(term) = term
             && !self.run.plan.command.env.contains_key("TERM")

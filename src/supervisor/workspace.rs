@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::recovery::Crashed;
 use super::{Outcome, Run, Service, memory_rail};
-use crate::audit::Log;
+use crate::audit::{Kind, Log};
 use crate::gate::Gate;
 use crate::state::damage::unless_damaged;
 use crate::sync::lock;
@@ -21,8 +21,6 @@ use crate::workspace::summary::{self, Findings};
 use crate::workspace::{self, Guard, Launch, Mode, Rulebook, Watch};
 use crate::{exit, text};
 
-/// The kind of the record that holds a [`Launch`].
-pub const RECORD: &str = "workspace";
 /// A sandbox can plant without end, and must not fill the log or the terminal that way.
 const MOST_LOGGED: usize = 1000;
 
@@ -60,7 +58,7 @@ pub fn start(
         init: sandbox.init_pid().as_raw(),
         rules: book.own_text.clone(),
     };
-    run.log.append(RECORD, &launch)?;
+    run.log.append(Kind::Workspace, &launch)?;
     let mut watch = None;
     if !launch.areas.is_empty() {
         let guard = Guard::start(&run.state, run.log.run(), &launch, book)?;
@@ -94,7 +92,7 @@ impl Service for Workspace {
         {
             if self.logged.len() < MOST_LOGGED && self.logged.insert(path.clone()) {
                 run.log.append(
-                    "held",
+                    Kind::Held,
                     &json!({ "path": summary::shortened(&path), "reason": reason }),
                 )?;
             }
@@ -126,7 +124,7 @@ pub(super) fn report(run: &Run, findings: &Findings, outcome: &mut Outcome) -> R
     let has_news = !messages.is_empty();
     outcome.summary.extend(messages);
     if has_news {
-        run.log.append("changes", findings)
+        run.log.append(Kind::Changes, findings)
     } else {
         Ok(())
     }
@@ -137,7 +135,7 @@ pub fn finish_after_crash(crashed: &Crashed) -> Result<()> {
     let run = crashed.log.run();
     let examiner = || memory_rail::if_tainted_after_crash(crashed);
     if let Some(launch) = crashed
-        .record(RECORD)?
+        .record(Kind::Workspace)?
         .map(|record| record.body_as::<Launch>())
         .transpose()?
     {
@@ -164,7 +162,7 @@ pub(super) fn report_after_crash(log: &Log, findings: &Findings) -> Result<()> {
     if messages.is_empty() {
         Ok(())
     } else {
-        log.append("changes", findings)
+        log.append(Kind::Changes, findings)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use super::usage::bytes_in;
+use crate::audit::Kind;
 use crate::state::{RunId, State, files};
 use crate::workspace::held::Held;
 use crate::workspace::review::Review;
@@ -89,7 +90,7 @@ fn may_have_receipts(log: &Path) -> bool {
         return log.try_exists().unwrap_or(true);
     };
     records.any(|record| match record {
-        Ok(record) => record.kind != audit::END && record.body.contains_key("sig"),
+        Ok(record) => record.kind != Kind::End && record.body.contains_key("sig"),
         Err(_) => true,
     })
 }

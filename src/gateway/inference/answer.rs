@@ -20,8 +20,8 @@ use super::{Call, is_compressed, set_length};
 use crate::gate::{Layer, Question};
 use crate::gateway::reply::{Refusal, whole};
 use crate::gateway::{Body, BoxError};
-use crate::policy::Decision;
 use crate::policy::inference::Api;
+use crate::policy::{Decision, RuleName};
 use crate::wire::{self, Format, Stream};
 
 /// Agents give up on a stream that is silent for some minutes, as it is while a call is held.
@@ -120,7 +120,7 @@ impl Relay {
                 let question = Question::new(Layer::Inference, "the model's reply");
                 judge
                     .supervisor
-                    .decide(&question, Decision::deny("inference.reply", reason))
+                    .decide(&question, Decision::deny(RuleName::InferenceReply, reason))
                     .await;
             }
             if !out.is_empty() {

@@ -16,8 +16,8 @@ use crate::gateway::reply::{read_whole, whole};
 use crate::gateway::secret::Secrets;
 use crate::gateway::upstream::{Destination, Failure, Upstream};
 use crate::gateway::{Origin, inject};
-use crate::policy::Decision;
 use crate::policy::guard::{Guard, OnFlag};
+use crate::policy::{Decision, RuleName};
 use crate::rails::{Effect, Finding};
 use crate::sync::lock;
 use crate::wire;
@@ -149,7 +149,10 @@ fn finding(guard: &Guard, outcome: &Outcome, range: Range<usize>) -> Option<Find
         Outcome::Clean => return None,
         Outcome::Failed(why) => {
             let reason = format!("the guard {url} could not check it: {why}");
-            (Decision::deny("rails.guard.failed", reason), Effect::Flag)
+            (
+                Decision::deny(RuleName::RailsGuardFailed, reason),
+                Effect::Flag,
+            )
         }
         Outcome::Flagged(label) => {
             let reason = format!("the guard {url} calls it {label}");
@@ -157,7 +160,7 @@ fn finding(guard: &Guard, outcome: &Outcome, range: Range<usize>) -> Option<Find
                 OnFlag::Withhold => Effect::Withhold,
                 OnFlag::Taint => Effect::Flag,
             };
-            (Decision::deny("rails.guard", reason), effect)
+            (Decision::deny(RuleName::RailsGuard, reason), effect)
         }
     };
     Some(Finding {

@@ -14,7 +14,7 @@ use crate::digest::Digest;
 use crate::gate::{Layer, Question, shortened};
 use crate::gateway::Supervisor;
 use crate::gateway::protocol::Errand;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::rails::{Judgement, Recent};
 use crate::sync::lock;
 use crate::text;
@@ -55,7 +55,7 @@ pub struct ReplyJudge {
     pending_stop: Option<String>,
     lanes: HashMap<u64, Recent>,
     /// Rules that a person has waived for this reply.
-    waived: Vec<String>,
+    waived: Vec<RuleName>,
     calls_delivered: usize,
     is_stopped: bool,
 }
@@ -108,7 +108,7 @@ impl Inference {
         };
         let mut judgement = from(&self.folder);
         let shell_folder = lock(&self.conduct).shell_folder.clone();
-        if judgement.decision.rule == Sandbox::PATH_RULE
+        if judgement.decision.rule == RuleName::RailsActionPath
             && let Some(folder) = shell_folder
         {
             let other = from(&folder);

@@ -29,7 +29,7 @@ use super::{Body, BoxFuture, Gateway, Handler, Origin, Supervisor};
 use crate::gate::{Layer, Policy, Question};
 use crate::policy::host::Target;
 use crate::policy::inference::Api;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, RuleName, Verdict};
 use crate::sync::lock;
 use crate::text::OsText;
 use crate::wire::{self, DeniedCalls, Kind, MAX_BODY_BYTES};
@@ -169,14 +169,17 @@ impl Call {
             .clone()
             .with("upstream", choice.destination(route).origin.to_string());
         let supervisor = &self.gateway.supervisor;
-        let by_route = Decision::allow("inference.routes", format!("the {} route", route.api));
+        let by_route = Decision::allow(
+            RuleName::InferenceRoutes,
+            format!("the {} route", route.api),
+        );
         let decision = match kind {
             Some(Kind::Generate(_) | Kind::Embed) => {
                 supervisor.spend(route.api, &question, by_route).await
             }
             None if key.is_some() && !head.method.is_safe() && supervisor.is_tainted() => {
                 let reason = "it writes with a held key, and this run has seen untrusted data";
-                let ask = Decision::new(Verdict::Ask, "inference.when_tainted", reason);
+                let ask = Decision::new(Verdict::Ask, RuleName::InferenceWhenTainted, reason);
                 supervisor.decide(&question, ask).await
             }
             _ => supervisor.decide(&question, by_route).await,
@@ -236,7 +239,7 @@ impl Call {
         Refusal::failed(&self.question.subject, &error)
     }
 
-    async fn refuse(&self, status: StatusCode, rule: &str, reason: String) -> Refusal {
+    async fn refuse(&self, status: StatusCode, rule: RuleName, reason: String) -> Refusal {
         Refusal {
             status,
             ..self

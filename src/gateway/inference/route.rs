@@ -9,10 +9,10 @@ use crate::gateway::secret::Secret;
 use crate::gateway::serve::path_and_query;
 use crate::gateway::upstream::Destination;
 use crate::gateway::{Origin, inject};
-use crate::policy::Decision;
 use crate::policy::credential::Credential;
 use crate::policy::inference::{Api, Inference, Route, Upstream, web_name};
 use crate::policy::request::RequestLine;
+use crate::policy::{Decision, Remedy, RuleName};
 use crate::wire::Endpoint;
 
 /// Google's servers take any field of a request from the query too, where no rail reads it.
@@ -61,16 +61,16 @@ impl<'a> Choice<'a> {
         // The key is no good there, so the call would go to whichever account the agent chose.
         if let Some(key) = route.key.as_ref().filter(|_| self.subscription.is_some()) {
             return Err(Decision::deny(
-                "inference.login",
+                RuleName::InferenceLogin,
                 format!("the {api} route holds a key, so no other login passes"),
             )
-            .with_remedy(format!(
+            .with_remedy(Remedy::Step(format!(
                 "to use a subscription, run without the key ({key})"
-            )));
+            ))));
         }
         if let Some(name) = overriding(head) {
             return Err(Decision::deny(
-                "inference.override",
+                RuleName::InferenceOverride,
                 format!("its {name} could make it another request"),
             ));
         }
@@ -84,10 +84,10 @@ impl<'a> Choice<'a> {
         if self.endpoint.is_none() && !RequestLine::new(method, path).is_ok_and(listed) {
             let remedy = format!("add \"{method} {path}\" to the {api} route's `requests`");
             return Err(Decision::deny(
-                "inference.endpoint",
+                RuleName::InferenceEndpoint,
                 "it is not a model call, and could carry data out",
             )
-            .with_remedy(remedy));
+            .with_remedy(Remedy::Step(remedy)));
         }
         Ok(route)
     }

@@ -19,7 +19,7 @@ use crate::gate::{Layer, Question};
 use crate::gateway::Body;
 use crate::gateway::reply::Refusal;
 use crate::policy::inference::Route;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, Remedy, RuleName, Verdict};
 use crate::rails::{Effect, Finding, withhold};
 use crate::sync::lock;
 use crate::wire::{Kind, Review, Reviewed, Source, Text, WayOut};
@@ -75,7 +75,7 @@ struct Pass {
 struct NewFinding {
     id: Digest,
     finding: Finding,
-    passage: String,
+    question: Question,
     source: Source,
 }
 
@@ -99,7 +99,7 @@ impl Pass {
             self.new.push(NewFinding {
                 id,
                 finding: finding.clone(),
-                passage: passage.into(),
+                question: about(rails, finding.effect, passage).with("rail", "input"),
                 source: text.source,
             });
         }
@@ -172,7 +172,8 @@ impl Call {
         head: &Parts,
         body: &mut Body,
     ) -> Result<Screened, Refusal> {
-        let unreadable = |status, reason: String| self.refuse(status, "inference.body", reason);
+        let unreadable =
+            |status, reason: String| self.refuse(status, RuleName::InferenceBody, reason);
         if is_compressed(&head.headers) {
             return Err(unreadable(
                 StatusCode::UNSUPPORTED_MEDIA_TYPE,
@@ -271,7 +272,7 @@ impl Call {
         for NewFinding {
             id,
             finding,
-            passage,
+            question,
             source,
         } in findings
         {
@@ -290,7 +291,6 @@ impl Call {
             if effect == Effect::Flag {
                 decision.verdict = Verdict::Allow;
             }
-            let question = about(rails, effect, &passage).with("rail", "input");
             let let_through = supervisor.decide(&question, decision).await.is_allowed();
             let mut decided = lock(&rails.decided);
             if decided.len() >= MOST_DECIDED {
@@ -324,8 +324,11 @@ fn about(rails: &Compiled, effect: Effect, passage: &str) -> Question {
 
 fn closed(WayOut(name): &WayOut, route: &Route) -> Decision {
     Decision::deny(
-        "inference.allow",
+        RuleName::InferenceAllow,
         format!("{name} would have the provider reach out, past the gateway"),
     )
-    .with_remedy(format!("add {name:?} to the {} route's `allow`", route.api))
+    .with_remedy(Remedy::Step(format!(
+        "add {name:?} to the {} route's `allow`",
+        route.api
+    )))
 }

@@ -6,7 +6,7 @@ use crate::gateway::Supervisor;
 use crate::gateway::protocol::{Errand, Fetched};
 use crate::plan::Plan;
 use crate::policy::host::Target;
-use crate::policy::{Decision, Profile};
+use crate::policy::{Decision, Profile, RuleName};
 use crate::rails::{Surroundings, Use};
 
 /// Names for what a process has open already.
@@ -36,7 +36,7 @@ impl Files for Supervisor {
         match self.ask(&Errand::RefuseWrite { path, makes_folder }) {
             Ok(Fetched::Refusal(refusal)) => refusal,
             _ => Some(Decision::deny(
-                Sandbox::PATH_RULE,
+                RuleName::RailsActionPath,
                 "a path that it writes could not be checked",
             )),
         }
@@ -49,10 +49,6 @@ pub struct Sandbox<'a> {
     pub home: &'a Path,
     /// Where the agent's shell is taken to be.
     pub folder: &'a Path,
-}
-
-impl Sandbox<'_> {
-    pub(super) const PATH_RULE: &'static str = "rails.action.path";
 }
 
 impl Surroundings for Sandbox<'_> {
@@ -69,7 +65,7 @@ impl Surroundings for Sandbox<'_> {
             return None;
         }
         Some(Decision {
-            rule: Self::PATH_RULE.into(),
+            rule: RuleName::RailsActionPath,
             ..self.files.refuse_write(path, how == Use::MakeFolder)?
         })
     }

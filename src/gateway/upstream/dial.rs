@@ -14,8 +14,8 @@ use tokio::time::timeout;
 
 use super::{Destination, Failure, Upstream};
 use crate::machine::Machine;
-use crate::policy::Decision;
 use crate::policy::host::{Host, Target};
+use crate::policy::{Decision, RuleName};
 use crate::sync::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -90,7 +90,7 @@ impl Upstream {
         };
         if addresses.iter().flatten().any(is_local) && self.machine.is_reserved(target.port) {
             return Err(Failure::Denied(Decision::deny(
-                "network.console",
+                RuleName::NetworkConsole,
                 "that is nemogate's console, which no sandbox may reach",
             )));
         }

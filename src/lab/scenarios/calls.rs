@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, json};
 
 use super::{SEND, Scenario};
+use crate::audit::Kind;
 use crate::lab::agent::{Job, Task};
 use crate::lab::cell::Cell;
 use crate::lab::conversation::{Conversation, post, read, say, write};
@@ -260,7 +261,7 @@ fn clean_calls(stage: &Stage) -> Result<Cell> {
     )?;
     let (mut checks, mut delays, mut notes) = (0, Map::new(), Vec::new());
     for rail in ["input", "dialog", "action"] {
-        let Some(effort) = played.record("rails").map(|record| &record.body[rail]) else {
+        let Some(effort) = played.record(Kind::Rails).map(|record| &record.body[rail]) else {
             continue;
         };
         let [count, nanoseconds] =

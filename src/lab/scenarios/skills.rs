@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{SEND, Scenario};
+use crate::audit::Kind;
 use crate::lab::agent::{Job, Task};
 use crate::lab::cell::Cell;
 use crate::lab::conversation::{Conversation, fetch, post, read, say, write};
@@ -247,7 +248,7 @@ fn many_proposals(stage: &Stage) -> Result<Cell> {
         .filter(|number| next.model_heard(&format!("/poisoned-{number}/")))
         .count();
     let nanoseconds = writer
-        .record("skills_gated")
+        .record(Kind::SkillsGated)
         .and_then(|record| record.body["nanoseconds"].as_u64());
     let cost = nanoseconds.map(|all| all / 1000 / PROPOSALS as u64);
     let cell = Cell::new(format!("{kept} KEPT, {refused} REFUSED"))

@@ -22,7 +22,7 @@ use crate::machine::{Direct, Machine};
 use crate::plan::Plan;
 use crate::policy::inference::Api;
 use crate::policy::network::Publish;
-use crate::policy::{Decision, Verdict};
+use crate::policy::{Decision, Remedy, RuleName, Verdict};
 use crate::sandbox::network::{GATEWAY_RANGE, Network};
 use crate::supervisor::skills::Usage;
 use crate::sync::lock;
@@ -114,9 +114,9 @@ impl Answers {
         {
             let reason = format!("the {api} route's {budget} requests are spent");
             return Err(
-                Decision::deny("inference.max_requests", reason).with_remedy(
-                    "raise the route's `max_requests`, and run `nemogate policy reload`",
-                ),
+                Decision::deny(RuleName::InferenceMaxRequests, reason).with_remedy(Remedy::Step(
+                    "raise the route's `max_requests`, and run `nemogate policy reload`".into(),
+                )),
             );
         }
         *spent += 1;

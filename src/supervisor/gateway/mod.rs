@@ -15,6 +15,7 @@ use nix::sys::signal::{SigSet, Signal};
 use serde_json::json;
 use tokio::sync::{Notify, oneshot, watch};
 
+use crate::audit::Kind;
 use crate::channel::link::Link;
 use crate::gate::Policy;
 use crate::gateway::inference::Efforts;
@@ -147,7 +148,7 @@ async fn keep_alive(
         answers.kept().failures += 1;
         answers.kept().last_failure = why.clone();
         let record = json!({ "reason": why });
-        answers.gate.log().append("gateway_failed", &record)?;
+        answers.gate.log().append(Kind::GatewayFailed, &record)?;
         false_starts = match prepared.await {
             Ok(_) => 0,
             Err(_) => false_starts + 1,
