@@ -27,6 +27,7 @@ const MOST_WORKERS: usize = 16;
 /// Serves until the supervisor goes.
 pub fn main() -> Result<()> {
     sys::process::forbid_dumps()?;
+    nix::sys::prctl::set_name(c"nemogate-gw")?;
     // A panic's message can quote a request or a key, and the supervisor logs what is written here.
     std::panic::set_hook(Box::new(|panic| {
         if let Some(place) = panic.location() {
