@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 use crate::audit::{Kind, Log};
 use crate::digest::Digest;
 use crate::policy::host::Host;
-use crate::policy::{Decision, Profile, RuleName, Verdict};
+use crate::policy::{Decision, Profile, Remedy, RuleName, Verdict};
 use crate::sync::lock;
 use queue::Queue;
 use taint::{Cause, Taint};
@@ -168,17 +168,7 @@ impl Gate {
 
     /// Records a decision that needs no more asking. If it cannot be recorded, it is a denial.
     pub fn settle(&self, question: &Question, settled: Decision) -> Decision {
-        let (reason, remedy) = (
-            shortened(settled.reason),
-            settled
-                .remedy
-                .filter(|remedy| remedy.to_string().len() <= LONGEST_TEXT),
-        );
-        let decision = Decision {
-            reason,
-            remedy,
-            ..settled
-        };
+        let decision = bounded(settled);
         if !decision.is_allowed() {
             return self.deny(question, decision);
         }
@@ -278,6 +268,16 @@ pub fn note_after_crash(log: &Log, question: &Question, decision: &Decision) -> 
             count: None,
         },
     )
+}
+
+/// A reason or remedy may quote the sandbox's input, at any length.
+pub fn bounded(decision: Decision) -> Decision {
+    let is_short = |remedy: &Remedy| remedy.to_string().len() <= LONGEST_TEXT;
+    Decision {
+        reason: shortened(decision.reason),
+        remedy: decision.remedy.filter(is_short),
+        ..decision
+    }
 }
 
 pub fn shortened(mut text: String) -> String {

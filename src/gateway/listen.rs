@@ -28,7 +28,8 @@ pub struct Listeners {
     tasks: Mutex<HashMap<SocketAddr, JoinHandle<()>>>,
 }
 
-fn every_address(like: SocketAddr) -> SocketAddr {
+/// The same port on every address of the same family.
+pub fn every_address(like: SocketAddr) -> SocketAddr {
     let any: IpAddr = if like.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
@@ -112,11 +113,12 @@ impl Gateway {
                 }
             }
         }
-        let known = lock(&self.names).all();
-        for (host, address) in known
-            .into_iter()
-            .filter(|(host, _)| !network.open_ports(host).is_empty())
-        {
+        let mut known = lock(&self.names).all();
+        known.retain(|(host, _)| !network.open_ports(host).is_empty());
+        // Only the newest names, since the listeners of the others would be closed again to make room.
+        known.sort_by_key(|(_, address)| *address);
+        let newest = known.split_off(known.len().saturating_sub(MOST_LISTENERS / 4));
+        for (host, address) in newest {
             self.listen_for_name(network, &host, address).await;
         }
         Ok(())

@@ -42,6 +42,7 @@ use crate::policy::host::Target;
 use crate::sandbox::network::FirstSockets;
 pub use authority::Authority;
 use authority::Certifier;
+pub use listen::every_address;
 pub use names::Names;
 use supervisor::Supervisor;
 

@@ -58,7 +58,12 @@ async fn serve(channel: Channel<Errand, Setup>, most_descriptors: u64) -> Result
         channel.switch(),
         setup.proxies,
     ));
-    let inference = Inference::new(supervisor.clone(), setup.home, setup.folder);
+    let inference = Inference::new(
+        supervisor.clone(),
+        setup.home,
+        setup.folder,
+        setup.last_stop,
+    );
     let handlers: Vec<Arc<dyn Handler>> = vec![inference.clone(), Arc::new(Actions)];
     let gateway = Gateway::new(
         supervisor.clone(),

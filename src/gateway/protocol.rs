@@ -46,6 +46,7 @@ pub struct Setup {
     pub proxies: Proxies,
     /// The addresses that an earlier process gave out, which programs may still use.
     pub names: Names,
+    pub last_stop: Option<Stop>,
     pub home: OsText,
     pub folder: OsText,
     /// The socket for [`Call`]s and [`Order`]s.

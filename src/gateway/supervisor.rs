@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::protocol::{Call, Errand, Fetched, Order, Reply};
 use crate::channel::Channel;
 use crate::channel::link::Link;
-use crate::gate::{LivePolicy, Policy, Question};
+use crate::gate::{LivePolicy, Policy, Question, bounded, shortened};
 use crate::machine::{Machine, Pending, Proxies};
 use crate::policy::credential::Credential;
 use crate::policy::inference::Api;
@@ -55,13 +55,13 @@ impl Supervisor {
 
     /// Has the gate settle and record what policy proposes. The answer is never "ask".
     pub async fn decide(&self, question: &Question, proposed: Decision) -> Decision {
-        let call = Call::Decide(question.into(), proposed);
+        let call = Call::Decide(question.into(), bounded(proposed));
         decision_in(self.link.call(&call).await)
     }
 
     /// The same for a request that counts against a route's budget.
     pub async fn spend(&self, api: Api, question: &Question, proposed: Decision) -> Decision {
-        let call = Call::Spend(api, question.into(), proposed);
+        let call = Call::Spend(api, question.into(), bounded(proposed));
         decision_in(self.link.call(&call).await)
     }
 
@@ -94,7 +94,9 @@ impl Supervisor {
     /// Call before untrusted data is delivered, and deliver nothing if it fails.
     pub fn raise_taint(&self, reason: impl FnOnce() -> String) -> Result<()> {
         if !self.is_taint_stored.load(Ordering::Relaxed) {
-            self.tell(&Errand::RaiseTaint { reason: reason() })?;
+            self.tell(&Errand::RaiseTaint {
+                reason: shortened(reason()),
+            })?;
             self.is_taint_stored.store(true, Ordering::Relaxed);
         }
         Ok(())

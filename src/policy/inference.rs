@@ -343,10 +343,7 @@ impl FromStr for Upstream {
         );
         let target = match Host::with_port(authority)? {
             (_, Some(_)) => authority.parse()?,
-            (host, None) => Target {
-                host,
-                port: if tls { 443 } else { 80 },
-            },
+            (_, None) => format!("{authority}:{}", if tls { 443 } else { 80 }).parse()?,
         };
         Ok(Self {
             tls,

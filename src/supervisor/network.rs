@@ -137,7 +137,8 @@ impl Network {
         let keeper = self.keeper()?;
         let orders = keeper.orders.clone();
         let efforts = keeper.wait_for(async move { orders.drain().await });
-        self.stop_keeper()?;
+        // A keeper that gives up this late has logged why, and the run's end must still be signed.
+        let _ = self.stop_keeper();
         // A clean check has no record of its own, so the log ends with their count and cost.
         match efforts {
             Some(Ok(efforts)) if efforts.input.checks > 0 => run.log.append(Kind::Rails, &efforts),

@@ -201,6 +201,16 @@ fn a_crash_of_the_gateway_does_not_renew_a_budget() {
 }
 
 #[test]
+fn a_denial_that_quotes_megabytes_is_still_counted() {
+    let model = saying(&[]);
+    let rig = Rig::new(&model.url(), "", "");
+    rig.put_body(json!({"tools": [{"type": "x".repeat(1_200_000), "name": "n"}]}).to_string());
+    let post = "curl -s -d @body https://api.anthropic.com/v1/messages";
+    let ran = rig.sh(&["--fail-on-block"], post);
+    assert_eq!((ran.code, model.heard().len()), (123, 0));
+}
+
+#[test]
 fn other_endpoints_and_ways_out_are_off_unless_allowed() {
     let model = saying(&[]);
     let upload = "curl -s -d @body https://api.anthropic.com/v1/files";

@@ -87,6 +87,42 @@ fn a_killed_gateway_cuts_its_connections_and_the_next_one_goes_on() {
 }
 
 #[test]
+fn a_program_cannot_take_a_port_between_two_gateways_and_so_block_a_revocation() {
+    let server = Server::hello();
+    let net = Net::new(&server.rule("a.test", ""));
+    let port = unused_port();
+    let mut live = net.start(&["--host-port", &port.to_string()]);
+    let squat = format!(
+        "import socket, time
+s = socket.socket()
+open('trying', 'w')
+for _ in range(60000):
+    try: s.bind(('127.0.0.1', {port})); s.listen(); open('taken', 'w'); time.sleep(60)
+    except OSError: time.sleep(0.0005)"
+    );
+    crate::common::write(net.workspace().join("squat.py"), squat);
+    live.sh("python3 squat.py >/dev/null 2>&1 &");
+    wait_until("it tries", || net.workspace().join("trying").exists());
+    // The second start comes after a pause.
+    live.running.crash_gateway();
+    live.sh(&format!("{STATUS} https://a.test"));
+    live.running.crash_gateway();
+    net.cli(&["policy", "revoke", NAME, "a.test"]).ok();
+    assert!(!net.workspace().join("taken").exists());
+}
+
+#[test]
+fn a_gateway_that_hangs_at_the_end_is_on_record() {
+    let net = Net::new("");
+    let mut live = net.start(&[]);
+    live.sh(&format!("{STATUS} https://a.test"));
+    kill(live.running.gateway().unwrap(), SIGSTOP).unwrap();
+    let ended = live.running.finish();
+    assert!(ended.stderr.contains("did not answer in time"), "{ended:?}");
+    assert!(net.cli(&["log", "verify"]).ok().contains("signed"));
+}
+
+#[test]
 fn a_gateway_that_hangs_cannot_keep_a_revoked_host_open() {
     let server = Server::hello();
     let net = Net::new(&server.rule("a.test", ""));

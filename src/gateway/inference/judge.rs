@@ -39,6 +39,16 @@ pub struct Conduct {
     unfinished: Option<Stop>,
 }
 
+impl Conduct {
+    /// `last_stop` is what an earlier gateway of the run reported.
+    pub fn after(last_stop: Option<Stop>) -> Self {
+        Self {
+            unfinished: last_stop.filter(|stop| stop.job_is_unfinished),
+            ..Self::default()
+        }
+    }
+}
+
 /// A rail ended the model's turn.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stop {

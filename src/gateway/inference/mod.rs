@@ -68,7 +68,12 @@ struct Call {
 }
 
 impl Inference {
-    pub(super) fn new(supervisor: Arc<Supervisor>, home: OsText, folder: OsText) -> Arc<Self> {
+    pub(super) fn new(
+        supervisor: Arc<Supervisor>,
+        home: OsText,
+        folder: OsText,
+        last_stop: Option<Stop>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             supervisor,
             home,
@@ -77,7 +82,7 @@ impl Inference {
             spotter: OnceLock::new(),
             workers: Workers::default(),
             efforts: Mutex::default(),
-            conduct: Mutex::default(),
+            conduct: Conduct::after(last_stop).into(),
             denied: DeniedCalls::default(),
             guards: Guards::default(),
             room: Arc::new(Semaphore::new(2 * MAX_BODY_BYTES)),

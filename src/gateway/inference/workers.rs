@@ -8,13 +8,14 @@ use crate::sync::lock;
 
 /// Handing work to another thread costs about as much as reading a tenth of this.
 const MOST_BYTES_IN_PLACE: usize = 64 << 10;
-/// Small input can be made to take long. After it has, no work is done in place for a while.
+/// Small input can be made to take long. After it has, no work is done in place for `WARINESS` times
+/// as long, so it can take only a small share of the thread.
 const SLOW: Duration = Duration::from_millis(2);
-const WARY_FOR: Duration = Duration::from_secs(10);
+const WARINESS: u32 = 50;
 
 #[derive(Default)]
 pub struct Workers {
-    last_slow: Arc<Mutex<Option<Instant>>>,
+    wary_until: Arc<Mutex<Option<Instant>>>,
 }
 
 /// Tells work whether anyone still waits for it. If not, its result is thrown away.
@@ -45,15 +46,17 @@ impl Workers {
         work: impl FnOnce(&Wanted) -> T + Send + 'static,
     ) -> T {
         let is_small = bytes <= MOST_BYTES_IN_PLACE;
-        let is_wary = lock(&self.last_slow).is_some_and(|slow| slow.elapsed() < WARY_FOR);
+        let is_wary = lock(&self.wary_until).is_some_and(|until| Instant::now() < until);
         let waiting = AbandonOnDrop(Wanted::default());
         let wanted = waiting.0.clone();
-        let last_slow = self.last_slow.clone();
+        let wary_until = self.wary_until.clone();
         let timed = move || {
             let started = Instant::now();
             let result = work(&wanted);
-            if is_small && started.elapsed() > SLOW {
-                *lock(&last_slow) = Some(Instant::now());
+            let taken = started.elapsed();
+            if is_small && taken > SLOW {
+                let mut until = lock(&wary_until);
+                *until = (*until).max(Some(Instant::now() + WARINESS * taken));
             }
             result
         };
@@ -79,7 +82,7 @@ mod tests {
         let large = workers.run(MOST_BYTES_IN_PLACE + 1, |_| current().id());
         assert_ne!(large.await, current().id());
         let slow = workers.run(1, |_| {
-            std::thread::sleep(2 * SLOW);
+            std::thread::sleep(50 * SLOW);
             current().id()
         });
         assert_eq!(slow.await, current().id());

@@ -1,7 +1,7 @@
 //! What the supervisor does for the gateway. A gateway that has been taken over gets no more from it
 //! than the policy names: no other credential, command, file or port of the host.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,9 +15,9 @@ use crate::actions::Desk;
 use crate::blueprint::Verified;
 use crate::channel::link::Served;
 use crate::gate::{Gate, Question, shortened};
-use crate::gateway::Names;
 use crate::gateway::inference::{Material, Stop};
 use crate::gateway::protocol::{Call, Errand, Fetched, Reply, outcome};
+use crate::gateway::{Names, every_address};
 use crate::machine::{Direct, Machine};
 use crate::plan::Plan;
 use crate::policy::inference::Api;
@@ -45,10 +45,12 @@ pub struct Kept {
     spent: HashMap<Api, u64>,
     pub names: Names,
     routed: Vec<IpNet>,
-    /// Where the gateway has listened inside, apart from the made-up addresses.
-    listened: HashSet<SocketAddr>,
+    /// The gateway's listeners inside, apart from those on made-up addresses, and on the host by port.
+    /// They stay open between two gateways, or a program could take a port and keep it from the next.
+    listeners: HashMap<SocketAddr, TcpListener>,
+    published: HashMap<u16, TcpListener>,
     /// The ports of the policy that is in force, or is being prepared.
-    pub publishable: Vec<Publish>,
+    publishable: Vec<Publish>,
     /// The last time that a rail ended the model's turn.
     pub last_stop: Option<Stop>,
     pub failures: usize,
@@ -57,7 +59,19 @@ pub struct Kept {
 
 impl Kept {
     pub fn is_gateways(&self, listener: &SocketAddr) -> bool {
-        is_made_up(listener) || self.listened.contains(listener)
+        is_made_up(listener) || self.listeners.contains_key(listener)
+    }
+
+    /// Lets the gateway open these ports, for a policy that is being prepared.
+    pub fn allow_publishing(&mut self, ports: &[Publish]) {
+        self.publishable = ports.into();
+    }
+
+    /// Lets go of every other port.
+    pub fn publish_only(&mut self, ports: &[Publish]) {
+        self.allow_publishing(ports);
+        self.published
+            .retain(|outside, _| ports.iter().any(|port| port.outside == *outside));
     }
 }
 
@@ -169,10 +183,21 @@ impl Answers {
     }
 
     fn listen(&self, address: SocketAddr) -> Result<TcpListener> {
-        let listener = self.inside.listen(address)?;
-        if !is_made_up(&address) {
-            self.kept().listened.insert(address);
+        if is_made_up(&address) {
+            return self.inside.listen(address);
         }
+        let mut kept = self.kept();
+        for covering in [address, every_address(address)] {
+            if let Some(listener) = kept.listeners.get(&covering) {
+                return Ok(listener.try_clone()?);
+            }
+        }
+        // One on a single address would be in the way.
+        kept.listeners
+            .retain(|open, _| every_address(*open) != address);
+        drop(kept);
+        let listener = self.inside.listen(address)?;
+        self.kept().listeners.insert(address, listener.try_clone()?);
         Ok(listener)
     }
 
@@ -185,12 +210,17 @@ impl Answers {
     }
 
     fn publish(&self, ports: Publish) -> Result<TcpListener> {
+        let mut kept = self.kept();
         ensure!(
-            self.kept().publishable.contains(&ports),
+            kept.publishable.contains(&ports),
             "the policy does not publish it"
         );
+        if let Some(listener) = kept.published.get(&ports.outside) {
+            return Ok(listener.try_clone()?);
+        }
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, ports.outside))?;
         listen(&listener, Backlog::MAXCONN)?;
+        kept.published.insert(ports.outside, listener.try_clone()?);
         Ok(listener)
     }
 }

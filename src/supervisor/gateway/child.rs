@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use tokio::sync::oneshot;
 
 use super::{Answers, Life};
 use crate::channel::{Channel, Descriptor};
@@ -30,7 +31,7 @@ pub struct Equipment {
 pub struct Child {
     process: KillOnDrop,
     link: tokio::net::UnixStream,
-    errands: tokio::task::JoinHandle<Result<()>>,
+    errands: oneshot::Receiver<Result<()>>,
 }
 
 struct KillOnDrop(std::process::Child);
@@ -61,12 +62,14 @@ impl Child {
             .spawn()?;
         let process = KillOnDrop(process);
         let command = &answers.plan.command;
+        let kept = answers.kept();
         let setup = Setup {
             sandbox: answers.gate.log().run().name.clone(),
             policy: (&*answers.gate.policy()).into(),
             authority_key: equipment.authority_key.clone(),
             proxies: answers.machine.proxies(),
-            names: answers.kept().names.clone(),
+            names: kept.names.clone(),
+            last_stop: kept.last_stop.clone(),
             home: answers.plan.home_inside().into(),
             folder: command.cwd.clone(),
             link: OwnedFd::from(its_link).into(),
@@ -74,6 +77,7 @@ impl Child {
             http: equipment.http.clone(),
             https: equipment.https.clone(),
         };
+        drop(kept);
         let answers = answers.clone();
         let run_errands = move || {
             let channel = Channel::<Setup, Errand>::new(channel);
@@ -90,10 +94,13 @@ impl Child {
             }
             Ok(())
         };
+        let (ended, errands) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("errands".into());
+        thread.spawn(move || ended.send(run_errands()))?;
         Ok(Self {
             process,
             link: tokio::net::UnixStream::from_std(link)?,
-            errands: tokio::task::spawn_blocking(run_errands),
+            errands,
         })
     }
 

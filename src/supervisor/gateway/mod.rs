@@ -24,7 +24,7 @@ use crate::policy::Profile;
 pub use answers::Answers;
 pub use child::Equipment;
 
-/// For the gateway's errands, lookups, credential commands and actions.
+/// For lookups, credential commands and actions.
 const MOST_BLOCKING_THREADS: usize = 64;
 /// A gateway that takes longer over an order is ended, which closes all that it carried.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -64,7 +64,8 @@ impl Keeper {
             .max_blocking_threads(MOST_BLOCKING_THREADS)
             .build()?;
         let handle = runtime.handle().clone();
-        answers.kept().publishable = answers.gate.policy().profile.network.publish.clone();
+        let policy = answers.gate.policy();
+        answers.kept().publish_only(&policy.profile.network.publish);
         let (stop, stopped) = oneshot::channel();
         let (gone, alive) = std::io::pipe()?;
         let (lives, life) = watch::channel(None);
@@ -77,7 +78,9 @@ impl Keeper {
             // A log that outgrows `ulimit -f` then gives an error, which denies, instead of a crash.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
             let kept = runtime.block_on(async {
+                // A failure that comes with the stop is still recorded.
                 tokio::select! {
+                    biased;
                     failed = keep_alive(&answers, equipment, lives) => failed,
                     _ = stopped => Ok(()),
                 }
@@ -188,7 +191,7 @@ impl Orders {
     pub async fn prepare(&self, policy: &Policy) -> Result<()> {
         let life = self.life().await?;
         let published = &policy.profile.network.publish;
-        self.answers.kept().publishable = published.clone();
+        self.answers.kept().allow_publishing(published);
         let report = life.link.call(&Order::Prepare(policy.into()));
         match life.in_time(report).await {
             Ok(Report::Prepared(opened)) => opened.map_err(Error::msg),
@@ -205,7 +208,9 @@ impl Orders {
         let changed = prepared.and_then(|()| gate.set_policy(policy, description));
         // After a failure too, to close what was opened for a policy that never came.
         let in_force = gate.policy();
-        self.answers.kept().publishable = in_force.profile.network.publish.clone();
+        self.answers
+            .kept()
+            .publish_only(&in_force.profile.network.publish);
         let life = self.life.borrow().clone();
         let Some(life) = life else {
             return changed.map(|()| 0);
