@@ -110,8 +110,9 @@ def main() -> bool:
         env = {"HOME": str(home), "PATH": os.environ["PATH"], "ANTHROPIC_API_KEY": "made-up-key-for-the-benchmark"}
         flags = ["--profile", "agent", "--profile", str(home / "other.toml"), "--read", sys.base_prefix]
         flags += ["--route", f"anthropic=http://127.0.0.1:{port}", "--name", NAME, "--detach"]
-        subprocess.run([NEMOGATE, "run", *flags, "--", "sleep", "900"], cwd=work, env=env, check=True)
-        stack.callback(subprocess.run, [NEMOGATE, "stop", NAME], env=env, capture_output=True)
+        start = [str(NEMOGATE), "run", *flags, "--", "sleep", "900"]
+        subprocess.run(start, cwd=work, env=env, check=True, stdout=subprocess.DEVNULL)
+        stack.callback(lambda: subprocess.run([NEMOGATE, "stop", NAME], env=env, capture_output=True, check=False))
         python = [os.path.realpath(sys.executable), "-B"]
 
         idle = measure(env, python)
