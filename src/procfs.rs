@@ -9,6 +9,8 @@ use nix::unistd::Pid;
 pub struct Process {
     pub pid: Pid,
     state: char,
+    /// A process chooses its own name, so this proves nothing.
+    is_named_mkdir: bool,
     pub parent: Pid,
     pub group: Pid,
     pub session: Pid,
@@ -27,6 +29,7 @@ impl Process {
         let pid_in = |number| field(number)?.parse().ok().map(Pid::from_raw);
         Some(Self {
             pid,
+            is_named_mkdir: stat[..end_of_name].ends_with(b"(mkdir"),
             state: field(3)?.chars().next()?,
             parent: pid_in(4)?,
             group: pid_in(5)?,
@@ -38,6 +41,10 @@ impl Process {
     /// By a signal, and not by a debugger.
     pub fn is_stopped(&self) -> bool {
         self.state == 'T'
+    }
+
+    pub fn is_making_folders(&self) -> bool {
+        self.is_named_mkdir && !self.is_stopped() && self.state != 'Z'
     }
 
     /// It runs, or sleeps in a way that a signal ends.

@@ -11,6 +11,8 @@ use crate::procfs::{self, Process};
 const INIT: Pid = Pid::from_raw(1);
 /// A process that waits for a slow disk stops as soon as it has done so.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
+/// For all of them together, so that processes which take the name gain no more.
+const WAIT_FOR_MKDIR: Duration = Duration::from_millis(10);
 
 /// For init alone. The kernel holds forks back meanwhile, so none can slip through.
 pub fn signal_everyone_else(signal: Signal) {
@@ -28,7 +30,9 @@ impl Frozen {
         let stopped = procfs::processes().into_iter().filter(Process::is_stopped);
         let stopped_before = stopped.map(|process| process.pid).collect();
         let deadline = Instant::now() + LONGEST_WAIT;
+        let mkdir_deadline = Instant::now() + WAIT_FOR_MKDIR;
         for pid in all_but_init() {
+            let_mkdir_finish(pid, mkdir_deadline);
             let _ = kill(pid, Signal::SIGSTOP);
             wait_for_stop(pid, deadline);
         }
@@ -52,6 +56,15 @@ impl Frozen {
 /// Oldest first.
 fn all_but_init() -> impl DoubleEndedIterator<Item = Pid> {
     procfs::pids().into_iter().filter(|pid| *pid != INIT)
+}
+
+/// `mkdir -p` enters each folder that it makes. If one were covered meanwhile, it would make the rest
+/// below the cover, where the command that follows it cannot find them.
+fn let_mkdir_finish(pid: Pid, deadline: Instant) {
+    let is_at_work = || Process::read(pid).is_some_and(|process| process.is_making_folders());
+    while is_at_work() && Instant::now() < deadline {
+        std::thread::yield_now();
+    }
 }
 
 fn wait_for_stop(pid: Pid, deadline: Instant) {
