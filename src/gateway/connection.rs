@@ -98,7 +98,8 @@ impl Gateway {
 
     /// Gives no tunnel if the connection is one whose requests are judged one by one.
     async fn open_tunnel(&self, connection: &Connection) -> Result<Option<TcpStream>, Refusal> {
-        let (policy, target) = (self.supervisor.policy(), &connection.target);
+        let policy = self.supervisor.policy();
+        let target = &connection.target;
         let access = policy.profile.network.access(target);
         let proposed = access.connection();
         let destination = Destination::allowed_by(

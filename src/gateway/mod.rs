@@ -13,6 +13,7 @@ mod inject;
 mod listen;
 mod names;
 mod open;
+mod peek;
 mod preview;
 pub mod process;
 pub mod protocol;

@@ -1,15 +1,10 @@
 //! Shows the operator what a held request would send.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
-
-use bytes::Bytes;
-use http_body_util::BodyExt;
-use hyper::body::{Frame, SizeHint};
 use hyper::http::request::Parts;
 
+use super::peek::{read_start, resumed};
 use super::reply::{malformed, whole};
-use super::{Body, BoxError, HEAD_TIMEOUT};
+use super::{Body, HEAD_TIMEOUT};
 use crate::gate::Question;
 use crate::policy::Decision;
 
@@ -21,20 +16,10 @@ pub(super) async fn add(
     head: &Parts,
     body: &mut Body,
 ) -> Result<(), Decision> {
-    let mut start = Vec::new();
-    let read = async {
-        while start.len() <= SHOWN
-            && let Some(frame) = body.frame().await
-        {
-            start.extend(frame.ok()?.into_data().unwrap_or_default());
-        }
-        Some(())
+    let start = match tokio::time::timeout(HEAD_TIMEOUT, read_start(body, SHOWN)).await {
+        Ok(Ok(start)) => start,
+        _ => return Err(malformed("its body is cut or slow")),
     };
-    tokio::time::timeout(HEAD_TIMEOUT, read)
-        .await
-        .ok()
-        .flatten()
-        .ok_or_else(|| malformed("its body is cut or slow"))?;
     let mut show = |name: &str, text: String| question.unlogged.insert(name.into(), text.into());
     head.uri.query().map(|query| show("query", query.into()));
     if !start.is_empty() {
@@ -51,40 +36,9 @@ pub(super) async fn add(
                 SHOWN >> 10
             ),
         );
-        *body = Resumed {
-            start: start.into(),
-            rest: std::mem::take(body),
-        }
-        .boxed_unsync();
+        *body = resumed(start, std::mem::take(body));
     } else {
         *body = whole(start);
     }
     Ok(())
-}
-
-struct Resumed {
-    start: Bytes,
-    rest: Body,
-}
-
-impl hyper::body::Body for Resumed {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        if self.start.is_empty() {
-            return Pin::new(&mut self.rest).poll_frame(context);
-        }
-        Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.start)))))
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        let exact = self.rest.size_hint().exact();
-        exact.map_or_else(SizeHint::default, |rest| {
-            SizeHint::with_exact(rest + self.start.len() as u64)
-        })
-    }
 }

@@ -2,19 +2,14 @@
 //!
 //! Such an answer holds no free text, and so does not taint the run. Any other answer does.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
-
-use anyhow::{Result, anyhow};
-use bytes::Bytes;
-use http_body_util::BodyExt;
-use hyper::body::Frame;
+use anyhow::Result;
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 
+use super::Body;
+use super::peek::{read_start, resumed};
 use super::reply::whole;
-use super::{Body, BoxError};
 
 const LARGEST_ANSWER: usize = 16 << 20;
 const LONGEST_REF: usize = 160;
@@ -87,54 +82,20 @@ impl PushStep {
             return Ok(Answer::Untrusted(response));
         }
         let (head, mut rest) = response.into_parts();
-        let start = read_start(&mut rest).await?;
+        let start = read_start(&mut rest, LARGEST_ANSWER).await?;
         let reduced = match self {
             _ if start.len() > LARGEST_ANSWER => None,
             Self::ListRefs => reduce_advertisement(&start),
             Self::SendPack => reduce_result(&start),
         };
         let Some(reduced) = reduced else {
-            let start = Some(start.into());
-            let body = Resumed { start, rest }.boxed_unsync();
+            let body = resumed(start, rest);
             return Ok(Answer::Untrusted(Response::from_parts(head, body)));
         };
         let answer = Response::builder()
             .header(CONTENT_TYPE, self.content_type())
             .header(CACHE_CONTROL, "no-cache");
         Ok(Answer::Reduced(answer.body(whole(reduced))?))
-    }
-}
-
-/// Reads to the end, or to just past [`LARGEST_ANSWER`].
-async fn read_start(body: &mut Body) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while bytes.len() <= LARGEST_ANSWER
-        && let Some(frame) = body.frame().await
-    {
-        let frame = frame.map_err(|error| anyhow!(error))?;
-        bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
-    }
-    Ok(bytes)
-}
-
-/// A body of which the start has been read already.
-struct Resumed {
-    start: Option<Bytes>,
-    rest: Body,
-}
-
-impl hyper::body::Body for Resumed {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        match self.start.take() {
-            Some(start) => Poll::Ready(Some(Ok(Frame::data(start)))),
-            None => Pin::new(&mut self.rest).poll_frame(context),
-        }
     }
 }
 

@@ -72,7 +72,11 @@ impl ActionRail {
             gist: Vec::new(),
             moves_to: None,
         };
-        let arguments = call.arguments.as_ref().filter(|_| !call.name.is_empty());
+        let arguments = if call.name.is_empty() {
+            None
+        } else {
+            call.arguments.as_ref()
+        };
         let Some(calls) = arguments.and_then(|given| tools::calls_in(&call.name, given)) else {
             let reason = match arguments {
                 Some(_) => "it hands on more calls than can be checked; make fewer at once",
@@ -140,7 +144,11 @@ impl ActionRail {
 impl Rule {
     fn is_for(&self, call: &Call) -> bool {
         let Some(glob) = &self.tool else { return true };
-        let program = call.arguments.as_str().filter(|_| call.tool == "exec");
+        let program = if call.tool == "exec" {
+            call.arguments.as_str()
+        } else {
+            None
+        };
         glob.is_match(&*call.tool)
             || tools::called_by_program(program.unwrap_or_default()).any(|tool| glob.is_match(tool))
     }

@@ -168,7 +168,9 @@ fn fold_slowly(c: char, plain: &mut String) {
         plain.push(carried);
     } else if !is_invisible(c) {
         decompose_compatible(c, |part| {
-            plain.extend((!is_combining_mark(part)).then(|| look_alike(part).unwrap_or(part)))
+            if !is_combining_mark(part) {
+                plain.push(look_alike(part).unwrap_or(part));
+            }
         });
     }
 }

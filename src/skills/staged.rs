@@ -232,9 +232,10 @@ impl Written {
         self.names.iter().filter_map(|name| {
             let (folder, name) = (Path::new(name), name.to_string_lossy().into_owned());
             // If the stored version is damaged, the run's writes stand alone and count as a conflict.
-            let active = began
-                .active(&name, scope)
-                .filter(|_| self.layer != Layer::Empty);
+            let active = match self.layer {
+                Layer::Empty => None,
+                Layer::Overlay | Layer::Copy => began.active(&name, scope),
+            };
             let (base, before) = active
                 .and_then(|(number, digest)| Some((Some(number), store.content(digest).ok()?)))
                 .unwrap_or_default();

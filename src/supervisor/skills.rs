@@ -126,7 +126,8 @@ pub(super) fn finish_after_crash(crashed: &Crashed) -> Result<()> {
         return Ok(());
     };
     let staged = record.body_as::<Staged>()?;
-    let (state, id) = (crashed.state, crashed.log.run());
+    let state = crashed.state;
+    let id = crashed.log.run();
     let decided = staged.propose(state, id, || {
         let taint = crashed.taint();
         let (rail, doubt) = memory_rail::after_crash(crashed)?;

@@ -115,9 +115,11 @@ fn by_labels(guard: &Guard, answer: &Value) -> Result<Option<String>> {
         bail!("its answer has no `label`");
     }
     let likeliest = flagging.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
-    Ok(likeliest
-        .map(|(_, label)| label)
-        .filter(|_| total >= guard.threshold()))
+    if total >= guard.threshold() {
+        Ok(likeliest.map(|(_, label)| label))
+    } else {
+        Ok(None)
+    }
 }
 
 /// "unsafe", "Safety: Unsafe", `{"User Safety": "unsafe"}`, "<score> yes </score>", or a score alone.
